@@ -51,6 +51,7 @@ pub struct Stream {
 
 #[derive(Deserialize)]
 struct Event {
+    model: Option<String>,
     choices: Option<Vec<IgnoredAny>>,
     usage: Option<Usage>,
     error: Option<IgnoredAny>,
@@ -106,7 +107,7 @@ impl Request {
     }
 
     /// Fails unless the server did all the work that was asked for: less would pass for speed.
-    pub fn check(&self, recording: &Recording) -> Result<Stream> {
+    pub fn check(&self, recording: &Recording, base: &str) -> Result<Stream> {
         let (mut arrivals, mut usage, mut pending) = (Vec::new(), None, Vec::new());
         let mut ended = recording.sent;
         for (arrived, bytes) in &recording.frames {
@@ -120,6 +121,10 @@ impl Request {
                 let event: Event = serde_json::from_slice(data)
                     .with_context(|| format!("this is no completion event: {}", error_message(data)))?;
                 ensure!(event.error.is_none(), "the stream ended in an error: {}", error_message(data));
+                ensure!(
+                    self.model == base || event.model.as_deref() != Some(base),
+                    "the base model answered; name an adapter that the server has, and takes in `model`"
+                );
                 if event.choices.is_some_and(|choices| !choices.is_empty()) {
                     arrivals.push(*arrived);
                 }

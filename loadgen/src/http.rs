@@ -32,7 +32,10 @@ pub struct Endpoint {
     pub timeout: Duration,
 }
 
-pub struct Connection(SendRequest<Full<Bytes>>);
+pub struct Connection {
+    sender: SendRequest<Full<Bytes>>,
+    used: bool,
+}
 
 impl Endpoint {
     /// `url` may end in `/v1`, as OpenAI clients want it.
@@ -92,6 +95,7 @@ impl Endpoint {
         }
         let body = response.into_body().collect().await?.to_bytes();
         let remedy = match status {
+            StatusCode::BAD_REQUEST => "; check that `--vocab-size` and `--prompt-tokens` suit the model",
             StatusCode::UNAUTHORIZED => "; give the server's key with `--api-key`",
             StatusCode::TOO_MANY_REQUESTS => "; lower `--requests`, `--clients` or `--batch-sizes`",
             _ => "",
@@ -118,9 +122,6 @@ impl Endpoint {
         path: &str,
         body: Bytes,
     ) -> Result<Response<Incoming>> {
-        if connection.0.ready().await.is_err() {
-            *connection = self.connect().await?; // the server does not keep connections alive
-        }
         let mut request = Request::builder()
             .method(method)
             .uri(format!("{}{path}", self.prefix))
@@ -130,14 +131,29 @@ impl Endpoint {
             request = request.header(AUTHORIZATION, bearer);
         }
         let request = request.body(Full::new(body))?;
-        connection.0.send_request(request).await.context("the server did not answer; see its log")
+        let may_be_closed = connection.used || connection.sender.is_closed();
+        let mut response = connection.send(request.clone()).await;
+        // Some servers, llama.cpp's for one, close a connection after a stream without saying that they will.
+        if response.is_err() && may_be_closed {
+            *connection = self.connect().await?;
+            response = connection.send(request).await;
+        }
+        response.context("the server did not answer; see its log")
+    }
+}
+
+impl Connection {
+    async fn send(&mut self, request: Request<Full<Bytes>>) -> hyper::Result<Response<Incoming>> {
+        self.used = true;
+        self.sender.ready().await?;
+        self.sender.send_request(request).await
     }
 }
 
 async fn handshake(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Connection> {
     let (sender, driver) = http1::handshake(TokioIo::new(socket)).await?;
     tokio::spawn(driver); // its errors reach the request in flight
-    Ok(Connection(sender))
+    Ok(Connection { sender, used: false })
 }
 
 fn tls_connector() -> Result<TlsConnector> {

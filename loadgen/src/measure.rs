@@ -138,7 +138,7 @@ impl<'a> Bench<'a> {
         let requests = (models.iter().enumerate())
             .map(|(index, model)| Request::random(model, lengths(index), sampling, vocab_size, &mut self.prompts))
             .collect();
-        Trial::run(&self.endpoint, requests, clients, &self.progress).await
+        Trial::run(&self.endpoint, requests, clients, &self.server.model, &self.progress).await
     }
 }
 

@@ -13,6 +13,7 @@ use crate::measure::{Row, Unit};
 use crate::mix::{BASE, Mix};
 use crate::server::Server;
 use crate::stats::Spread;
+use crate::workload::Kind;
 
 const COLUMNS: [(&str, usize); 7] = [
     ("figure", 15),
@@ -89,6 +90,12 @@ impl<'a> Report<'a> {
         let bundled = self.rows.iter().map(|row| row.tokens_per_event).fold(1.0, f64::max);
         if bundled > 1.05 {
             self.print(&format!("\nThe server sent up to {bundled:.1} tokens an event; gaps are between events."))?;
+        }
+        if self.rows.iter().any(|row| row.workload.kind == Kind::Decode && row.full_batch_gap_ms.is_none()) {
+            self.print(
+                "\nWhere a decode row has no full batch, the server never ran all its streams at once, so the figure \
+                 is not one step; lower `--batch-sizes`.",
+            )?;
         }
         if let Json::Stdout = self.json {
             writeln!(stdout(), "{}", serde_json::to_string_pretty(&self)?)?;

@@ -28,6 +28,7 @@ impl Trial {
         endpoint: &Arc<Endpoint>,
         requests: Vec<Request>,
         clients: usize,
+        base: &str,
         progress: &Progress,
     ) -> Result<Self> {
         let clients = clients.min(requests.len());
@@ -58,7 +59,7 @@ impl Trial {
 
         let check = |(index, recording): &(usize, Recording)| {
             let request = &queue.requests[*index];
-            request.check(recording).with_context(|| about(request))
+            request.check(recording, base).with_context(|| about(request))
         };
         let streams = recordings.iter().map(check).collect::<Result<Vec<_>>>()?;
         let ended = streams.iter().map(|stream| stream.ended).max().unwrap_or(started);

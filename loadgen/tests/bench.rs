@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -92,12 +93,14 @@ async fn complete(State(seen): State<Arc<Seen>>, headers: HeaderMap, Json(body):
         "private" if headers.get("authorization").is_none_or(|key| key != "Bearer sesame") => {
             return refuse(StatusCode::UNAUTHORIZED, "no key");
         }
+        "small" => return refuse(StatusCode::BAD_REQUEST, "invalid tokens"),
         "silent" => std::future::pending().await,
         "stops-early" => new -= 1,
         "truncates" => prompt -= 1,
         _ => {}
     }
-    let token = json!({"choices": [{"text": "é"}], "usage": null});
+    let answering = if model == "ignored" { "llama" } else { model };
+    let token = json!({"model": answering, "choices": [{"text": "é"}], "usage": null});
     let mut events = vec![token; if model == "bundles" { new.div_ceil(2) } else { new } as usize];
     match model {
         "no-usage" => {}
@@ -222,6 +225,8 @@ async fn a_server_that_does_less_than_it_was_asked_fails_the_run() {
     for (model, cause) in [
         ("unknown", "404 Not Found: no such adapter"),
         ("private", "--api-key"),
+        ("small", "--vocab-size"),
+        ("ignored", "the base model answered"),
         ("stops-early", "asked for 2 tokens and got 1"),
         ("truncates", "sent 8 prompt tokens and the server counted 7"),
         ("no-usage", "include_usage"),
@@ -251,6 +256,45 @@ async fn keys_bundled_tokens_and_closed_connections_are_handled() {
     assert_eq!(report["rows"][0]["tokens_per_event"], 2.0);
     assert_eq!(report["rows"][1]["tokens_per_event"], 1.0);
     assert_eq!(report["rows"].as_array().unwrap().len(), 6);
+}
+
+#[tokio::test]
+async fn a_request_is_sent_again_only_if_its_connection_had_been_used() {
+    for (answers, passes) in [(1, true), (0, false)] {
+        let mut fake = Fake::start().await;
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        fake.url = format!("http://{}", listener.local_addr().unwrap());
+        let dropped = Arc::new(AtomicUsize::new(0));
+        let counter = dropped.clone();
+        std::thread::spawn(move || drop_connections(&listener, answers, &counter));
+        let flags = "--model llama --workloads steady --requests 3 --clients 1 --prompt-tokens 1 --new-tokens 1";
+        assert_eq!(fake.bench(&format!("{flags} --repeats 1")).await.is_ok(), passes);
+        assert_eq!(dropped.load(SeqCst), if passes { 2 } else { 1 });
+    }
+}
+
+/// Answers so many completions on each connection, and closes it when the next arrives.
+fn drop_connections(listener: &std::net::TcpListener, answers: usize, dropped: &AtomicUsize) {
+    for mut socket in listener.incoming().flatten() {
+        let (mut received, mut answered, mut buffer) = (Vec::new(), 0, [0; 4096]);
+        while let Ok(count @ 1..) = socket.read(&mut buffer)
+            && !buffer.starts_with(b"GET")
+        {
+            received.extend(&buffer[..count]);
+            let start = received.iter().position(|&byte| byte == b'{').unwrap_or(0);
+            let Ok(body) = serde_json::from_slice::<Value>(&received[start..]) else { continue };
+            if answered == answers {
+                dropped.fetch_add(1, SeqCst);
+                break;
+            }
+            let prompt = body["prompt"].as_array().unwrap().len();
+            let usage = json!({"prompt_tokens": prompt, "completion_tokens": body["max_tokens"]});
+            let event = format!("data: {}\n\n", json!({"choices": [{}], "usage": usage}));
+            let response = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{event}", event.len());
+            socket.write_all(response.as_bytes()).unwrap();
+            (received, answered) = (Vec::new(), answered + 1);
+        }
+    }
 }
 
 #[tokio::test]
