@@ -1,7 +1,6 @@
 //! A Python process that serves gRPC on a Unix socket and never outlives the launcher.
 
-use std::collections::VecDeque;
-use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -11,14 +10,11 @@ use std::time::Duration;
 use anyhow::anyhow;
 use rustix::process::{Pid, Signal};
 use tokio::process::{ChildStdin, Command};
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::python::{Python, WHICH_PYTHON};
+use crate::relay::{LastLines, relay};
 
-/// Enough for a Python traceback.
-const LAST_LINES: usize = 30;
-const MAX_LINE_BYTES: u64 = 16 << 10;
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +41,7 @@ pub struct Child {
     group: Option<Pid>,
     /// The child exits when this closes. `Child::wait` would close it if it stayed in `process`.
     _lifeline: Option<ChildStdin>,
-    last_lines: watch::Receiver<VecDeque<String>>,
+    last_lines: LastLines,
     socket: PathBuf,
 }
 
@@ -65,16 +61,13 @@ impl Child {
         let mut process = command.spawn().map_err(|error| {
             anyhow!("cannot run Python as `{}`: {error}; {WHICH_PYTHON}", python.executable.display())
         })?;
-
-        let (keep, last_lines) = watch::channel(VecDeque::new());
-        std::thread::spawn(move || relay(role.name(), output, &keep));
         Ok(Self {
             role,
             python: python.executable.clone(),
             group: process.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)),
             _lifeline: process.stdin.take(),
             process,
-            last_lines,
+            last_lines: relay(role.name(), output),
             socket: socket.to_owned(),
         })
     }
@@ -174,31 +167,5 @@ fn describe_exit(status: ExitStatus) -> String {
                 .to_owned()
         }
         _ => format!("was ended by {status}"),
-    }
-}
-
-/// Logs the child's output and keeps its end. Python's logging starts a line with its level.
-pub fn relay(process: &str, output: PipeReader, keep: &watch::Sender<VecDeque<String>>) {
-    let mut output = BufReader::new(output);
-    let mut bytes = Vec::new();
-    while output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).is_ok_and(|length| length > 0) {
-        let line = String::from_utf8_lossy(&bytes).trim_end().replace(|c: char| c.is_control(), " ");
-        bytes.clear();
-        if line.is_empty() {
-            continue;
-        }
-        match line.split_once(' ') {
-            Some(("DEBUG", text)) => tracing::debug!(process, "{text}"),
-            Some(("INFO", text)) => tracing::info!(process, "{text}"),
-            Some(("WARNING", text)) => tracing::warn!(process, "{text}"),
-            Some(("ERROR" | "CRITICAL", text)) => tracing::error!(process, "{text}"),
-            _ => tracing::warn!(process, "{line}"),
-        }
-        keep.send_modify(|lines| {
-            if lines.len() == LAST_LINES {
-                lines.pop_front();
-            }
-            lines.push_back(line);
-        });
     }
 }

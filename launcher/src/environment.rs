@@ -26,6 +26,16 @@ impl Environment {
         self.get(name).map(PathBuf::from)
     }
 
+    pub fn is_true(&self, name: &str) -> bool {
+        self.text(name).is_some_and(|value| value.trim() == "1" || value.trim().eq_ignore_ascii_case("true"))
+    }
+
+    /// Ours, in the folder that an XDG variable names, or else in that one's usual place under the home folder.
+    pub fn own_folder(&self, variable: &str, under_home: &str) -> Option<PathBuf> {
+        let home = || self.path("HOME").or_else(std::env::home_dir);
+        Some(self.path(variable).or_else(|| Some(home()?.join(under_home)))?.join("lorax"))
+    }
+
     /// Variables of the Hub and of buckets that are present but empty. Their clients would take "" for a path or a key.
     pub fn empty_source_variables(&self) -> Vec<OsString> {
         let prefixes = ["HF_", "HUGGING", "AWS_", "GOOGLE_"];

@@ -12,8 +12,12 @@ mod monitor;
 mod output;
 mod python;
 mod ready;
+mod relay;
 mod restart;
 mod shards;
+mod signals;
+#[cfg(test)]
+mod snapshots;
 mod sockets;
 mod startup;
 mod supervise;

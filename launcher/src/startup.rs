@@ -2,7 +2,6 @@
 //!
 //! Quick checks come before slow work: the device before the download, the download before the load.
 
-use std::collections::BTreeSet;
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -54,8 +53,8 @@ impl Startup<'_> {
         let (ranks, devices): (Vec<_>, Vec<_>) = try_join_all(ranks.into_iter().map(probe)).await?.into_iter().unzip();
         let findings =
             devices.iter().flat_map(|it| Finding::parse_all(&it.findings_json).unwrap_or_default()).collect();
-        let gpu_uuids: BTreeSet<_> = devices.iter().flat_map(|it| it.gpu_uuids.clone()).collect();
-        let device = pb::Device { gpu_uuids: gpu_uuids.into_iter().collect(), ..devices[0].clone() };
+        let gpu_uuids = devices.iter().flat_map(|it| it.gpu_uuids.clone()).collect();
+        let device = pb::Device { gpu_uuids, ..devices[0].clone() };
         Ok(Probed { ranks, device, findings })
     }
 

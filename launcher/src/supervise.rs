@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use lorax_router::{Backend, Examiner, LoaderClient, Server, pb};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use crate::child::{Child, Role};
@@ -15,6 +14,7 @@ use crate::config::Config;
 use crate::console::{ANNOUNCEMENT, Console};
 use crate::restart::{Backoff, MOST_FAILURES};
 use crate::shards::Shards;
+use crate::signals::StopSignals;
 use crate::sockets::Sockets;
 use crate::startup::{ConnectionLost, Probed, Startup, configure_loader};
 use crate::{listen, monitor, ready};
@@ -245,23 +245,5 @@ async fn unless_dead<T>(
     match outcome {
         Err(error) if error.is::<ConnectionLost>() => Err(timeout(DEATH_DELAY, death).await.unwrap_or(error)),
         outcome => outcome,
-    }
-}
-
-struct StopSignals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl StopSignals {
-    fn install() -> std::io::Result<Self> {
-        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
     }
 }

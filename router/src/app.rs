@@ -5,8 +5,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use crate::Settings;
+use crate::backlog::Backlog;
 use crate::blocking::Workers;
-use crate::budget::Budget;
 use crate::error::{Error, Kind, Result};
 use crate::health::Health;
 use crate::metrics::Metrics;
@@ -17,11 +17,11 @@ pub struct App {
     pub settings: Arc<Settings>,
     pub state: watch::Sender<State>,
     pub workers: Workers,
-    pub budget: Budget,
+    pub backlog: Backlog,
     pub metrics: Metrics,
     pub health: Health,
     pub exporter: Option<Exporter>,
-    /// Each admitted request holds a receiver, so this closes when the last has been answered.
+    /// Each accepted request holds a receiver, so this closes when the last has been answered.
     in_flight: watch::Sender<()>,
 }
 
@@ -43,7 +43,7 @@ impl App {
     pub fn new(settings: Settings) -> Self {
         let state = State { phase: "starting".to_owned(), service: None, shard_failure: None, draining: false };
         Self {
-            budget: Budget::new(settings.max_concurrent_requests),
+            backlog: Backlog::new(settings.max_concurrent_requests),
             exporter: settings.otlp_endpoint.as_deref().and_then(|endpoint| {
                 Exporter::new(endpoint).inspect_err(|error| tracing::error!("traces cannot be exported: {error}")).ok()
             }),
@@ -76,7 +76,7 @@ impl App {
         }
     }
 
-    pub fn admit(&self) -> Result<(Arc<Service>, InFlight)> {
+    pub fn accept(&self) -> Result<(Arc<Service>, InFlight)> {
         // Counted before the check, so that a drain either sees the request or refuses it.
         let in_flight = InFlight { _receiver: self.in_flight.subscribe() };
         Ok((self.ready()?, in_flight))

@@ -6,11 +6,13 @@ use std::time::Instant;
 use futures_util::Stream;
 use lorax_scheduler::{CopyError, Failure, FinishReason, Refusal, Scored};
 
+use crate::adapters;
 use crate::engine::{Submission, Ticket, Update};
 use crate::error::{Error, Kind, Quoted, Result};
+use crate::prompts::empty_prompt;
 use crate::request::Request;
-use crate::service::{self, Service};
-use crate::text::{Read, Reader, Specials, StopStrings, StopText, Tokenizer};
+use crate::service::Service;
+use crate::text::{Read, Reader};
 
 #[derive(Clone)]
 pub struct Token {
@@ -40,22 +42,6 @@ impl Token {
         let prompt = self.prompt_scores.iter().flatten().map(|score| 1 + score.alternatives.len());
         1 + self.alternatives.len() + prompt.sum::<usize>()
     }
-}
-
-/// Each token of a prompt, read as if it had been generated.
-pub fn read_prompt<'a>(tokenizer: &Arc<Tokenizer>, ids: &'a [u32]) -> impl Iterator<Item = Read> + use<'a> {
-    let no_stop = Arc::new(StopStrings::new(Vec::new(), StopText::Keep));
-    let mut reader = Reader::new(tokenizer.clone(), no_stop, Specials::Skip);
-    ids.iter().map(move |&id| reader.push(id, false))
-}
-
-/// A token on its own: a special one's name, or bytes that need not be whole characters.
-pub fn spelling(tokenizer: &Tokenizer, id: u32) -> Vec<u8> {
-    tokenizer.special_name(id).map(String::into_bytes).unwrap_or_else(|| {
-        let mut bytes = Vec::new();
-        tokenizer.spell(id, &mut bytes);
-        bytes
-    })
 }
 
 #[derive(Clone, Copy)]
@@ -124,17 +110,15 @@ impl Generation {
         loop {
             match self.ticket.next().await? {
                 Update::Started(at) if self.generated.is_empty() => self.times.started = at,
-                Update::Prompt { scores } if self.generated.is_empty() => {
+                Update::Prompt(scores) if self.generated.is_empty() => {
                     self.prompt_scores = Some(scores.into_iter().map(finite).collect());
                 }
-                Update::Started(_) | Update::Prompt { .. } => {}
-                Update::Token { id, logprob, alternatives, finish, at } => {
+                Update::Started(_) | Update::Prompt(_) => {}
+                Update::Token { scored, finish, at } => {
                     self.received += 1;
                     match self.generated.get(self.received - 1) {
-                        None => {
-                            return Ok(self.accept(finite(Scored { token: id, logprob, alternatives }), finish, at));
-                        }
-                        Some(&sent) if sent == id => {}
+                        None => return Ok(self.accept(finite(scored), finish, at)),
+                        Some(&sent) if sent == scored.token => {}
                         Some(_) => return Err(self.load_failed("the answer changed when its image was rebuilt")),
                     }
                 }
@@ -215,10 +199,10 @@ impl Generation {
 
     fn refused(&self, refusal: Refusal) -> Error {
         match refusal {
-            Refusal::EmptyPrompt => service::empty_prompt(),
+            Refusal::EmptyPrompt => empty_prompt(),
             Refusal::NoNewTokens => Error::invalid("ask for at least one new token"),
             Refusal::AdapterTooLarge { pages, .. } => {
-                service::adapter_too_large(self.adapter_name(), pages, &self.service.shard)
+                adapters::too_large(self.adapter_name(), pages, &self.service.shard)
             }
             Refusal::TooLong { tokens, limit } => Error::invalid(format!(
                 "the request is too long: prompt and output come to {tokens} tokens, and memory has room for \
@@ -249,6 +233,7 @@ fn submit(service: &Service, request: &Request) -> Ticket {
         sampling: request.sampling.clone(),
         grammar: request.grammar.clone(),
         prompt_logprobs: request.prompt_logprobs,
+        cache_salt: request.cache_salt,
         image: request.adapter.as_ref().map(|lease| lease.image.clone()),
     })
 }

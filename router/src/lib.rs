@@ -1,15 +1,15 @@
 //! The HTTP server, and everything between it and the shard.
 //!
-//! A request's way: `http` reads it, `adapters` resolves and holds its adapter, `text` tokenises it, and it becomes
-//! a `request::Request`. A `generation::Generation` submits that to the `engine`, the one task that drives the
-//! scheduler and the shard, and turns the tokens that come back into text for `http` to write.
+//! A request's way: `http` reads it, `adapters` resolves and holds its adapter, `prompts` tokenises it by its `text`,
+//! and it becomes a `request::Request`. A `generation::Generation` submits that to the `engine`, the one task that
+//! drives the scheduler and the shard, and turns the tokens that come back into text for `http` to write.
 //!
 //! Beside that way, `trace` follows each call, `health` watches the shard, and `metrics` shows both.
 
 mod adapters;
 mod app;
+mod backlog;
 mod blocking;
-mod budget;
 mod engine;
 mod error;
 mod generation;
@@ -17,7 +17,7 @@ mod health;
 mod http;
 mod keys;
 mod metrics;
-mod model;
+mod prompts;
 mod request;
 mod rpc;
 mod server;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lorax_scheduler::Sampling;
+use lorax_scheduler::{CacheSalt, Sampling};
 
 use crate::adapters::Lease;
 use crate::engine::Grammar;
@@ -26,6 +26,7 @@ pub struct Request {
     pub grammar: Option<Arc<Grammar>>,
     /// Asks for the prompt's logprobs, with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
+    pub cache_salt: Option<CacheSalt>,
     pub end_tokens: Arc<[u32]>,
     /// Leaves the end token out of the text, even one that is not special.
     pub drop_end_token: bool,
@@ -46,6 +47,7 @@ impl Request {
             sampling: Sampling::default(),
             grammar: None,
             prompt_logprobs: None,
+            cache_salt: None,
             end_tokens: text.end_tokens.as_slice().into(),
             drop_end_token: false,
             stop: Arc::new(StopStrings::new(Vec::new(), StopText::Keep)),

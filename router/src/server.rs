@@ -57,19 +57,27 @@ impl Server {
     }
 
     /// Reads the tokenizer, checks the operator's adapters, opens the shard's `Run` stream and turns ready.
-    /// After `shard_failure` it may be called again, with a new shard.
+    /// After `shard_failure` it may be called again, with a new shard, and then an adapter that fails is only logged.
     pub async fn attach(&self, backend: Backend) -> Result<(), AttachError> {
         let service = Service::start(self.app.settings.clone(), backend).await.map_err(AttachError)?;
+        if let Err(error) = service.preload().await {
+            if self.app.state.borrow().shard_failure.is_none() {
+                service.engine.end(Ending::Stopped);
+                return Err(AttachError(error));
+            }
+            // A source that is down must not keep the base model and every other adapter from coming back.
+            tracing::error!("{error}. The server goes on without it");
+        }
         let (engine, on_gpu) = (service.engine.clone(), service.pace.on_gpu);
         self.app.state.send_modify(|state| {
             state.service = Some(Arc::new(service));
             state.shard_failure = None;
         });
-        tokio::spawn(health::watch::judge(self.app.clone(), engine.clone(), on_gpu));
+        tokio::spawn(health::watch(self.app.clone(), engine.clone(), on_gpu));
         let app = self.app.clone();
         tokio::spawn(async move {
             if let Ending::ShardFailed(why) = engine.ended().await {
-                for method in engine.log().steps_in_flight() {
+                for method in engine.log().steps.in_flight() {
                     app.metrics.lost_steps[method as usize].fetch_add(1, Relaxed);
                 }
                 app.state.send_modify(|state| {
@@ -94,7 +102,7 @@ impl Server {
     /// take, and says which. Pending while no shard is attached.
     pub async fn shard_stall(&self, patience: Duration) -> String {
         match self.app.service() {
-            Ok(service) => health::watch::stall(&service.engine, patience).await,
+            Ok(service) => health::stall(&service.engine, patience).await,
             Err(_) => std::future::pending().await,
         }
     }

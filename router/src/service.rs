@@ -1,41 +1,41 @@
 //! Everything that serving needs once a shard is attached.
 
-use std::cmp::Reverse;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use lorax_scheduler::Config;
 use serde_json::Value;
 
 use crate::adapters::{AdapterChoice, Adapters, Lease, Reference};
 use crate::blocking::{self, Workers};
-use crate::engine::{Ending, Engine, Grammar};
+use crate::engine::{Engine, Grammar};
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::health::Pace;
-use crate::model::Model;
-use crate::request::{Prompt, check_token_ids};
-use crate::text::{Encoded, Overflow, Text};
-use crate::{Backend, Secret, Settings, pb};
+use crate::text::{Base, Fault, Renderer, Text, Texts};
+use crate::{Backend, OperatorAdapter, Secret, Settings, pb};
 
-/// Tokenising this much takes a few hundred microseconds; anything longer goes to a worker.
-const INLINE_TEXT_BYTES: usize = 1024;
+/// Enough to hide the sources' latency.
+const PRELOADS_AT_ONCE: usize = 4;
 
 pub struct Service {
     pub settings: Arc<Settings>,
-    pub fetched: pb::FetchedModel,
+    pub model: pb::FetchedModel,
     pub device: pb::Device,
     pub shard: pb::ShardInfo,
     pub pace: Pace,
     pub max_input_length: u32,
-    pub model: Model,
+    pub texts: Arc<Texts>,
+    pub renderer: Renderer,
     pub adapters: Arc<Adapters>,
     pub engine: Engine,
-    workers: Workers,
+    /// For tokenising prompts.
+    pub workers: Workers,
 }
 
 impl Service {
     pub async fn start(settings: Arc<Settings>, backend: Backend) -> Result<Self, String> {
-        let Backend { model: fetched, device, info, pace, shards, loader } = backend;
+        let Backend { model, device, info, pace, shards, loader } = backend;
         let longest_prompt = info.max_total_tokens.saturating_sub(1);
         let max_input_length = settings.max_input_length.unwrap_or(longest_prompt);
         if max_input_length > longest_prompt {
@@ -45,35 +45,67 @@ impl Service {
                 info.max_total_tokens
             ));
         }
-        let folder = PathBuf::from(&fetched.path);
-        let (shared, vocab_size) = (settings.clone(), info.vocab_size);
-        let model = blocking::run(move || Model::read(&folder, &shared, vocab_size)).await?;
+        let (folder, config_path) = (PathBuf::from(&model.path), settings.tokenizer_config_path.clone());
+        let base = blocking::run(move || Base::read(&folder, config_path.as_deref(), info.vocab_size)).await?;
+        base.announce();
 
         let adapters = Adapters::open(settings.clone(), loader, info.clone()).await?;
         let engine = Engine::spawn(scheduler_config(&settings, &info), shards, pace.clone());
-        let workers = Workers::new();
-        let service =
-            Self { settings, fetched, device, shard: info, pace, max_input_length, model, adapters, engine, workers };
-        service.preload().await?;
-        service.adapters.keep_tidy(service.engine.clone());
-        Ok(service)
+        adapters.keep_tidy(engine.clone());
+        let (texts, renderer, workers) = (Texts::new(base), Renderer::new(), Workers::new());
+        Ok(Self {
+            settings,
+            model,
+            device,
+            shard: info,
+            pace,
+            max_input_length,
+            texts,
+            renderer,
+            adapters,
+            engine,
+            workers,
+        })
+    }
+
+    /// Checks the adapters that flags name, as far as a request for each would get before it is queued.
+    pub async fn preload(&self) -> Result<(), String> {
+        let preloads: Vec<_> = self.settings.operator_adapters().map(|adapter| self.preload_one(adapter)).collect();
+        stream::iter(preloads).buffered(PRELOADS_AT_ONCE.min(self.settings.max_concurrent_requests)).try_collect().await
+    }
+
+    async fn preload_one(&self, adapter: &OperatorAdapter) -> Result<(), String> {
+        let check = async { self.text(&mut Some(self.adapters.preload(adapter).await?)).await };
+        check.await.map(drop).map_err(|error| format!("cannot serve adapter {}: {error}", Quoted(&adapter.name)))
     }
 
     /// `None` is the base model.
     pub async fn lease(&self, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
-        self.unless_ended(self.adapters.lease(choice, bearer)).await
+        self.engine.unless_ended(self.adapters.lease(choice, bearer)).await
     }
 
     pub async fn resolve(&self, reference: Arc<Reference>) -> Result<Lease> {
-        self.unless_ended(self.adapters.resolve(reference)).await
+        self.engine.unless_ended(self.adapters.resolve(reference)).await
     }
 
-    /// Gives up if the engine ends, so that no request outlives it waiting for a download.
-    pub async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        tokio::select! {
-            outcome = work => outcome,
-            ending = self.engine.ended() => Err(ending.into()),
+    /// The adapter's own text files over the base's. A damaged image is rebuilt, and the lease replaced.
+    pub async fn text(&self, adapter: &mut Option<Lease>) -> Result<Arc<Text>> {
+        let Some(lease) = adapter else { return Ok(self.texts.of_base().clone()) };
+        let mut text = self.texts.of(&lease.image).await;
+        if matches!(text, Err(Fault::Damaged)) {
+            tracing::warn!(version = lease.image.version.hash, "rebuilding an adapter's damaged image");
+            let image = lease.image.clone();
+            blocking::run(move || image.discard()).await;
+            *lease = self.resolve(lease.reference.clone()).await?;
+            text = self.texts.of(&lease.image).await;
         }
+        text.map_err(|fault| {
+            let cause = match fault {
+                Fault::Broken(file) => format!("{file}; repair the file, or remove it to use the base model's"),
+                Fault::Damaged => "its image is damaged as soon as it is written; check `--cache-dir`".to_owned(),
+            };
+            Error::new(Kind::AdapterFailed, format!("cannot load adapter {}: {cause}", Quoted(&lease.reference.name)))
+        })
     }
 
     pub async fn grammar(&self, text: &Arc<Text>, schema: Option<Value>) -> Result<Option<Arc<Grammar>>> {
@@ -81,86 +113,6 @@ impl Service {
             Some(schema) => self.engine.compile(text.clone(), &schema).await.map(Some),
             None => Ok(None),
         }
-    }
-
-    /// Tokenises and checks prompts. With `truncate`, each keeps that many of its last tokens.
-    pub async fn encode(
-        self: &Arc<Self>,
-        own: &Arc<Text>,
-        prompts: Vec<Prompt>,
-        truncate: Option<u32>,
-        max_new_tokens: Option<u32>,
-    ) -> Result<Vec<Arc<[u32]>>> {
-        let cost = |prompt: &Prompt| match prompt {
-            Prompt::Text { text, .. } => text.len() + 16,
-            Prompt::Tokens(tokens) => tokens.len() / 64 + 1,
-        };
-        let size = prompts.iter().map(cost).sum();
-        let limit = self.shard.max_total_tokens;
-        // Counting a large prompt is slow, and no count would change this answer.
-        if let Some(new) = max_new_tokens.filter(|&new| new >= limit && size > INLINE_TEXT_BYTES) {
-            return Err(Error::invalid(format!(
-                "the request is too long: {new} new tokens leave no room for a prompt within the limit of {limit}; \
-                 ask for fewer, or raise `--max-total-tokens`"
-            )));
-        }
-        let (service, own) = (self.clone(), own.clone());
-        let work = move || {
-            let mut encoded = vec![Arc::default(); prompts.len()];
-            // The longest first, so that a list with one that is too long is refused before the rest is read.
-            let mut prompts: Vec<_> = prompts.into_iter().enumerate().collect();
-            prompts.sort_by_key(|(_, prompt)| Reverse(cost(prompt)));
-            for (index, prompt) in prompts {
-                encoded[index] = service.encode_one(&own, prompt, truncate)?;
-                service.check_length(&encoded[index], max_new_tokens)?;
-            }
-            Ok(encoded)
-        };
-        if size <= INLINE_TEXT_BYTES { work() } else { self.workers.run(size, work).await }
-    }
-
-    fn encode_one(&self, own: &Text, mut prompt: Prompt, truncate: Option<u32>) -> Result<Arc<[u32]>> {
-        if let (Prompt::Tokens(tokens), Some(kept)) = (&mut prompt, truncate) {
-            tokens.drain(..tokens.len().saturating_sub(kept as usize));
-        }
-        let limit = self.max_input_length as usize;
-        let encoded = match prompt {
-            Prompt::Tokens(tokens) if tokens.len() > limit => Encoded::TooLong(Some(tokens.len())),
-            Prompt::Tokens(tokens) => Encoded::Tokens(tokens),
-            Prompt::Text { text, add_special_tokens } => {
-                let (limit, overflow) =
-                    truncate.map_or((limit, Overflow::Refuse), |n| (n as usize, Overflow::KeepLast));
-                let encoded = own.tokenizer.encode(&text, add_special_tokens, limit, overflow);
-                encoded.map_err(|error| Error::invalid(format!("the prompt cannot be tokenised: {error}")))?
-            }
-        };
-        let tokens = match encoded {
-            Encoded::Tokens(tokens) => tokens,
-            Encoded::TooLong(count) => {
-                let count = count.map_or_else(|| format!("more than {limit}"), |count| count.to_string());
-                return Err(Error::invalid(format!(
-                    "the prompt is too long: it has {count} tokens, and the limit is {limit}; shorten it, or raise \
-                     `--max-input-length` and `--max-total-tokens`"
-                )));
-            }
-        };
-        if tokens.is_empty() {
-            return Err(empty_prompt());
-        }
-        check_token_ids("the prompt", &tokens, own)?;
-        Ok(tokens.into())
-    }
-
-    /// The scheduler checks this too. Asking first refuses a list of prompts before any of it has run.
-    fn check_length(&self, prompt: &[u32], max_new_tokens: Option<u32>) -> Result<()> {
-        let (prompt, new, limit) = (prompt.len() as u64, max_new_tokens.unwrap_or(1), self.shard.max_total_tokens);
-        if prompt + u64::from(new) <= u64::from(limit) {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "the request is too long: {prompt} prompt tokens plus {new} new tokens is over the limit of {limit}; \
-             ask for fewer, shorten the prompt, or raise `--max-total-tokens`"
-        )))
     }
 }
 
@@ -180,30 +132,5 @@ fn scheduler_config(settings: &Settings, info: &pb::ShardInfo) -> Config {
         prefix_cache: settings.prefix_caching,
         max_kv_tokens: settings.max_kv_tokens,
         report_freed_pages: settings.poison_freed_pages,
-    }
-}
-
-pub fn empty_prompt() -> Error {
-    Error::invalid("the prompt is empty; it needs at least one token")
-}
-
-pub fn adapter_too_large(name: &str, pages: u32, shard: &pb::ShardInfo) -> Error {
-    let size = |pages: u32| bytesize::ByteSize(u64::from(pages) * shard.page_bytes);
-    let message = format!(
-        "adapter {} needs {}, but the whole pool is {} and must also hold KV; use a smaller adapter, or raise \
-         `--pool-memory`",
-        Quoted(name),
-        size(pages),
-        size(shard.device_pages)
-    );
-    Error::new(Kind::AdapterFailed, message)
-}
-
-impl From<Ending> for Error {
-    fn from(ending: Ending) -> Self {
-        match ending {
-            Ending::Stopped => Self::new(Kind::Unavailable, "the server shut down before the request finished; retry"),
-            Ending::ShardFailed(why) => Self::new(Kind::ShardFailed, format!("the shard failed: {why}")),
-        }
     }
 }

@@ -10,6 +10,10 @@ pub struct RequestId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AdapterId(pub u64);
 
+/// The hash of a secret, by which a caller keeps others from learning its prompts through the time that theirs take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CacheSalt(pub [u8; 16]);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Adapter {
     pub id: AdapterId,
@@ -29,8 +33,8 @@ pub struct Request {
     pub prompt_logprobs: Option<u32>,
     /// `None` is the base model.
     pub adapter: Option<Adapter>,
-    /// Whether cached blocks may stand in for the start of the prompt. If not, it adds none to the cache either.
-    pub read_prefix_cache: bool,
+    /// It shares cached prefixes only with requests that have the same salt, or like it none.
+    pub cache_salt: Option<CacheSalt>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

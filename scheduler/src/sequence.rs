@@ -2,7 +2,9 @@
 
 use crate::memory::{Blocks, NodeId, Prefix};
 use crate::queue::QueueId;
-use crate::{Adapter, Admission, Config, FinishReason, GrammarId, Request, Sampling, Scored, Scoring, Slot, StepId};
+use crate::{
+    Adapter, Admission, CacheSalt, Config, FinishReason, GrammarId, Request, Sampling, Scored, Scoring, Slot, StepId,
+};
 
 /// What lasts from submission to the end, across preemptions.
 pub(crate) struct Sequence {
@@ -19,6 +21,7 @@ pub(crate) struct Sequence {
     pub adapter: Option<Adapter>,
     /// How much of the prompt goes through the prefix cache.
     shared_tokens: u32,
+    cache_salt: Option<CacheSalt>,
     short_positions: u32,
     /// While it waits, its match in the prefix cache when last looked up.
     pub matched: Vec<NodeId>,
@@ -46,7 +49,7 @@ impl Sequence {
         let prompt_tokens = request.prompt.len() as u32;
         // The block with the prompt's last token is never shared: that row must run, to give the first logits.
         let whole_blocks = (prompt_tokens - 1) / config.block_tokens;
-        let shares = config.prefix_cache && request.read_prefix_cache && request.prompt_logprobs.is_none();
+        let shares = config.prefix_cache && request.prompt_logprobs.is_none();
         let scores = |alternatives| PromptScores { alternatives, rows_sent: 0, reported: Vec::new() };
         Self {
             tokens: request.prompt,
@@ -58,6 +61,7 @@ impl Sequence {
             prompt_scores: request.prompt_logprobs.map(scores),
             adapter: request.adapter,
             shared_tokens: if shares { whole_blocks * config.block_tokens } else { 0 },
+            cache_salt: request.cache_salt,
             short_positions: config.short_positions.unwrap_or(u32::MAX),
             matched: Vec::new(),
             unreported: 0,
@@ -73,7 +77,7 @@ impl Sequence {
 
     pub fn prefix(&self) -> Prefix<'_> {
         let tokens = &self.tokens[..self.shared_tokens as usize];
-        Prefix { adapter: self.queue(), long_rope: self.is_long(), tokens }
+        Prefix { adapter: self.queue(), long_rope: self.is_long(), salt: self.cache_salt, tokens }
     }
 
     /// Going by the tokens reported so far.

@@ -26,7 +26,6 @@ pub struct Gauges {
     pub waiting: u32,
     /// Admitted requests. It can exceed the slots, since a request gives up its slot when its last step is sent.
     pub running: u32,
-    pub steps_in_flight: u32,
     pub free_pages: u32,
     /// KV that a request, or a step in flight, holds.
     pub kv_pages: u32,

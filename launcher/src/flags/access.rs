@@ -62,9 +62,8 @@ impl Access {
             api: api_keys.iter().map(|text| key("api-key", text)).collect::<Result<_, _>>()?,
             admin: self.admin_key.map(|text| key("admin-key", &text)).transpose()?,
         };
-        let as_vllm = environment.text("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
-        let allow_adapter_updates = self.allow_adapter_updates
-            || as_vllm.is_some_and(|value| value.trim() == "1" || value.trim().eq_ignore_ascii_case("true"));
+        let allow_adapter_updates =
+            self.allow_adapter_updates || environment.is_true("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
         let state_dir = match self.state_dir.map(PathBuf::from) {
             None if allow_adapter_updates => Some(default_state_dir(&settings.model_id, environment)?),
             given => given,
@@ -110,10 +109,9 @@ fn key(flag: &str, text: &str) -> Result<Secret, String> {
 
 /// One for each model, since an adapter means nothing to another.
 fn default_state_dir(model_id: &str, environment: &Environment) -> Result<PathBuf, String> {
-    let home = || environment.path("HOME").or_else(std::env::home_dir);
-    let states = environment.path("XDG_STATE_HOME").or_else(|| Some(home()?.join(".local/state")));
+    let states = environment.own_folder("XDG_STATE_HOME", ".local/state");
     let states = states.ok_or("there is no home folder to keep pushed adapters in; set `--state-dir`")?;
     let folder = std::fs::canonicalize(model_id).ok().filter(|path| path.is_dir());
     let model = folder.map_or_else(|| model_id.to_owned(), |path| path.display().to_string());
-    Ok(states.join("lorax").join(format!("model--{}", model.trim_matches('/').replace('/', "--"))))
+    Ok(states.join(format!("model--{}", model.trim_matches('/').replace('/', "--"))))
 }

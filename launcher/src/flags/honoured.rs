@@ -1,14 +1,16 @@
 //! The flags that take effect. Their doc comments are `--help` and docs/flags.md.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser as NonEmpty};
 use clap::{ArgAction, Args};
-use lorax_router::{AdapterSource, OperatorAdapter, Secret, Settings};
+use lorax_router::{OperatorAdapter, Secret, Settings};
 use tracing::Level;
 
 use super::access::Access;
+use super::adapters::Adapters;
+use super::base_model::BaseModel;
 use super::sharding::Sharding;
 use super::values;
 use crate::config::{self, Config};
@@ -36,16 +38,8 @@ pub struct Flags {
 
 #[derive(Args)]
 struct Model {
-    /// The base model: a Hub id, `id@revision`, a folder, or a folder in a bucket (`s3://`, `gs://`)
-    #[arg(long, visible_alias = "model", value_name = "MODEL", value_parser = values::model_id)]
-    #[arg(default_value = values::DEFAULT_MODEL)]
-    model_id: String,
-    /// The model's branch, tag or commit on the Hub
-    #[arg(long, value_parser = NonEmpty::new())]
-    revision: Option<String>,
-    /// Where the model is, if --model-id is neither a path nor a URL
-    #[arg(long, default_value = "hub", value_parser = ["hub", "s3"], ignore_case = true)]
-    source: String,
+    #[command(flatten)]
+    base: BaseModel,
     /// More names for the base model in requests
     #[arg(long, value_name = "NAME", num_args = 1.., value_parser = NonEmpty::new())]
     served_model_name: Vec<String>,
@@ -76,32 +70,6 @@ struct Model {
 }
 
 #[derive(Args)]
-struct Adapters {
-    /// The adapter for requests that name none
-    #[arg(long, value_name = "ADAPTER")]
-    adapter_id: Option<String>,
-    /// Where adapters come from: `hub`, `local`, `s3` or `gcs` [default: told from the id's form]
-    #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
-    adapter_source: Option<AdapterSource>,
-    /// The source for requests that give none [default: --adapter-source]
-    #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
-    default_adapter_source: Option<AdapterSource>,
-    /// Adapters to fetch and check before the server is ready. Others can still be requested
-    #[arg(long, value_name = "ADAPTER", num_args = 1.., value_parser = NonEmpty::new())]
-    preloaded_adapter_ids: Vec<String>,
-    /// Adapters to preload under a name, each as `name=path` or as JSON with `name` and `path`
-    #[arg(long, value_name = "NAME=PATH", num_args = 1.., value_parser = values::lora_module)]
-    lora_modules: Vec<OperatorAdapter>,
-    /// The source of preloaded adapters [default: --adapter-source]
-    #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
-    preloaded_adapter_source: Option<AdapterSource>,
-    /// A folder, or a folder in a bucket, from which requests may read adapters; repeat it for more. Adapters named in
-    /// flags are always allowed [default: the working directory, the Hub cache and every bucket]
-    #[arg(long, value_name = "DIR", value_parser = values::adapter_root)]
-    adapter_root: Vec<String>,
-}
-
-#[derive(Args)]
 struct Limits {
     /// The most tokens in a request, prompt plus output [default: the model's context, as memory allows]
     #[arg(long, visible_alias = "max-model-len", value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
@@ -121,6 +89,10 @@ struct Limits {
     /// An upper bound on the tokens of KV that running requests hold [default: the whole pool]
     #[arg(long, value_name = "N", value_parser = values::positive())]
     max_batch_total_tokens: Option<u32>,
+    /// The most text in a list of prompts that must be tokenised to see if it fits [default: 4MiB for byte-level
+    /// tokenizers such as Llama 3's and Qwen's, else 1MiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    max_prompt_list_size: Option<u64>,
     /// The most `stop` strings in a request
     #[arg(long, value_name = "N", default_value_t = 4)]
     max_stop_sequences: u32,
@@ -185,14 +157,14 @@ impl Flags {
     /// Checks the flags against each other and fills in what depends on the environment.
     pub fn into_config(self, environment: &Environment, mut notices: Vec<String>) -> Result<Config, String> {
         let hub_token = environment.hub_token();
-        let (id, revision) = self.model.id_and_revision()?;
+        let (id, revision) = self.model.base.id_and_revision()?;
         if revision.is_some() && Path::new(&id).is_dir() {
             notices.push("`--revision` has no effect: `--model-id` is a folder, which is served as it is".to_owned());
         }
         let router = self.router_settings(&id, hub_token.clone(), environment)?;
         let Self { model, sharding, adapters, limits, memory, server, access } = self;
         let router = access.apply(router, environment, &mut notices)?;
-        if model.download_only && (router.default_adapter.is_some() || !router.preloaded_adapters.is_empty()) {
+        if model.download_only && router.operator_adapters().next().is_some() {
             notices.push("`--download-only` fetches no adapters: they are fetched when the server starts".to_owned());
         }
         let ranks = sharding.ranks(&model.device, environment)?;
@@ -202,7 +174,7 @@ impl Flags {
             model: config::Model {
                 id,
                 revision,
-                source: model.source.to_lowercase(),
+                source: model.base.source(),
                 hub_cache: model.huggingface_hub_cache,
                 hub_token,
                 weights_override: model.weights_cache_override,
@@ -252,12 +224,12 @@ impl Flags {
             ));
         }
         let preloaded_adapters = adapters.preloaded()?;
-        let lend_hub_token = environment.text("LORAX_USE_GLOBAL_HF_TOKEN");
         let settings = Settings {
             served_model_names: model.served_model_name.clone(),
             tokenizer_config_path: model.tokenizer_config_path.as_ref().map(Into::into),
             max_concurrent_requests: limits.max_concurrent_requests as usize,
             max_input_length: limits.max_input_length,
+            max_prompt_list_bytes: limits.max_prompt_list_size,
             max_stop_sequences: limits.max_stop_sequences as usize,
             max_best_of: limits.max_best_of as usize,
             max_kv_tokens: limits.max_batch_total_tokens,
@@ -266,14 +238,14 @@ impl Flags {
             poison_freed_pages: memory.poison_freed_pages,
             default_adapter: adapters.default_among(&preloaded_adapters),
             preloaded_adapters,
-            default_adapter_source: adapters.default_adapter_source.or(adapters.adapter_source),
+            default_adapter_source: adapters.source_for_requests(),
             hub_token,
-            lend_hub_token: lend_hub_token.is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true")),
+            lend_hub_token: environment.is_true("LORAX_USE_GLOBAL_HF_TOKEN"),
             ..Settings::new(model_id)
         };
         // On `/v1` the base model would answer in the adapter's place.
-        let mut named = settings.default_adapter.iter().chain(&settings.preloaded_adapters);
-        if let Some(OperatorAdapter { name, .. }) = named.find(|adapter| settings.names_base_model(&adapter.name)) {
+        let clash = settings.operator_adapters().find(|adapter| settings.names_base_model(&adapter.name));
+        if let Some(OperatorAdapter { name, .. }) = clash {
             return Err(format!(
                 "`{name}` names both an adapter and the base model; change `--served-model-name`, or give the \
                  adapter another name with `--lora-modules`"
@@ -283,62 +255,10 @@ impl Flags {
     }
 }
 
-impl Model {
-    fn id_and_revision(&self) -> Result<(String, Option<String>), String> {
-        // A folder's name may hold an @, and a Hub id never does.
-        let on_hub = AdapterSource::of(&self.model_id) == AdapterSource::Hub && self.source.eq_ignore_ascii_case("hub");
-        let is_path = !on_hub || Path::new(&self.model_id).is_dir();
-        match (self.model_id.split_once('@').filter(|_| !is_path), &self.revision) {
-            (None, revision) => Ok((self.model_id.clone(), revision.clone())),
-            (Some((_, "")), _) => Err("`--model-id` ends in @; add a revision after it, or remove it".to_owned()),
-            (Some((id, revision)), None) => Ok((id.to_owned(), Some(revision.to_owned()))),
-            (Some(_), Some(_)) => {
-                Err("both `--model-id` (after the @) and `--revision` give a revision; keep one".into())
-            }
-        }
-    }
-}
-
-impl Adapters {
-    /// `--adapter-id` may use a name from `--lora-modules`, as a request may.
-    fn default_among(&self, preloaded: &[OperatorAdapter]) -> Option<OperatorAdapter> {
-        let id = self.adapter_id.as_ref().filter(|id| !id.is_empty())?;
-        let named = preloaded.iter().find(|adapter| adapter.name == *id && adapter.id != *id);
-        Some(named.cloned().unwrap_or_else(|| named_by_id(id, self.adapter_source)))
-    }
-
-    fn preloaded(&self) -> Result<Vec<OperatorAdapter>, String> {
-        let source = self.preloaded_adapter_source.or(self.adapter_source);
-        let by_id = self.preloaded_adapter_ids.iter().map(|id| named_by_id(id, source));
-        let by_name = self.lora_modules.iter().map(|module| OperatorAdapter { source, ..module.clone() });
-        let mut preloaded: Vec<OperatorAdapter> = Vec::new();
-        for adapter in by_id.chain(by_name) {
-            let adapter = local_if_a_folder(adapter);
-            match preloaded.iter().find(|earlier| earlier.name == adapter.name) {
-                None => preloaded.push(adapter),
-                Some(earlier) if *earlier == adapter => {}
-                Some(_) => return Err(format!("two preloaded adapters are named `{}`; rename one", adapter.name)),
-            }
-        }
-        Ok(preloaded)
-    }
-}
-
-fn named_by_id(id: &str, source: Option<AdapterSource>) -> OperatorAdapter {
-    local_if_a_folder(OperatorAdapter { name: id.to_owned(), id: id.to_owned(), source })
-}
-
-/// Operators write `out/sql` for a folder, as they do for `--model-id`, though it has the form of a Hub id.
-fn local_if_a_folder(adapter: OperatorAdapter) -> OperatorAdapter {
-    let folder = Path::new(&adapter.id).is_dir().then_some(AdapterSource::Local);
-    OperatorAdapter { source: adapter.source.or(folder), ..adapter }
-}
-
 pub fn default_cache_dir(environment: &Environment) -> Result<String, String> {
-    let home = || environment.path("HOME").or_else(std::env::home_dir);
-    let caches: Option<PathBuf> = environment.path("XDG_CACHE_HOME").or_else(|| Some(home()?.join(".cache")));
-    caches
-        .and_then(|caches| caches.join("lorax").into_os_string().into_string().ok())
+    environment
+        .own_folder("XDG_CACHE_HOME", ".cache")
+        .and_then(|folder| folder.into_os_string().into_string().ok())
         .ok_or_else(|| "there is no home folder to keep the disk cache in; set `--cache-dir`".to_owned())
 }
 

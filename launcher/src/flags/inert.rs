@@ -13,7 +13,7 @@ use crate::environment::Environment;
 #[derive(Clone, Copy)]
 pub enum Flag {
     Switch(&'static str),
-    /// Takes `true` or `false`. `false` is never refused.
+    /// Takes `true` or `false`.
     Bool(&'static str),
     Value(&'static str),
     /// The second field is a value that asks for what we do anyway, and so passes without a word.
@@ -62,6 +62,10 @@ pub const NOTICED: &[Group] = &[
     },
     Group { flags: &[Switch("enable-prefix-caching")], reason: "the prefix cache is on by default" },
     Group {
+        flags: &[Switch("enable-auto-tool-choice"), Value("tool-call-parser")],
+        reason: "tool calls are always read, in the Hermes, Llama 3 and Mistral formats",
+    },
+    Group {
         flags: &[Value("backend"), Switch("disable-custom-kernels"), Switch("disable-sgmv")],
         reason: "there is one set of kernels",
     },
@@ -85,6 +89,7 @@ pub const NOTICED: &[Group] = &[
 ];
 
 pub const REFUSED: &[Group] = &[
+    Group { flags: &[Switch("no-enable-prefix-caching")], reason: "pass `--prefix-caching false` in its place" },
     Group { flags: &[Value("embedding-dim")], reason: "embedding models are not supported; remove it" },
     Group {
         flags: &[Switch("ngrok"), Value("ngrok-authtoken"), Value("ngrok-edge")],
@@ -127,10 +132,6 @@ impl Flag {
             _ => Some(format!("`--{name}`")),
         }
     }
-
-    fn is_false(self, matches: &ArgMatches) -> bool {
-        matches!(self, Bool(name) if matches.get_one(name) == Some(&false))
-    }
 }
 
 fn flags_of(groups: &'static [Group]) -> impl Iterator<Item = (Flag, &'static str)> {
@@ -144,7 +145,6 @@ pub fn args() -> impl Iterator<Item = Arg> {
 /// The notices to log, or else every refusal at once, so that one edit fixes a deployment.
 pub fn review(matches: &ArgMatches, environment: &Environment) -> Result<Vec<String>, String> {
     let flags = flags_of(REFUSED)
-        .filter(|(flag, _)| !flag.is_false(matches))
         .filter_map(|(flag, reason)| Some(format!("{} is refused: {reason}", flag.given_as(matches)?)));
     let variables = REFUSED_VARIABLES
         .iter()

@@ -6,6 +6,7 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use lorax_router::AdapterSource;
 
+use super::base_model::BaseModel;
 use super::values;
 use crate::environment::Environment;
 use crate::inspect::Inspection;
@@ -18,16 +19,8 @@ pub struct InspectFlags {
     /// A folder, a Hub id, or a folder in a bucket
     #[arg(value_parser = NonEmpty::new())]
     adapter: String,
-    /// The base model
-    #[arg(long, visible_alias = "model", value_name = "MODEL", value_parser = values::model_id)]
-    #[arg(default_value = values::DEFAULT_MODEL)]
-    model_id: String,
-    /// The model's branch, tag or commit on the Hub
-    #[arg(long, value_parser = NonEmpty::new())]
-    revision: Option<String>,
-    /// Where the model is, if --model-id is neither a path nor a URL
-    #[arg(long, default_value = "hub", value_parser = ["hub", "s3"], ignore_case = true)]
-    source: String,
+    #[command(flatten)]
+    base: BaseModel,
     /// Where the adapter is [default: told from its form]
     #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
     adapter_source: Option<AdapterSource>,
@@ -43,22 +36,23 @@ pub struct InspectFlags {
 }
 
 impl InspectFlags {
-    pub fn into_inspection(self, environment: &Environment) -> Inspection {
+    pub fn into_inspection(self, environment: &Environment) -> Result<Inspection, String> {
+        let (model_id, revision) = self.base.id_and_revision()?;
         let folder = Path::new(&self.adapter).is_dir().then_some(AdapterSource::Local);
         let adapter_source = self.adapter_source.or(folder).unwrap_or_else(|| AdapterSource::of(&self.adapter));
-        Inspection {
+        Ok(Inspection {
             request: serde_json::json!({
                 "adapter": self.adapter,
                 "adapter_source": adapter_source.as_str(),
-                "model_id": self.model_id,
-                "revision": self.revision,
-                "source": self.source.to_lowercase(),
+                "model_id": model_id,
+                "revision": revision,
+                "source": self.base.source(),
                 "dtype": values::dtype(&self.dtype),
                 "hub_cache": self.huggingface_hub_cache,
                 "json": self.json,
             }),
             hub_token: environment.hub_token(),
             python: Python::find(environment),
-        }
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Writes docs/flags.md from the flags themselves, and fails when the two have drifted apart.
+//! Writes docs/flags.md from the flags themselves.
 
 use std::fmt::Write;
 
@@ -37,7 +37,7 @@ see [sources.md](sources.md#buckets) |
 | `LORAX_PYTHON` | The Python that has `lorax_server`. By default, `python3` beside `lorax-launcher`, else on `PATH` |
 ";
 
-fn render() -> String {
+pub fn render() -> String {
     let mut command = command();
     command.build();
     let mut page = INTRODUCTION.to_owned();
@@ -56,8 +56,8 @@ fn render() -> String {
         writeln!(page, "| `{name}` (a variable) | {reason} |").unwrap();
     }
 
-    for name in ["doctor", "inspect", "bench"] {
-        let subcommand = command.find_subcommand(name).unwrap();
+    for subcommand in command.get_subcommands() {
+        let name = subcommand.get_name();
         write!(page, "\n## `lorax-launcher {name}`\n\n{}.\n\n", subcommand.get_about().unwrap()).unwrap();
         page += "| Flag | Meaning | Default |\n|---|---|---|\n";
         page.extend(documented(subcommand).map(|arg| row(arg, false)));
@@ -98,20 +98,10 @@ fn groups(title: &str, introduction: &str, groups: &[Group]) -> String {
     for group in groups {
         let describe = |flag: &Flag| match flag {
             Flag::ValueBut(name, harmless) => format!("`--{name}` (unless `{harmless}`)"),
-            Flag::Bool(name) if title == "Refused" => format!("`--{name}` (unless `false`)"),
             _ => format!("`--{}`", flag.name()),
         };
         let names: Vec<_> = group.flags.iter().map(describe).collect();
         writeln!(table, "| {} | {} |", names.join(", "), group.reason).unwrap();
     }
     table
-}
-
-#[test]
-fn the_manual_lists_the_flags_as_they_are() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/flags.md");
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        std::fs::write(path, render()).unwrap();
-    }
-    assert!(std::fs::read_to_string(path).unwrap() == render(), "docs/flags.md is out of date; run `make docs`");
 }

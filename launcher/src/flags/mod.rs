@@ -4,12 +4,14 @@
 //! get a notice or a refusal. None is dropped in silence.
 
 mod access;
+mod adapters;
+mod base_model;
 mod doctor;
 mod honoured;
 mod inert;
 mod inspect;
 #[cfg(test)]
-mod manual;
+pub mod manual;
 mod sharding;
 #[cfg(test)]
 mod tests;
@@ -38,7 +40,7 @@ pub enum Invocation {
 
 const AFTER_HELP: &str = "\
 Each flag but --hostname and --env can be set by the variable of its name: --model-id by MODEL_ID.
-LoRAX's and vLLM's other flags get a notice or a refusal. docs/flags.md lists them.";
+LoRAX's other flags, and vLLM's common ones, get a notice or a refusal. docs/flags.md lists them.";
 
 pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment) -> Result<Invocation, Error> {
     let from_variable = |arg: Arg| match variable(&arg) {
@@ -53,7 +55,8 @@ pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment
     match matches.subcommand() {
         Some(("bench", matches)) => Ok(Invocation::Bench(Box::new(lorax_loadgen::Args::from_arg_matches(matches)?))),
         Some(("inspect", matches)) => {
-            Ok(Invocation::Inspect(Box::new(InspectFlags::from_arg_matches(matches)?.into_inspection(environment))))
+            let inspection = InspectFlags::from_arg_matches(matches)?.into_inspection(environment);
+            Ok(Invocation::Inspect(Box::new(inspection.map_err(usage_error)?)))
         }
         Some(("doctor", matches)) => {
             Ok(Invocation::Doctor(Box::new(DoctorFlags::from_arg_matches(matches)?.into_visit(environment))))
@@ -66,7 +69,7 @@ pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment
     }
 }
 
-fn command() -> Command {
+pub fn command() -> Command {
     Flags::augment_args(Command::new("lorax-launcher"))
         .args(inert::args())
         .mut_args(|arg| match arg.get_action() {

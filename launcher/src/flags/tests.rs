@@ -73,6 +73,7 @@ fn a_bad_value_is_refused_with_its_flag_and_a_remedy() {
         ("--max-num-seqs 0", "--max-num-seqs", "1.."),
         ("--max-input-length 64 --max-total-tokens 64", "--max-input-length", "below `--max-total-tokens`"),
         ("--model-id a/b@main --revision dev", "--revision", "keep one"),
+        ("inspect ./sql --model-id a/b@main --revision dev", "--revision", "keep one"),
         ("--model-id s3://", "--model-id", "s3://bucket/folder"),
         ("--source pbase", "--source", "hub, s3"),
         ("--adapter-source pbase", "--adapter-source", "not supported; use `hub`"),

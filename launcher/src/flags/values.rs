@@ -4,8 +4,6 @@ use bytesize::ByteSize;
 use clap::builder::RangedI64ValueParser;
 use lorax_router::{AdapterSource, OperatorAdapter};
 
-pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-
 pub fn positive() -> RangedI64ValueParser<u32> {
     clap::value_parser!(u32).range(1..)
 }

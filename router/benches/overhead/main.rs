@@ -4,6 +4,7 @@
 #[allow(dead_code)]
 #[path = "../../tests/http/harness/loader.rs"]
 mod loader;
+mod refusals;
 mod router;
 mod shard;
 
@@ -14,11 +15,13 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use lorax_router::pb::{loader_server::LoaderServer, shard_server::ShardServer};
 use serde_json::{Value, json};
+use tokenizers::Tokenizer;
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::Server as Grpc;
 
 use self::loader::FakeLoader;
+use self::refusals::Refusal;
 use self::router::{Router, STREAMS};
 use self::shard::{IdleShard, PACE};
 
@@ -27,6 +30,8 @@ const TRIAL: Duration = Duration::from_secs(2);
 const STREAMED_TOKENS: usize = 400;
 const PROSE: &str = include_str!("../../../ARCHITECTURE.md");
 const COMPLETIONS: &str = "/v1/completions";
+const TEMPLATE: &str = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}\
+                        {% for message in messages %}<{{ message.role }}>{{ message.content | trim }}\n{% endfor %}";
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
@@ -40,6 +45,7 @@ fn main() {
 fn measure(tokenizer: &Path) {
     let folder = tempfile::tempdir().unwrap();
     std::fs::copy(tokenizer, folder.path().join("tokenizer.json")).expect("the whole path of a tokenizer.json");
+    std::fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).unwrap();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let _context = runtime.enter();
     let listen = |name| UnixListenerStream::new(UnixListener::bind(folder.path().join(name)).unwrap());
@@ -48,7 +54,8 @@ fn measure(tokenizer: &Path) {
     tokio::spawn(Grpc::builder().serve_with_incoming(LoaderServer::new(loader), listen("loader.sock")));
 
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
-    let bench = Bench { router: Router::spawn(folder.path()), client, shard };
+    let tokenizer = Tokenizer::from_file(tokenizer).unwrap();
+    let bench = Bench { router: Router::spawn(folder.path()), client, shard, tokenizer };
     // On the worker, beside the fakes and the connections, so that the client adds no waking of threads.
     let work = tokio::spawn(async move {
         bench.requests().await;
@@ -63,6 +70,7 @@ struct Bench {
     router: Router,
     client: reqwest::Client,
     shard: IdleShard,
+    tokenizer: Tokenizer,
 }
 
 struct Cost {
@@ -132,23 +140,11 @@ impl Bench {
 
     async fn refusals(&self) {
         println!("\n| Input past a limit | ms until it is refused |\n|---|---|");
-        let most = (16 << 20) - 100;
-        let many = vec![prose(1000); 15_000].into_iter().chain([prose(100_000)]).collect::<Value>();
-        for (name, body, status) in [
-            ("a body of 17 MiB", " ".repeat(17 << 20), 413),
-            ("16 MiB of `[`", "[".repeat(most), 400),
-            ("16 MiB of `{}`", format!("[{}0]", "{},".repeat(most / 3)), 400),
-            ("a prompt of 15 MiB of prose", json!({"prompt": prose(15 << 20)}).to_string(), 400),
-            ("a prompt of 16 MiB of spaces", json!({"prompt": " ".repeat(most)}).to_string(), 400),
-            ("a prompt of 16 MiB of one letter", json!({"prompt": "a".repeat(most)}).to_string(), 400),
-            ("a prompt of 4 million token ids", format!(r#"{{"prompt": [{}0]}}"#, "100,".repeat(most / 4)), 400),
-            ("15,000 prompts, the last too long", json!({"prompt": many}).to_string(), 400),
-            ("a million stop strings", json!({"prompt": "a", "stop": vec!["the end"; 1 << 20]}).to_string(), 400),
-            ("an adapter id of 16 MiB", json!({"prompt": "a", "model": "a".repeat(most)}).to_string(), 400),
-        ] {
-            let start = Instant::now();
-            self.post(COMPLETIONS, body, status).await;
+        for Refusal { name, path, body, status, cause } in refusals::all(&self.tokenizer) {
+            let (body, start) = (body(), Instant::now());
+            let answer = self.post(path, body, status).await;
             println!("| {name} | {:.0} |", milliseconds(start.elapsed()));
+            assert!(answer.contains(cause), "{answer}");
         }
     }
 

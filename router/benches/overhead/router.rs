@@ -9,6 +9,7 @@ use lorax_router::{Backend, Server, Settings, connect_loader, connect_shard, pb}
 
 pub const ARGUMENT: &str = "--be-the-router";
 pub const STREAMS: usize = 256;
+pub const MAX_TOTAL_TOKENS: usize = 8192;
 
 /// It ends when this is dropped, which closes its standard input.
 pub struct Router {
@@ -67,7 +68,7 @@ pub fn serve(folder: &Path) {
 fn shard_info() -> pb::ShardInfo {
     pb::ShardInfo {
         vocab_size: 1 << 18,
-        max_total_tokens: 8192,
+        max_total_tokens: MAX_TOTAL_TOKENS as u32,
         block_tokens: 16,
         page_bytes: 2 << 20,
         device_pages: 28_000,

@@ -28,7 +28,7 @@ pub struct Listed {
 }
 
 /// An adapter that a request can have by its name alone.
-pub struct Model {
+pub struct Named {
     /// Its id at its source.
     pub root: String,
     /// In seconds since 1970, if it was stored.
@@ -44,7 +44,7 @@ impl Adapters {
             rank: version.rank,
             bytes: self.pool_bytes(version),
             tier: tiers.get(&version.adapter.id).copied(),
-            is_merge: reference.recipe.is_some(),
+            is_merge: reference.is_merge(),
         };
         let records = self.records()?;
         let mut by_folder = HashMap::new();
@@ -73,23 +73,23 @@ impl Adapters {
     }
 
     /// Those used so far that anyone may have, those in flags, and those stored.
-    pub fn models(&self) -> Result<BTreeMap<String, Model>> {
+    pub fn models(&self) -> Result<BTreeMap<String, Named>> {
         let mut models = BTreeMap::new();
         for (reference, _) in self.resolver.answers() {
             if let [part] = &reference.parts[..]
-                && reference.recipe.is_none()
+                && !reference.is_merge()
                 && *part == Part::of_caller(part.id.clone(), None, None, &self.settings)
             {
-                models.insert(part.name.clone(), Model { root: part.id.clone(), created: None });
+                models.insert(part.name.clone(), Named { root: part.id.clone(), created: None });
             }
         }
         for adapter in self.settings.operator_adapters() {
-            models.insert(adapter.name.clone(), Model { root: adapter.id.clone(), created: None });
+            models.insert(adapter.name.clone(), Named { root: adapter.id.clone(), created: None });
         }
         for (name, record) in self.records()? {
             let folder = self.store.as_ref().map(|store| store.folder_of(&record).display().to_string());
             let root = record.remote.map(|remote| remote.id).or(folder).unwrap_or_default();
-            models.insert(name, Model { root, created: Some(record.created) });
+            models.insert(name, Named { root, created: Some(record.created) });
         }
         Ok(models)
     }

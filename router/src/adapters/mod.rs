@@ -3,10 +3,10 @@
 //! `naming` says what the request means, unless the `store` has a record of that name. The `resolver` has the loader's
 //! answer. `updates` writes to the store, and `tidy` frees what an update leaves behind.
 
+mod files;
 mod listing;
 mod merge;
 mod naming;
-mod preload;
 mod resolver;
 mod store;
 mod tidy;
@@ -19,16 +19,16 @@ use lorax_scheduler::AdapterId;
 
 pub use self::listing::{Audience, Listed};
 pub use self::merge::{Merge, Recipe, SignMethod, Strategy};
+use self::naming::Part;
 pub use self::naming::{AdapterChoice, BASE_MODEL, Reference};
 use self::resolver::Resolver;
 use self::store::Store;
 pub use self::store::{Draft, IfTaken};
 pub use self::updates::Checked;
 pub use self::versions::{Image, Version};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Quoted, Result};
 use crate::metrics::Histogram;
-use crate::service::adapter_too_large;
-use crate::{AdapterSource, LoaderClient, Secret, Settings, blocking, pb};
+use crate::{AdapterSource, LoaderClient, OperatorAdapter, Secret, Settings, blocking, pb};
 
 /// A request's hold on its adapter.
 #[derive(Clone)]
@@ -49,6 +49,18 @@ pub struct Adapters {
 /// Finds a fault in the state directory before the model is loaded. Blocks on the file system.
 pub fn check_state_dir(settings: &Settings) -> Result<(), String> {
     open_store(settings).map(drop)
+}
+
+pub fn too_large(name: &str, pages: u32, shard: &pb::ShardInfo) -> Error {
+    let size = |pages: u32| bytesize::ByteSize(u64::from(pages) * shard.page_bytes);
+    let message = format!(
+        "adapter {} needs {}, but the whole pool is {} and must also hold KV; use a smaller adapter, or raise \
+         `--pool-memory`",
+        Quoted(name),
+        size(pages),
+        size(shard.device_pages)
+    );
+    Error::new(Kind::AdapterFailed, message)
 }
 
 fn open_store(settings: &Settings) -> Result<Option<Store>, String> {
@@ -73,11 +85,21 @@ impl Adapters {
 
     /// `None` is the base model. `bearer` is from the `Authorization` header.
     pub async fn lease(&self, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
-        let source = choice.source()?;
+        let source = choice.source;
         match choice.reference(bearer, &self.settings)? {
             Some(reference) => self.lease_current(reference, source).await.map(Some),
             None => Ok(None),
         }
+    }
+
+    /// Fetches and checks an adapter that a flag names.
+    pub async fn preload(&self, adapter: &OperatorAdapter) -> Result<Lease> {
+        let lease = self.lease_current(Part::of_operator(adapter, &self.settings).into(), None).await?;
+        if lease.reference.stored_folders().next().is_some() {
+            let name = Quoted(&adapter.name);
+            tracing::warn!("adapter {name} is the one in the state directory; delete it to get the flag's");
+        }
+        self.fits(&lease).map(|()| lease)
     }
 
     /// Leases again what was leased before, which rebuilds an image that has been deleted.
@@ -123,7 +145,7 @@ impl Adapters {
     fn fits(&self, lease: &Lease) -> Result<()> {
         let pages = lease.image.version.adapter.pages;
         if pages >= self.shard.device_pages {
-            return Err(adapter_too_large(&lease.reference.name, pages, &self.shard));
+            return Err(too_large(&lease.reference.name, pages, &self.shard));
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ const MAX_TOKEN_BYTES: usize = 4096;
 pub struct AdapterChoice {
     pub id: Option<String>,
     pub merge: Option<Merge>,
-    pub source: Option<String>,
+    pub source: Option<AdapterSource>,
     pub api_token: Option<Secret>,
 }
 
@@ -50,14 +50,8 @@ pub(super) enum Token {
 }
 
 impl AdapterChoice {
-    pub(super) fn source(&self) -> Result<Option<AdapterSource>> {
-        let source = self.source.as_ref().filter(|source| !source.is_empty()).map(|source| source.parse());
-        source.transpose().map_err(|error| Error::invalid(format!("`adapter_source`: {error}")))
-    }
-
     /// `None` is the base model. `bearer` is from the `Authorization` header.
     pub(super) fn reference(self, bearer: Option<Secret>, settings: &Settings) -> Result<Option<Reference>> {
-        let source = self.source()?;
         let (ids, recipe) = match (self.id.filter(|id| !id.is_empty()), self.merge) {
             (Some(_), Some(_)) => return Err(Error::invalid("give `adapter_id` or `merged_adapters`, not both")),
             (None, Some(Merge { ids, recipe })) => (ids, recipe),
@@ -76,8 +70,8 @@ impl AdapterChoice {
         }
         let part = |id: String| {
             check_length(&id)?;
-            let named = Part::named_by_operator(&id, source, settings);
-            Ok(named.unwrap_or_else(|| Part::of_caller(id, source, token.clone(), settings)))
+            let named = Part::named_by_operator(&id, self.source, settings);
+            Ok(named.unwrap_or_else(|| Part::of_caller(id, self.source, token.clone(), settings)))
         };
         let parts = ids.into_iter().map(part).collect::<Result<Vec<_>>>()?;
         let name = parts.iter().map(|part| part.name.as_str()).collect::<Vec<_>>().join(",");

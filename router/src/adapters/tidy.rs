@@ -1,18 +1,19 @@
 //! Gives back what an adapter held once it has been overwritten or deleted, here or on another replica.
 //!
-//! Each stage follows from the one before, so no replica needs to be told: a folder that no record names is swept,
+//! Each stage follows from the one before, so no replica needs to be told: a folder that is unwanted is swept,
 //! an answer about a folder that has gone is forgotten, and a version that no answer names and no request holds
 //! leaves the device, the host and the disk cache.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use lorax_scheduler::AdapterId;
 use tokio::time::{sleep, timeout};
 
-use super::store::Store;
+use super::store::{Standing, Store};
 use super::{Adapters, Version};
 use crate::blocking;
 use crate::engine::Engine;
@@ -34,6 +35,8 @@ struct Tidier {
     settled: bool,
     rest: Duration,
     last_error: Option<String>,
+    /// Those that have been reported.
+    strays: HashSet<PathBuf>,
 }
 
 impl Adapters {
@@ -47,6 +50,7 @@ impl Adapters {
             settled: false,
             rest: Duration::ZERO,
             last_error: None,
+            strays: HashSet::new(),
         };
         tokio::spawn(async move {
             tokio::select! {
@@ -89,18 +93,26 @@ impl Tidier {
         self.last_error = error;
     }
 
-    /// Returns whether all that is left has a name.
+    /// Returns whether all that is unwanted has gone.
     fn sweep(&mut self, store: &Store) -> io::Result<bool> {
         let began = Instant::now();
         // Taken first, so that the folder of a later answer is not thought to have gone.
         let answers = self.adapters.resolver.answers();
         let mut folders = store.all_folders()?;
         let may_write = self.adapters.settings.allow_adapter_updates;
-        let unnamed: Vec<_> = folders.iter().filter(|folder| may_write && store.is_unnamed(folder)).cloned().collect();
+        let (mut unwanted, mut strays) = (Vec::new(), HashSet::new());
+        for folder in folders.iter().filter(|_| may_write) {
+            match store.standing(folder) {
+                Standing::Named => {}
+                Standing::Unwanted => unwanted.push(folder.clone()),
+                Standing::Stray => drop(strays.insert(folder.clone())),
+            }
+        }
         self.rest = began.elapsed() * REST;
+        self.report(strays);
 
         let mut outcome = Ok(true);
-        for folder in unnamed {
+        for folder in unwanted {
             match store.sweep(&folder) {
                 Ok(true) => drop(folders.remove(&folder)),
                 left => outcome = outcome.and(left),
@@ -112,6 +124,18 @@ impl Tidier {
             }
         }
         outcome
+    }
+
+    fn report(&mut self, strays: HashSet<PathBuf>) {
+        if let Some(new) = strays.difference(&self.strays).next() {
+            tracing::warn!(
+                "no record names {} of the state directory's adapters, such as {}; restore its `names` folder to \
+                 serve them, or remove them by hand",
+                strays.len(),
+                new.display()
+            );
+        }
+        self.strays = strays;
     }
 
     fn retire_orphans(&mut self) {

@@ -45,7 +45,8 @@ impl Adapters {
         let by_form = AdapterSource::of(&id);
         let is_bare = by_form == AdapterSource::Hub;
         if is_bare || by_form == AdapterSource::Local {
-            let choice = AdapterChoice { id: Some(id.clone()), source: Some("local".to_owned()), ..Default::default() };
+            let choice =
+                AdapterChoice { id: Some(id.clone()), source: Some(AdapterSource::Local), ..Default::default() };
             let reference = choice.reference(None, &self.settings)?;
             let reference = reference.ok_or_else(|| Error::invalid("`lora_path` must name an adapter"))?;
             match self.resolver.resolve_once(Arc::new(reference)).await {

@@ -1,16 +1,15 @@
 //! Gives each content version one handle, and keeps its image on disk while anything needs it.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
 use lorax_scheduler::{Adapter, AdapterId};
-use rustix::fs::{FlockOperation, flock};
+use rustix::fs::FlockOperation;
 
+use super::files::{leads_to, lock, unless_missing};
 use crate::pb;
 
 /// One content of an adapter, whatever names point to it.
@@ -37,6 +36,14 @@ impl Image {
     /// Requests share it, so read at an offset and never seek.
     pub fn file(&self) -> &File {
         &self.file
+    }
+
+    /// Deletes a damaged image, unless another request has had it rebuilt already. Blocks on the file system.
+    pub fn discard(&self) {
+        let path = &self.version.image_path;
+        if leads_to(path, &self.file).unwrap_or(false) {
+            let _ = std::fs::remove_file(path);
+        }
     }
 }
 
@@ -72,23 +79,6 @@ impl Version {
         let file = File::options().write(true).open(&self.image_path)?;
         lock(&file, FlockOperation::NonBlockingLockExclusive)?;
         if leads_to(&self.image_path, &file)? { std::fs::remove_file(&self.image_path) } else { Ok(()) }
-    }
-}
-
-pub(super) fn lock(file: &File, operation: FlockOperation) -> io::Result<()> {
-    Ok(rustix::io::retry_on_intr(|| flock(file, operation))?)
-}
-
-pub(super) fn leads_to(path: impl AsRef<Path>, file: &File) -> io::Result<bool> {
-    let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
-    let at_path = unless_missing(std::fs::metadata(path))?;
-    Ok(at_path.map(identity) == Some(identity(file.metadata()?)))
-}
-
-pub(super) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
     }
 }
 

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use futures_util::{FutureExt, StreamExt};
-use lorax_scheduler::{Action, AdapterId, Config, Event, Request, RequestId, Scheduler, Scored};
+use lorax_scheduler::{Action, AdapterId, Config, Event, Request, RequestId, Scheduler};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
-use super::log::StepLog;
+use super::log::Log;
 use super::ranks;
 use super::wire::{self, Reports};
 use super::{Ending, Grammar, Message, SharedId, Stats, Submission, Update};
@@ -23,7 +23,7 @@ pub async fn run(
     shards: Vec<ShardClient>,
     mut inbox: UnboundedReceiver<Message>,
     end: Arc<OnceLock<Ending>>,
-    log: Arc<Mutex<StepLog>>,
+    log: Arc<Mutex<Log>>,
 ) {
     let (commands, mut reports) = ranks::open(&shards);
     let mut driver = Driver {
@@ -57,7 +57,7 @@ struct Driver {
     /// These two wait until the commands are sent.
     updates: Vec<(RequestId, Update)>,
     releases: Vec<(AdapterId, Release)>,
-    log: Arc<Mutex<StepLog>>,
+    log: Arc<Mutex<Log>>,
 }
 
 struct Client {
@@ -102,11 +102,11 @@ impl Driver {
     fn on_report(&mut self, report: Option<tonic::Result<pb::Report>>) -> ControlFlow<Ending> {
         let event = match report {
             Some(Ok(pb::Report { report: Some(Report::Step(result)) })) => {
-                self.log.lock().unwrap().step_finished(&result, Instant::now());
+                self.log.lock().unwrap().steps.finished(&result, Instant::now());
                 wire::step_finished(result)
             }
             Some(Ok(pb::Report { report: Some(Report::Copy(result)) })) => {
-                self.log.lock().unwrap().copy_finished(&result, Instant::now());
+                self.log.lock().unwrap().copies.finished(&result, Instant::now());
                 wire::copy_finished(result)
             }
             Some(Ok(pb::Report { report: None })) => return shard_failed("it sent a report of an unknown kind"),
@@ -130,7 +130,9 @@ impl Driver {
             }
             Message::Stats(reply) => {
                 let (counters, gauges) = (self.scheduler.counters(), self.scheduler.gauges());
-                let _ = reply.send(Stats { counters, gauges, steps: self.log.lock().unwrap().totals.clone() });
+                let log = self.log.lock().unwrap();
+                let (steps, copies) = (log.steps.totals.clone(), log.copies.totals.clone());
+                let _ = reply.send(Stats { counters, gauges, steps, copies });
             }
             Message::Adapters(reply) => {
                 let _ = reply.send(self.scheduler.adapters());
@@ -145,8 +147,16 @@ impl Driver {
     }
 
     fn submit(&mut self, submission: Submission, shared_id: &SharedId, updates: UnboundedSender<Update>) {
-        let Submission { prompt, max_new_tokens, mut end_tokens, sampling, grammar, prompt_logprobs, image } =
-            submission;
+        let Submission {
+            prompt,
+            max_new_tokens,
+            mut end_tokens,
+            sampling,
+            grammar,
+            prompt_logprobs,
+            cache_salt,
+            image,
+        } = submission;
         end_tokens.extend(grammar.iter().flat_map(|grammar| &grammar.end_tokens));
         let adapter = image.as_ref().map(|image| image.version.adapter);
         let max_new_tokens = max_new_tokens.unwrap_or_else(|| {
@@ -162,7 +172,7 @@ impl Driver {
             grammar: grammar.as_ref().map(|grammar| grammar.id()),
             prompt_logprobs,
             adapter,
-            read_prefix_cache: true,
+            cache_salt,
         };
         let id = match self.scheduler.submit(request) {
             Ok(id) => id,
@@ -178,7 +188,7 @@ impl Driver {
             let known = self.adapters.entry(image.version.adapter.id).or_insert_with(new);
             known.image = Some(image);
             known.clients += 1;
-            self.log.lock().unwrap().wanted(known.version.adapter.id.0);
+            self.log.lock().unwrap().copies.wanted(known.version.adapter.id.0);
         }
     }
 
@@ -212,9 +222,9 @@ impl Driver {
             Action::PagesFreed(pages) => return Some(Command::Poison(pb::Poison { pages })),
 
             Action::Started { request, .. } => self.updates.push((request, Update::Started(now))),
-            Action::PromptScored { request, scores } => self.updates.push((request, Update::Prompt { scores })),
-            Action::Token { request, scored: Scored { token, logprob, alternatives }, finish } => {
-                self.updates.push((request, Update::Token { id: token, logprob, alternatives, finish, at: now }));
+            Action::PromptScored { request, scores } => self.updates.push((request, Update::Prompt(scores))),
+            Action::Token { request, scored, finish } => {
+                self.updates.push((request, Update::Token { scored, finish, at: now }));
             }
             Action::Failed { request, failure } => self.updates.push((request, Update::Failed(failure))),
             Action::AdapterUnused(adapter) => self.releases.push((adapter, Release::Image)),
@@ -226,7 +236,7 @@ impl Driver {
     fn tell_clients(&mut self) {
         for (id, update) in std::mem::take(&mut self.updates) {
             let is_last =
-                !matches!(update, Update::Started(_) | Update::Prompt { .. } | Update::Token { finish: None, .. });
+                !matches!(update, Update::Started(_) | Update::Prompt(_) | Update::Token { finish: None, .. });
             if let Some(client) = self.clients.get(&id) {
                 // If the client has left, its cancel is on the way.
                 let _ = client.updates.send(update);

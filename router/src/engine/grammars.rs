@@ -16,6 +16,7 @@ use tonic::{Code, Status};
 
 use super::Message;
 use crate::error::{Error, Kind, Result};
+use crate::text::Text;
 use crate::{ShardClient, blocking, pb};
 
 /// These outlive their requests. A vocabulary's tables take tens of megabytes in the shard.
@@ -24,17 +25,6 @@ const CACHED_GRAMMARS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 /// Each takes a core, and one of the shard's gRPC threads.
 const COMPILES_AT_ONCE: usize = 2;
-
-/// What a grammar must know of a tokenizer.
-pub trait Vocabulary: Send + Sync {
-    /// Equal for tokenizers that spell every token alike.
-    fn key(&self) -> &str;
-    /// Ids are `0..size`.
-    fn size(&self) -> u32;
-    fn end_tokens(&self) -> &[u32];
-    /// Appends the bytes that the token adds to a text: none if it is special or unknown, which a grammar never allows.
-    fn spell(&self, id: u32, out: &mut Vec<u8>);
-}
 
 /// A schema, compiled for one vocabulary.
 pub struct Grammar {
@@ -86,18 +76,18 @@ impl Grammars {
         }
     }
 
-    pub async fn compile(&self, vocabulary: Arc<dyn Vocabulary>, schema: &Value) -> Result<Arc<Grammar>> {
-        let end_tokens: Vec<_> = vocabulary.end_tokens().iter().copied().filter(|&id| id < vocabulary.size()).collect();
+    pub async fn compile(&self, text: Arc<Text>, schema: &Value) -> Result<Arc<Grammar>> {
+        let end_tokens = text.end_tokens.clone();
         if end_tokens.is_empty() {
             return Err(Error::invalid(
                 "structured output needs an end token, and the model names none; set `eos_token_id` in its \
                  generation_config.json",
             ));
         }
-        let json_schema = text_of(schema)?;
-        let key = (vocabulary.key().to_owned(), vocabulary.size(), end_tokens.clone());
+        let json_schema = json_of(schema)?;
+        let key = (text.tokenizer.key().to_owned(), text.vocab_size, end_tokens.clone());
         let compile = async {
-            let tables = self.vocabularies.get(key.clone(), self.add_vocabulary(vocabulary, &end_tokens)).await?;
+            let tables = self.vocabularies.get(key.clone(), self.add_vocabulary(text)).await?;
             let json_schema = json_schema.clone();
             let call = move |mut shards: Vec<ShardClient>, handle| async move {
                 let grammar = pb::Grammar { handle, vocabulary: tables.id, json_schema };
@@ -110,10 +100,10 @@ impl Grammars {
         self.grammars.get((key.clone(), json_schema.clone()), compile).await
     }
 
-    async fn add_vocabulary(&self, vocabulary: Arc<dyn Vocabulary>, end_tokens: &[u32]) -> Result<Handle> {
-        let end_tokens = end_tokens.to_vec();
+    async fn add_vocabulary(&self, text: Arc<Text>) -> Result<Handle> {
+        let end_tokens = text.end_tokens.clone();
         self.add(move |mut shards, handle| async move {
-            let (spellings, lengths) = blocking::run(move || spell_all(&*vocabulary)).await;
+            let (spellings, lengths) = blocking::run(move || spell_all(&text)).await;
             let vocabulary = pb::Vocabulary { handle, spellings, lengths, end_tokens };
             join_all(shards.iter_mut().map(|shard| shard.add_vocabulary(vocabulary.clone()))).await
         })
@@ -141,7 +131,7 @@ impl Grammars {
 }
 
 /// Stops at the limit, so a huge schema costs no more to refuse.
-fn text_of(schema: &Value) -> Result<String> {
+fn json_of(schema: &Value) -> Result<String> {
     let mut text = Cursor::new(vec![0; MAX_SCHEMA_BYTES].into_boxed_slice());
     serde_json::to_writer(&mut text, schema).map_err(|_| {
         Error::invalid(format!("the JSON Schema is over the limit of {MAX_SCHEMA_BYTES} bytes; make it smaller"))
@@ -149,13 +139,14 @@ fn text_of(schema: &Value) -> Result<String> {
     Ok(String::from_utf8_lossy(&text.get_ref()[..text.position() as usize]).into_owned())
 }
 
-fn spell_all(vocabulary: &dyn Vocabulary) -> (Vec<u8>, Vec<u8>) {
+/// A special token gets no bytes, so a grammar never allows it.
+fn spell_all(text: &Text) -> (Vec<u8>, Vec<u8>) {
     let (mut spellings, mut lengths) = (Vec::new(), Vec::new());
-    for id in 0..vocabulary.size() {
+    for id in 0..text.vocab_size {
         let start = spellings.len();
         // An end token that is not special would otherwise be allowed inside a string, and cut it short.
-        if !vocabulary.end_tokens().contains(&id) {
-            vocabulary.spell(id, &mut spellings);
+        if !text.end_tokens.contains(&id) && text.tokenizer.special_name(id).is_none() {
+            text.tokenizer.spell(id, &mut spellings);
         }
         lengths.extend(((spellings.len() - start) as u32).to_le_bytes());
     }

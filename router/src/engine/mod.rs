@@ -1,28 +1,34 @@
 //! The one task that drives the scheduler and the shard's `Run` stream, and the handle by which requests reach it.
 
+mod copies;
 mod driver;
 mod grammars;
 mod log;
 pub mod ranks;
+mod steps;
 pub mod wire;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
 use lorax_scheduler::{
-    AdapterId, AdapterStatus, Config, Counters, Failure, FinishReason, Gauges, Refusal, RequestId, Sampling, Scored,
+    AdapterId, AdapterStatus, CacheSalt, Config, Counters, Failure, FinishReason, Gauges, Refusal, RequestId, Sampling,
+    Scored,
 };
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
+use self::copies::CopyTotals;
+pub use self::grammars::Grammar;
 use self::grammars::Grammars;
-pub use self::grammars::{Grammar, Vocabulary};
-use self::log::StepLog;
-pub use self::log::{Method, StepTotals};
+use self::log::Log;
+pub use self::steps::Method;
+use self::steps::StepTotals;
 use crate::ShardClient;
 use crate::adapters::Image;
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::health::Pace;
+use crate::text::Text;
 
 pub struct Submission {
     pub prompt: Vec<u32>,
@@ -34,6 +40,7 @@ pub struct Submission {
     pub grammar: Option<Arc<Grammar>>,
     /// Asks for [`Update::Prompt`], with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
+    pub cache_salt: Option<CacheSalt>,
     pub image: Option<Arc<Image>>,
 }
 
@@ -42,13 +49,9 @@ pub enum Update {
     Refused(Refusal),
     Started(Instant),
     /// Every prompt token but the first, going by the raw logits. It comes just before the first token.
-    Prompt {
-        scores: Vec<Scored>,
-    },
+    Prompt(Vec<Scored>),
     Token {
-        id: u32,
-        logprob: f32,
-        alternatives: Vec<(u32, f32)>,
+        scored: Scored,
         finish: Option<FinishReason>,
         at: Instant,
     },
@@ -61,11 +64,21 @@ pub enum Ending {
     ShardFailed(String),
 }
 
+impl From<Ending> for Error {
+    fn from(ending: Ending) -> Self {
+        match ending {
+            Ending::Stopped => Self::new(Kind::Unavailable, "the server shut down before the request finished; retry"),
+            Ending::ShardFailed(why) => Self::new(Kind::ShardFailed, format!("the shard failed: {why}")),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Stats {
     pub counters: Counters,
     pub gauges: Gauges,
     pub steps: StepTotals,
+    pub copies: CopyTotals,
 }
 
 /// Filled in by the engine. Messages keep their order, so a cancel always finds the id of a queued request.
@@ -87,7 +100,7 @@ pub struct Engine {
     inbox: mpsc::UnboundedSender<Message>,
     ending: Arc<OnceLock<Ending>>,
     grammars: Arc<Grammars>,
-    log: Arc<Mutex<StepLog>>,
+    log: Arc<Mutex<Log>>,
 }
 
 impl Engine {
@@ -95,22 +108,19 @@ impl Engine {
         let (inbox, messages) = mpsc::unbounded_channel();
         let ending = Arc::new(OnceLock::new());
         let grammars = Arc::new(Grammars::new(shards.clone(), inbox.downgrade()));
-        let log = Arc::new(Mutex::new(StepLog::new(pace)));
+        let log = Arc::new(Mutex::new(Log::new(pace)));
         tokio::spawn(driver::run(config, shards, messages, ending.clone(), log.clone()));
         Self { inbox, ending, grammars, log }
     }
 
     /// The next step waits for it, so hold it briefly.
-    pub fn log(&self) -> MutexGuard<'_, StepLog> {
+    pub fn log(&self) -> MutexGuard<'_, Log> {
         self.log.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The grammar of the JSON that `schema` allows, or why there can be none. Recent ones are cached.
-    pub async fn compile(&self, vocabulary: Arc<dyn Vocabulary>, schema: &Value) -> Result<Arc<Grammar>> {
-        tokio::select! {
-            grammar = self.grammars.compile(vocabulary, schema) => grammar,
-            ending = self.ended() => Err(ending.into()),
-        }
+    pub async fn compile(&self, text: Arc<Text>, schema: &Value) -> Result<Arc<Grammar>> {
+        self.unless_ended(self.grammars.compile(text, schema)).await
     }
 
     pub fn submit(&self, submission: Submission) -> Ticket {
@@ -149,6 +159,14 @@ impl Engine {
         self.inbox.closed().await;
         let panicked = || Ending::ShardFailed("the router's engine panicked".to_owned());
         self.ending.get().cloned().unwrap_or_else(panicked)
+    }
+
+    /// Gives up if the engine ends, so that no request outlives it waiting for a download or a grammar.
+    pub async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            outcome = work => outcome,
+            ending = self.ended() => Err(ending.into()),
+        }
     }
 
     /// If the engine has ended, the message is dropped, and its closed reply channel says so.

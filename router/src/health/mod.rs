@@ -1,23 +1,30 @@
 //! What the server knows of its own state: the doctor's findings, and whether it is as fast as it should be.
 //!
 //! `calibration` times the shard, `pace` scales that to any step, and `watch` hands the engine's figures to `verdicts`.
-//! Reading the result here touches neither the GPU nor the engine.
+//! `stall` finds a shard that has hung. Reading the result here touches neither the GPU nor the engine.
 
 mod calibration;
 mod findings;
 mod pace;
+mod slowness;
+mod stall;
 mod verdicts;
-pub mod watch;
+mod watch;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 pub use self::findings::{Diagnosis, Finding, Status};
-pub use self::pace::{Pace, Slowness, Work};
+pub use self::pace::{Pace, Work};
+pub use self::slowness::Slowness;
+pub use self::stall::stall;
 use self::verdicts::Cause;
+pub use self::watch::watch;
 use crate::metrics::Page;
 
+/// How often a running engine is looked at.
+const LOOK: Duration = Duration::from_secs(1);
 /// The log has a line about one trouble at most this often.
 const REPEAT: Duration = Duration::from_secs(300);
 /// How long a verdict stands.

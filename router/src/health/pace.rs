@@ -23,7 +23,7 @@ const LORA_PENALTY: f64 = 4.0;
 #[derive(Clone, Copy, Default)]
 pub struct Work {
     pub chunks: u32,
-    pub guided_chunks: u32,
+    pub grammar_chunks: u32,
     pub rows: u32,
     pub prompt_rows: u32,
     pub scored_rows: u32,
@@ -80,17 +80,17 @@ impl Pace {
     /// For the whole of a step, as the router sees it.
     pub fn allowance_seconds(&self, work: &Work) -> f64 {
         let tolerance = if self.on_gpu { GPU_TOLERANCE } else { CPU_TOLERANCE };
-        tolerance * self.expected_seconds(work) + HOST_SLACK + GRAMMAR_SLACK * f64::from(work.guided_chunks)
+        tolerance * self.expected_seconds(work) + HOST_SLACK + GRAMMAR_SLACK * f64::from(work.grammar_chunks)
     }
 
-    fn is_slow(&self, work: &Work, seconds: f64, device_seconds: f64) -> bool {
+    pub(super) fn is_slow(&self, work: &Work, seconds: f64, device_seconds: f64) -> bool {
         let slow_device = device_seconds > GPU_TOLERANCE * self.expected_seconds(work) + DEVICE_SLACK;
         self.step_seconds > 0.0 && (seconds > self.allowance_seconds(work) || (slow_device && self.runs_alone(work)))
     }
 
     /// Whether the device never waits for the host within the step, so that a busy host cannot lengthen its time.
     fn runs_alone(&self, work: &Work) -> bool {
-        self.has_graphs && work.guided_chunks == 0 && work.scored_rows == 0
+        self.has_graphs && work.grammar_chunks == 0 && work.scored_rows == 0
     }
 
     /// The longest that a healthy card takes for the step that was timed.
@@ -124,47 +124,10 @@ impl Pace {
     }
 }
 
-/// A run of slow steps. Steps of the right speed wear it down, so stalls that come and go never add up.
-#[derive(Clone, Copy, Default)]
-pub struct Slowness {
-    /// What is left of the run's time.
-    balance: f64,
-    pub steps: u32,
-    pub seconds: f64,
-    pub device_seconds: f64,
-    pub expected_seconds: f64,
-    pub guided_steps: u32,
-}
-
-impl Slowness {
-    const SECONDS: f64 = 10.0;
-    const STEPS: u32 = 5;
-
-    pub fn add(&mut self, pace: &Pace, work: &Work, seconds: f64, device_seconds: f64) {
-        if pace.is_slow(work, seconds, device_seconds) {
-            // One long pause, such as a snapshot of the machine, is soon forgotten.
-            self.balance += seconds.min(Self::SECONDS / f64::from(Self::STEPS));
-            self.steps += 1;
-            self.seconds += seconds;
-            self.device_seconds += device_seconds;
-            self.expected_seconds += pace.expected_seconds(work);
-            self.guided_steps += u32::from(work.guided_chunks > 0);
-        } else if self.balance > seconds {
-            self.balance -= seconds;
-        } else {
-            *self = Self::default();
-        }
-    }
-
-    /// The run, once it is long enough to be told of. Then another begins.
-    pub fn take_if_lasting(&mut self) -> Option<Self> {
-        (self.balance >= Self::SECONDS).then(|| std::mem::take(self))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::health::Slowness;
 
     /// Llama-3-8B on an H100, as in docs/performance.md.
     fn h100(step_ms: f64) -> Pace {
@@ -253,9 +216,9 @@ mod tests {
     #[test]
     fn a_busy_host_is_tolerated_and_a_stalled_one_is_not() {
         let (pace, plain) = (h100(5.77), decode(32, 576, 0, 0));
-        let guided = Work { guided_chunks: 32, ..plain };
+        let with_grammar = Work { grammar_chunks: 32, ..plain };
         let scored = Work { scored_rows: 512, ..prefill(1, 0..512, 0) };
-        for step in [(plain, 200.0, 7.3), (guided, 400.0, 400.0), (scored, 200.0, 200.0)] {
+        for step in [(plain, 200.0, 7.3), (with_grammar, 400.0, 400.0), (scored, 200.0, 200.0)] {
             assert_eq!(verdict(&pace, &[step]), None);
         }
         assert!(verdict(&pace, &[(plain, 1000.0, 7.3)]).is_some());

@@ -7,7 +7,7 @@ use crate::engine::Stats;
 const WASTE: f64 = 0.25;
 /// Fewer than these in a window are an incident, not a pattern.
 const LEAST_PREEMPTIONS: u64 = 8;
-const LEAST_EVICTIONS: u64 = 16;
+const LEAST_RELOADS: u64 = 16;
 /// The checks that can explain a slow GPU.
 const SUSPECTS: [&str; 7] = ["reset", "ecc", "xid", "throttling", "other_processes", "memory_bandwidth", "matmul"];
 
@@ -40,7 +40,7 @@ pub fn slow_steps(run: &Slowness, on_gpu: bool, findings: &[Finding]) -> (Cause,
     let more_cpu = "give the server more CPU, raise or remove its CPU limit, and see that it is not swapping";
     let (cause, remedy) = match suspect {
         Some(finding) => (finding.detail.as_str(), finding.remedy.as_str()),
-        None if 2 * run.guided_steps > run.steps => ("grammars are slow to follow", "simplify the JSON schemas"),
+        None if 2 * run.grammar_steps > run.steps => ("grammars are slow to follow", "simplify the JSON schemas"),
         None if !on_gpu => ("other programs or a limit leave the server little CPU", more_cpu),
         None if run.device_seconds < run.seconds / 2.0 => ("the GPU is waiting for the host", more_cpu),
         None => (
@@ -74,20 +74,20 @@ pub fn preemption(before: &Stats, after: &Stats, seconds: f64) -> Option<(Cause,
 
 /// At least one request waits for each copy, so copying is weighed against the time that requests spent running.
 pub fn adapter_thrash(before: &Stats, after: &Stats, seconds: f64) -> Option<(Cause, Finding)> {
-    let (then, now) = (&before.steps, &after.steps);
-    let evictions = after.counters.device_evictions - before.counters.device_evictions;
-    let from_disk = now.loads_from_disk.sum - then.loads_from_disk.sum;
-    let copying = from_disk + now.loads_from_host.sum - then.loads_from_host.sum;
-    let share = copying / (copying + now.request_seconds - then.request_seconds);
-    (evictions >= LEAST_EVICTIONS && copying >= WASTE * seconds && share >= WASTE).then(|| {
+    let (then, now) = (&before.copies, &after.copies);
+    let reloads = now.reloads - then.reloads;
+    let from_disk = now.reload_seconds_from_disk - then.reload_seconds_from_disk;
+    let copying = from_disk + now.reload_seconds_from_host - then.reload_seconds_from_host;
+    let share = copying / (copying + after.steps.request_seconds - before.steps.request_seconds);
+    (reloads >= LEAST_RELOADS && copying >= WASTE * seconds && share >= WASTE).then(|| {
         let (tier, remedy) = if from_disk > copying / 2.0 {
             ("the pool or the host cache", "raise `--host-cache-size`, or route each adapter to fewer replicas")
         } else {
             ("the pool", "raise `--pool-memory`, or route each adapter to fewer replicas")
         };
         let detail = format!(
-            "adapter thrash is costing throughput: in {seconds:.0} s, {evictions} adapters were evicted, and requests \
-             spent {:.0}% of their time on copies. Likely cause: the adapters in use do not fit in {tier}",
+            "adapter thrash is costing throughput: in {seconds:.0} s, evicted adapters were loaded again {reloads} \
+             times, which took {:.0}% of the requests' time. Likely cause: the adapters in use do not fit in {tier}",
             100.0 * share
         );
         Cause::AdapterThrash.finding(detail, remedy)
@@ -112,18 +112,18 @@ mod tests {
 
     #[test]
     fn thrash_is_told_of_only_when_requests_spend_much_of_their_time_on_it() {
-        let verdict = |evictions, from_disk, from_host, request_seconds| {
+        let verdict = |reloads, from_disk, from_host, request_seconds| {
             let mut after = Stats::default();
-            (after.counters.device_evictions, after.steps.request_seconds) = (evictions, request_seconds);
-            (after.steps.loads_from_disk.sum, after.steps.loads_from_host.sum) = (from_disk, from_host);
+            (after.copies.reloads, after.steps.request_seconds) = (reloads, request_seconds);
+            (after.copies.reload_seconds_from_disk, after.copies.reload_seconds_from_host) = (from_disk, from_host);
             adapter_thrash(&Stats::default(), &after, 30.0).map(|(_, finding)| finding.remedy)
         };
         assert!(verdict(200, 20.0, 1.0, 10.0).unwrap().contains("--host-cache-size"));
         assert!(verdict(200, 1.0, 20.0, 10.0).unwrap().contains("--pool-memory"));
-        // A long tail beside a full batch, a nearly idle server, and first loads that evict nothing.
+        // A long tail beside a full batch, a nearly idle server, and a few large adapters.
         assert_eq!(verdict(900, 15.0, 3.0, 32.0 * 30.0), None);
         assert_eq!(verdict(40, 1.0, 0.5, 0.3), None);
-        assert_eq!(verdict(0, 20.0, 1.0, 10.0), None);
+        assert_eq!(verdict(5, 20.0, 1.0, 10.0), None);
     }
 
     #[test]

@@ -3,16 +3,15 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method};
+use axum::http::{HeaderMap, Method, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
 use super::body;
-use super::exchange::bearer;
 use super::failure::Api;
-use crate::Settings;
 use crate::app::App;
 use crate::error::{Error, Kind, Result};
+use crate::{Secret, Settings};
 
 const PROBES: [&str; 6] = ["/", "/health", "/ping", "/live", "/startup", "/metrics"];
 /// Each with all that is below it.
@@ -26,6 +25,11 @@ pub async fn require_key(State(app): State<Arc<App>>, request: Request, next: Ne
     }
     let error = unauthorized(request.headers(), "the server's `--api-key`");
     refuse(request, &error)
+}
+
+pub fn bearer(headers: &HeaderMap) -> Option<Secret> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| Secret::new(token.trim()))
 }
 
 pub fn is_admin(settings: &Settings, headers: &HeaderMap) -> bool {

@@ -7,7 +7,7 @@ use axum::http::{HeaderMap, header};
 use futures_util::StreamExt;
 use tokio::time::{Instant, timeout_at};
 
-use crate::budget::Share;
+use crate::backlog::Share;
 use crate::error::{Error, Kind, Result};
 
 const MAX_BYTES: usize = 16 << 20;

@@ -47,11 +47,11 @@ pub fn best_first(samples: Vec<Vec<Token>>) -> Vec<(usize, Vec<Token>)> {
     ranked.into_iter().map(|(_, sample)| sample).collect()
 }
 
-/// The first choice stands for the call at the admission limit. The others wait for room.
+/// The first choice stands for the call at `--max-concurrent-requests`. The others wait for room.
 fn choice(service: Arc<Service>, index: usize, request: Request) -> Tokens {
     let start = move || Generation::start(service.clone(), request.clone()).into_stream().boxed();
     let mut tokens = start();
-    let admitted = async move {
+    let queued = async move {
         loop {
             match tokens.next().await {
                 Some(Err(error)) if error.kind == Kind::Overloaded && index > 0 => {
@@ -62,5 +62,5 @@ fn choice(service: Arc<Service>, index: usize, request: Request) -> Tokens {
             }
         }
     };
-    stream::once(admitted).flatten().map(move |token| Ok((index, token?))).boxed()
+    stream::once(queued).flatten().map(move |token| Ok((index, token?))).boxed()
 }

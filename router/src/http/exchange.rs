@@ -1,25 +1,26 @@
-//! What every generation route does around its own work: admit, parse, stream, and count the outcome.
+//! What every generation route does around its own work: accept, parse, stream, and count the outcome.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::Request;
-use axum::http::{HeaderMap, Uri, header};
+use axum::http::{HeaderMap, Uri};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use serde::Serialize;
 
+use super::access::bearer;
 use super::failure::Api;
 use super::fields::{Fields, looks_like_adapter};
 use super::{body, json};
 use crate::app::{App, InFlight};
-use crate::budget::Share;
+use crate::backlog::Share;
 use crate::error::{Error, Quoted, Result};
 use crate::metrics::Outcome;
 use crate::service::Service;
-use crate::trace::{REQUEST_ID, Record, Trace};
+use crate::trace::{REQUEST_ID, Trace, Tracker};
 use crate::{Secret, blocking};
 
 /// Parsing this much takes a few hundred microseconds; anything longer goes to a worker.
@@ -51,12 +52,12 @@ pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Ans
     answer: impl FnOnce(Call, Parsed) -> Answering,
 ) -> Response {
     let api = Api::of(request.uri());
-    let mut record = Record::begin(app.clone(), request.uri().path(), request.headers());
-    let id = [(REQUEST_ID, record.id())];
+    let mut tracker = Tracker::begin(app.clone(), request.uri().path(), request.headers());
+    let id = [(REQUEST_ID, tracker.id())];
     let answered = async {
         let (call, in_flight, parsed) = receive(&app, request, parse).await?;
-        record.in_flight = Some(in_flight);
-        match answer(Call { trace: Some(record.trace.clone()), ..call }, parsed).await? {
+        tracker.in_flight = Some(in_flight);
+        match answer(Call { trace: Some(tracker.trace.clone()), ..call }, parsed).await? {
             // The status waits for the first event, so that a request that never starts gets a real one.
             Answer::Events(headers, mut events) => {
                 let first = events.next().await.transpose()?;
@@ -67,18 +68,18 @@ pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Ans
     };
     match answered.await {
         Ok(Answer::Whole(response)) => {
-            record.outcome = Outcome::Success;
+            tracker.outcome = Outcome::Success;
             (id, response).into_response()
         }
-        Ok(Answer::Events(headers, events)) => (id, headers, event_stream(api, events, record)).into_response(),
+        Ok(Answer::Events(headers, events)) => (id, headers, event_stream(api, events, tracker)).into_response(),
         Err(error) => {
-            record.fail(&error);
+            tracker.fail(&error);
             (id, api.respond(&error)).into_response()
         }
     }
 }
 
-/// Reads, admits and parses a request with a JSON body.
+/// Reads, accepts and parses a request with a JSON body.
 pub async fn receive<Parsed: Send + 'static>(
     app: &App,
     request: Request,
@@ -86,9 +87,9 @@ pub async fn receive<Parsed: Send + 'static>(
 ) -> Result<(Call, InFlight, Parsed)> {
     let arrived = Instant::now();
     let (head, body) = request.into_parts();
-    let mut share = app.budget.share();
+    let mut share = app.backlog.share();
     let bytes = body::read(&head.headers, body, &mut share, app.settings.client_timeout).await?;
-    let (service, in_flight) = app.admit()?;
+    let (service, in_flight) = app.accept()?;
     refuse_adapter_in_query(&head.uri)?;
     share.take_place()?;
 
@@ -111,27 +112,22 @@ pub fn event(data: &impl Serialize) -> Event {
     Event::default().json_data(data).expect("events are plain data")
 }
 
-fn event_stream(api: Api, events: BoxStream<'static, Result<Event>>, record: Record) -> impl IntoResponse {
-    let events = stream::unfold(Some((events, record)), move |state| async move {
-        let (mut events, mut record) = state?;
+fn event_stream(api: Api, events: BoxStream<'static, Result<Event>>, tracker: Tracker) -> impl IntoResponse {
+    let events = stream::unfold(Some((events, tracker)), move |state| async move {
+        let (mut events, mut tracker) = state?;
         match events.next().await {
-            Some(Ok(event)) => Some((event, Some((events, record)))),
+            Some(Ok(event)) => Some((event, Some((events, tracker)))),
             Some(Err(error)) => {
-                record.fail(&error);
+                tracker.fail(&error);
                 Some((event(&api.body(&error)), None))
             }
             None => {
-                record.outcome = Outcome::Success;
+                tracker.outcome = Outcome::Success;
                 None
             }
         }
     });
     ([("x-accel-buffering", "no")], Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new()))
-}
-
-pub fn bearer(headers: &HeaderMap) -> Option<Secret> {
-    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| Secret::new(token.trim()))
 }
 
 /// The query string is not read, so such a request would be answered by the base model.

@@ -52,10 +52,10 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Info>> {
     let pool_tokens = u64::from(shard.device_pages) * u64::from(shard.block_tokens);
     Ok(Json(Info {
         model_id: settings.model_id.clone(),
-        model_sha: service.fetched.sha.clone(),
+        model_sha: service.model.sha.clone(),
         model_dtype: format!("torch.{}", shard.dtype),
         model_device_type: service.device.kind.clone(),
-        model_pipeline_tag: service.fetched.pipeline_tag.clone(),
+        model_pipeline_tag: service.model.pipeline_tag.clone(),
         max_concurrent_requests: settings.max_concurrent_requests,
         max_best_of: settings.max_best_of,
         max_stop_sequences: settings.max_stop_sequences,
@@ -71,7 +71,7 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Info>> {
         docker_label: (),
         request_logger_url: (),
         deterministic: shard.deterministic,
-        has_chat_template: service.model.base.has_chat_template(),
+        has_chat_template: service.texts.of_base().has_chat_template(),
         device_name: service.device.name.clone(),
         pool_bytes: u64::from(shard.device_pages) * shard.page_bytes,
         page_bytes: shard.page_bytes,

@@ -10,15 +10,16 @@ use super::failure::Api;
 use super::fields::{FieldType, Fields, refuse_unknown};
 use crate::Secret;
 use crate::adapters::AdapterChoice;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::request::SamplingOptions;
 
 pub fn adapter(fields: &mut Fields, id: Option<String>) -> Result<AdapterChoice> {
     let source = "Where the adapter is: `hub`, `local`, `s3` or `gcs`. By default the flags say, or the id's form.";
     let token = "For fetching a private adapter. By default, a bearer token that starts with `hf_`.";
+    let source = fields.take::<String>("adapter_source", source)?.filter(|it| !it.is_empty()).map(|it| it.parse());
     Ok(AdapterChoice {
         id,
-        source: fields.take("adapter_source", source)?,
+        source: source.transpose().map_err(|error| Error::invalid(format!("`adapter_source`: {error}")))?,
         api_token: fields.take::<String>("api_token", token)?.map(Secret::new),
         merge: None,
     })

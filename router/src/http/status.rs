@@ -38,7 +38,7 @@ async fn health(State(app): State<Arc<App>>) -> Result<()> {
 }
 
 async fn startup(State(app): State<Arc<App>>) -> Result<Response> {
-    let (service, _in_flight) = app.admit()?;
+    let (service, _in_flight) = app.accept()?;
     match generate_a_token(service).await {
         Ok(()) => Ok(().into_response()),
         Err(error) if matches!(error.kind, Kind::Overloaded | Kind::Unavailable) => Err(error),

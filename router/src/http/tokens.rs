@@ -100,7 +100,7 @@ async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Respon
     let (headers, text) = text_of(&call, adapter).await?;
     let input = match input {
         Input::Text(input) => input,
-        Input::Chat(chat) => call.service.render_chat(&text, *chat).await?,
+        Input::Chat(chat) => call.service.renderer.render(&text, *chat).await?,
     };
     if input.len() > MAX_TEXT_BYTES {
         let limit = MAX_TEXT_BYTES >> 20;

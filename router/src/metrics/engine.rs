@@ -56,8 +56,8 @@ impl Snapshot {
         let Stats { gauges, steps, .. } = &self.stats;
         page.gauge("lorax_queue_length", "Requests waiting for a slot.").value(gauges.waiting);
         page.gauge("lorax_batch_current_size", "Requests running.").value(gauges.running);
-        page.counter("lorax_steps_total", "Steps finished.").value(steps.steps);
-        page.counter("lorax_step_tokens_total", "Rows in finished steps, prompt and generated.").value(steps.tokens);
+        page.counter("lorax_steps_total", "Steps finished.").value(steps.finished);
+        page.counter("lorax_step_tokens_total", "Tokens in finished steps, prompt and generated.").value(steps.tokens);
         for (name, help, seconds) in [
             ("lorax_step_device_seconds_total", "Time the device spent in steps.", steps.device_seconds),
             ("lorax_step_idle_seconds_total", "Time the device waited between steps.", steps.idle_seconds),
@@ -65,7 +65,7 @@ impl Snapshot {
         ] {
             page.counter(name, help).value(seconds);
         }
-        page.gauge("lorax_step_startup_seconds", "A one-row step, as timed at the start.").value(self.startup_seconds);
+        page.gauge("lorax_step_startup_seconds", "A one-token step at the start.").value(self.startup_seconds);
         page.gauge("lorax_step_floor_seconds", "Reading the weights at the card's peak.").value(self.floor_seconds);
 
         page.counter("lorax_batch_inference_count", "Steps sent.");
@@ -86,7 +86,7 @@ impl Snapshot {
     }
 
     fn write_memory(&self, page: &mut Page) {
-        let Stats { counters, gauges, steps } = &self.stats;
+        let Stats { counters, gauges, copies, .. } = &self.stats;
         page.gauge("lorax_pool_pages", "Pages of the pool, by what they hold.")
             .labelled("holds", "nothing", gauges.free_pages)
             .labelled("holds", "kv", gauges.kv_pages)
@@ -98,7 +98,7 @@ impl Snapshot {
             .value(u64::from(gauges.kv_pages) * u64::from(self.block_tokens));
         for (name, help, count) in [
             ("lorax_preemptions_total", "Times a running request lost its KV.", counters.preemptions),
-            ("lorax_recomputed_tokens_total", "Rows run again after a preemption.", counters.recomputed_tokens),
+            ("lorax_recomputed_tokens_total", "Tokens run again after a preemption.", counters.recomputed_tokens),
             ("lorax_prefix_hit_tokens_total", "Prompt tokens found in the prefix cache.", counters.prefix_hit_tokens),
         ] {
             page.counter(name, help).value(count);
@@ -107,16 +107,16 @@ impl Snapshot {
             .labelled("tier", "device", self.in_tier(Tier::Device).count())
             .labelled("tier", "host", self.in_tier(Tier::Host).count());
         page.counter("lorax_adapter_hits_total", "Requests, by the tier in which they found their adapter.")
-            .labelled("tier", "device", steps.device_hits)
-            .labelled("tier", "host", steps.host_hits)
-            .labelled("tier", "disk", steps.disk_hits);
-        page.counter("lorax_adapter_loads_total", "Adapter copies finished, by the tier they read.")
+            .labelled("tier", "device", copies.device_hits)
+            .labelled("tier", "host", copies.host_hits)
+            .labelled("tier", "disk", copies.disk_hits);
+        page.counter("lorax_adapter_loads_total", "Copies of adapters finished, by the tier they read.")
             .labelled("from", "disk", counters.loads_from_disk)
             .labelled("from", "host", counters.loads_from_host);
         page.histogram("lorax_adapter_load_seconds", "Time to copy an adapter, or to fetch it from its source.")
             .observations(&[("from", "source")], &self.fetches)
-            .observations(&[("from", "disk")], &steps.loads_from_disk)
-            .observations(&[("from", "host")], &steps.loads_from_host);
+            .observations(&[("from", "disk")], &copies.from_disk)
+            .observations(&[("from", "host")], &copies.from_host);
         page.counter("lorax_adapter_evictions_total", "Adapters evicted, by the tier they left.")
             .labelled("tier", "device", counters.device_evictions)
             .labelled("tier", "host", counters.host_evictions);

@@ -9,10 +9,10 @@ use serde_json::Value;
 
 use super::added::additions;
 use super::files::{self, BrokenFile, CONFIG_FILES, Files, TOKENIZER, TOKENIZER_CONFIG, TemplateSources};
-use super::{Templates, Text, Tokenizer};
+use super::{GenerationDefaults, Templates, Text, Tokenizer};
 
 pub struct Base {
-    pub text: Arc<Text>,
+    pub(super) text: Arc<Text>,
     pub(super) files: Files,
     /// The folder's own, whatever the operator put in their place.
     pub(super) shipped_templates: Option<TemplateSources>,
@@ -40,11 +40,27 @@ impl Base {
         let text = Arc::new(Text::new(Arc::new(tokenizer), end_tokens, vocab_size, templates, &files));
         Ok(Self { text, files, shipped_templates: shipped.templates })
     }
+
+    /// Logs what the files decide for every request.
+    pub fn announce(&self) {
+        if self.text.end_tokens.is_empty() {
+            tracing::warn!("the model names no end token, so only length and stop strings will end an answer");
+        }
+        let GenerationDefaults { temperature, top_k, top_p, min_p, repetition_penalty } = self.text.generation;
+        tracing::info!(
+            "/v1 defaults: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
+            temperature.unwrap_or(1.0),
+            top_k.unwrap_or(0),
+            top_p.unwrap_or(1.0),
+            min_p.unwrap_or(0.0),
+            repetition_penalty.unwrap_or(1.0)
+        );
+    }
 }
 
 fn read_files(folder: &Path) -> Result<Files, BrokenFile> {
     let mut contents = BTreeMap::new();
-    for name in CONFIG_FILES {
+    for &name in CONFIG_FILES {
         contents.extend(read_if_there(folder, name)?.map(|bytes| (name, bytes)));
     }
     Files::parse(&contents)

@@ -76,6 +76,10 @@ impl Texts {
         })
     }
 
+    pub fn of_base(&self) -> &Arc<Text> {
+        &self.base.text
+    }
+
     pub async fn of(self: &Arc<Self>, image: &Arc<Image>) -> Outcome {
         let (files, base) = (&image.version.text_files, &self.base.text);
         let vocab_size = Some(image.version.vocab_size).filter(|&size| size > 0).unwrap_or(base.vocab_size);

@@ -14,9 +14,10 @@ const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const TEMPLATE_JSON: &str = "chat_template.json";
 const GENERATION: &str = "generation_config.json";
 
-/// Every file that `Files::parse` reads.
-pub const CONFIG_FILES: [&str; 7] =
-    [TOKENIZER_CONFIG, ADDED_TOKENS, SPECIAL_TOKENS, TEMPLATE, TOOL_TEMPLATE, TEMPLATE_JSON, GENERATION];
+pub const TEXT_FILES: [&str; 8] =
+    [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE, TEMPLATE_JSON, TOOL_TEMPLATE, GENERATION];
+/// Those that `Files::parse` reads: all but the tokenizer.
+pub const CONFIG_FILES: &[&str] = TEXT_FILES.split_at(1).1;
 
 /// A file's name and what is wrong with it.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 use tokenizers::ModelWrapper;
 
-use super::tokenizer::{byte_of_letter, fallback_byte};
+use super::alphabet::{byte_of_letter, fallback_byte};
 
 const SPACE_MARK: &str = "▁";
 

@@ -1,6 +1,7 @@
 //! Text to tokens, and tokens back to text, by the base model's files or an adapter's own.
 
 mod added;
+mod alphabet;
 mod base;
 mod cache;
 mod chat;
@@ -12,6 +13,7 @@ mod stop;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod words;
 
 use std::sync::Arc;
 
@@ -23,14 +25,15 @@ pub use self::chat::{Chat, RENDER_TEMPLATES, Renderer, render_templates};
 use self::chat::{NamedTokens, Templates};
 use self::detokenizer::Detokenizer;
 use self::files::Files;
-pub use self::reader::{Read, Reader, Specials};
+pub use self::files::TEXT_FILES;
+pub use self::reader::{Read, Reader, Specials, read_prompt};
 pub use self::stop::{StopStrings, StopText};
 pub use self::tokenizer::{Encoded, Overflow, Tokenizer};
-use crate::engine::Vocabulary;
 
 /// All that one request's text depends on: the base model's, or its adapter's own.
 pub struct Text {
     pub tokenizer: Arc<Tokenizer>,
+    /// Each is below `vocab_size`.
     pub end_tokens: Vec<u32>,
     /// The model reads and writes ids below this. The tokenizer may have more, or fewer.
     pub vocab_size: u32,
@@ -67,26 +70,6 @@ impl Text {
         let generation = files.generation.as_ref().map(GenerationDefaults::of).unwrap_or_default();
         let named = files.named_tokens.iter().filter_map(|(name, token)| Some((name.clone(), token.clone()?)));
         Self { tokenizer, end_tokens, vocab_size, generation, templates, named_tokens: Arc::new(named.collect()) }
-    }
-}
-
-impl Vocabulary for Text {
-    fn key(&self) -> &str {
-        self.tokenizer.key()
-    }
-
-    fn size(&self) -> u32 {
-        self.vocab_size
-    }
-
-    fn end_tokens(&self) -> &[u32] {
-        &self.end_tokens
-    }
-
-    fn spell(&self, id: u32, bytes: &mut Vec<u8>) {
-        if self.tokenizer.special_name(id).is_none() {
-            self.tokenizer.spell(id, bytes);
-        }
     }
 }
 

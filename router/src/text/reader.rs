@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::stop::StopMatcher;
-use super::{Detokenizer, StopStrings, Tokenizer};
+use super::{Detokenizer, StopStrings, StopText, Tokenizer};
 
 /// Which special tokens are written into the output by name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,4 +64,11 @@ impl Reader {
             None => (self.detokenizer.push(&self.tokenizer, id), false),
         }
     }
+}
+
+/// Each token of a prompt, read as if it had been generated.
+pub fn read_prompt<'a>(tokenizer: &Arc<Tokenizer>, ids: &'a [u32]) -> impl Iterator<Item = Read> + use<'a> {
+    let no_stop = Arc::new(StopStrings::new(Vec::new(), StopText::Keep));
+    let mut reader = Reader::new(tokenizer.clone(), no_stop, Specials::Skip);
+    ids.iter().map(move |&id| reader.push(id, false))
 }

@@ -6,8 +6,10 @@ use std::sync::OnceLock;
 use tokenizers::{AddedVocabulary, Decoder, DecoderWrapper};
 
 use super::added::Additions;
+use super::alphabet::{byte_of_letter, fallback_byte};
 use super::files::without_mark;
 use super::floor::Floor;
+use super::words::Words;
 use crate::error::Quoted;
 
 /// The first look at a huge text takes this many bytes for each token allowed; prose has about four.
@@ -23,6 +25,7 @@ pub struct Tokenizer {
     special: HashSet<u32>,
     byte_level: bool,
     byte_fallback: bool,
+    words: Option<Words>,
     /// Made for the first huge text.
     floor: OnceLock<Option<Floor>>,
 }
@@ -61,6 +64,7 @@ impl Tokenizer {
             special: added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect(),
             byte_level: has(|stage| matches!(stage, DecoderWrapper::ByteLevel(_))),
             byte_fallback: has(|stage| matches!(stage, DecoderWrapper::ByteFallback(_))),
+            words: Words::of(&inner),
             floor: OnceLock::new(),
             inner,
             key,
@@ -99,12 +103,8 @@ impl Tokenizer {
     ) -> tokenizers::Result<Encoded> {
         let enough = limit + WINDOW_MARGIN_TOKENS;
         let mut window = enough * WINDOW_BYTES_PER_TOKEN;
-        // Long tokens, such as runs of spaces, would have the window grow to megabytes.
-        if overflow == Overflow::Refuse && text.len() > window.min(UNCHECKED_BYTES) {
-            let floor = self.floor.get_or_init(|| Floor::of(&self.inner));
-            if floor.as_ref().is_some_and(|floor| floor.exceeds(text, limit)) {
-                return Ok(Encoded::TooLong(None));
-            }
+        if overflow == Overflow::Refuse && self.plainly_exceeds(text, limit) {
+            return Ok(Encoded::TooLong(None));
         }
         loop {
             let whole = window >= text.len();
@@ -113,17 +113,41 @@ impl Tokenizer {
                 Overflow::Refuse => &text[..boundary_before(text, window)],
                 Overflow::KeepLast => &text[boundary_before(text, text.len() - window)..],
             };
-            let encoding = self.inner.encode_fast(part, add_special_tokens)?;
-            let ids = encoding.get_ids();
+            let mut ids = self.encode_whole(part, add_special_tokens)?;
             if whole || ids.len() > enough {
                 return Ok(match overflow {
                     Overflow::Refuse if ids.len() > limit => Encoded::TooLong(whole.then_some(ids.len())),
-                    _ => Encoded::Tokens(ids[ids.len().saturating_sub(limit)..].to_vec()),
+                    _ => Encoded::Tokens(ids.split_off(ids.len().saturating_sub(limit))),
                 });
             }
             // The tokens are long ones. Aim straight past the limit, and at least double to keep the work linear.
             window *= (enough / ids.len().max(1) + 1).max(2);
         }
+    }
+
+    /// True only for a huge text with more than `limit` tokens, and found without tokenising it. Long tokens, such as
+    /// runs of spaces, would otherwise have a window grow to megabytes.
+    pub fn plainly_exceeds(&self, text: &str, limit: usize) -> bool {
+        let floor = || self.floor.get_or_init(|| Floor::of(&self.inner)).as_ref();
+        text.len() > UNCHECKED_BYTES.min((limit + WINDOW_MARGIN_TOKENS) * WINDOW_BYTES_PER_TOKEN)
+            && floor().is_some_and(|floor| floor.exceeds(text, limit))
+    }
+
+    fn encode_whole(&self, text: &str, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
+        match &self.words {
+            Some(words) => words.encode(&self.inner, text, add_special_tokens),
+            None => Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec()),
+        }
+    }
+
+    /// Encoding this much takes a few hundred microseconds, and under a millisecond if it has no common words.
+    pub fn quick_bytes(&self) -> usize {
+        if self.words.is_some() { 4096 } else { 1024 }
+    }
+
+    /// Encoding this much takes under a second, however few common words it has.
+    pub fn bytes_in_a_second(&self) -> u64 {
+        1024 * self.quick_bytes() as u64
     }
 
     /// Each token's id, its raw piece of the vocabulary, and where it starts and stops, in characters.
@@ -149,6 +173,15 @@ impl Tokenizer {
     /// The name of a special token, such as `</s>`. `None` for every other id.
     pub fn special_name(&self, id: u32) -> Option<String> {
         self.special.contains(&id).then(|| self.inner.id_to_token(id)).flatten()
+    }
+
+    /// A token on its own: a special one's name, or bytes that need not be whole characters.
+    pub fn spelling(&self, id: u32) -> Vec<u8> {
+        self.special_name(id).map(String::into_bytes).unwrap_or_else(|| {
+            let mut bytes = Vec::new();
+            self.spell(id, &mut bytes);
+            bytes
+        })
     }
 
     /// Appends the bytes that a token adds when it follows other text. They need not be whole characters.
@@ -184,22 +217,4 @@ fn has_stage(decoder: &DecoderWrapper, test: fn(&DecoderWrapper) -> bool) -> boo
 
 fn boundary_before(text: &str, index: usize) -> usize {
     (0..=index).rfind(|&index| text.is_char_boundary(index)).unwrap_or(0)
-}
-
-/// GPT-2's alphabet: printable bytes stand for themselves, and the rest take the letters from U+0100 on, in order.
-pub(super) fn byte_of_letter(letter: char) -> Option<u8> {
-    let byte = match u32::from(letter) {
-        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => code,
-        code @ 0x100..=0x120 => code - 0x100,
-        code @ 0x121..=0x142 => code - 0x121 + 0x7f,
-        0x143 => 0xad,
-        _ => return None,
-    };
-    Some(byte as u8)
-}
-
-/// SentencePiece spells a byte that has no piece as `<0xE2>`.
-pub(super) fn fallback_byte(token: &str) -> Option<u8> {
-    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
-    u8::from_str_radix(digits, 16).ok()
 }

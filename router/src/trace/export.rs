@@ -17,7 +17,7 @@ use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
 
-use super::{Progress, Record};
+use super::{Progress, Tracker};
 use crate::blocking;
 use crate::metrics::Outcome;
 
@@ -58,27 +58,27 @@ impl Exporter {
     /// Returns the trace's id, unless the sampler left it out.
     pub(super) fn export(
         &self,
-        record: &Record,
+        tracker: &Tracker,
         parent: &Parent,
         progress: Option<&Progress>,
         ended: Instant,
     ) -> Option<String> {
-        let (arrived, now) = (record.trace.arrived, SystemTime::now());
+        let (arrived, now) = (tracker.trace.arrived, SystemTime::now());
         let time = |at: Instant| now - (ended - at);
-        let call = self.tracer.span_builder(format!("POST {}", record.route)).with_kind(SpanKind::Server);
+        let call = self.tracer.span_builder(format!("POST {}", tracker.route)).with_kind(SpanKind::Server);
         let mut call = call.with_start_time(time(arrived)).start_with_context(&self.tracer, &parent.0);
         if !call.is_recording() {
             return None;
         }
         call.set_attributes([
             KeyValue::new("http.request.method", "POST"),
-            KeyValue::new("http.route", record.route.clone()),
-            KeyValue::new("gen_ai.request.model", record.trace.app.settings.model_id.clone()),
-            KeyValue::new("lorax.request_id", record.trace.id.clone()),
-            KeyValue::new("lorax.outcome", record.outcome.label()),
+            KeyValue::new("http.route", tracker.route.clone()),
+            KeyValue::new("gen_ai.request.model", tracker.trace.app.settings.model_id.clone()),
+            KeyValue::new("lorax.request_id", tracker.trace.id.clone()),
+            KeyValue::new("lorax.outcome", tracker.outcome.label()),
         ]);
-        if !matches!(record.outcome, Outcome::Success | Outcome::Dropped) {
-            call.set_status(Status::error(record.outcome.label()));
+        if !matches!(tracker.outcome, Outcome::Success | Outcome::Dropped) {
+            call.set_status(Status::error(tracker.outcome.label()));
         }
         if let Some(progress) = progress {
             call.set_attributes([

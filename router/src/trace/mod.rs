@@ -89,7 +89,7 @@ impl Trace {
 }
 
 /// Ends the trace when it is dropped, which is all that happens to a call whose client leaves.
-pub struct Record {
+pub struct Tracker {
     pub trace: Arc<Trace>,
     pub outcome: Outcome,
     pub in_flight: Option<InFlight>,
@@ -99,7 +99,7 @@ pub struct Record {
     error: Option<String>,
 }
 
-impl Record {
+impl Tracker {
     pub fn begin(app: Arc<App>, route: &str, headers: &HeaderMap) -> Self {
         app.metrics.requests.lock().unwrap().received += 1;
         let parent = app.exporter.as_ref().map(|_| Parent::of(headers));
@@ -160,7 +160,7 @@ impl Record {
     }
 }
 
-impl Drop for Record {
+impl Drop for Tracker {
     fn drop(&mut self) {
         let (progress, ended) = (self.trace.progress.lock().unwrap().take(), Instant::now());
         self.count(progress.as_ref());

@@ -223,3 +223,14 @@ async fn a_failure_in_mid_stream_is_the_last_event_with_the_usual_body() {
     let events = harness.stream(PATH, json!({"prompt": "a!", "stream": true})).await.rest().await;
     assert_eq!((events.len(), &events[1]["error"]["code"]), (2, &json!(500)));
 }
+
+#[tokio::test]
+async fn a_cached_prefix_is_shared_only_under_the_same_salt() {
+    let harness = Harness::ready().await;
+    let mut hits = Vec::new();
+    for salt in [json!("ours"), json!("theirs"), json!(null), json!("ours")] {
+        harness.post("/v1/completions", json!({"prompt": "a".repeat(40), "cache_salt": salt})).await.text();
+        hits.push(harness.metric("lorax_prefix_hit_tokens_total").await > 0.0);
+    }
+    assert_eq!(hits, [false, false, false, true]);
+}

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use lorax_router::OperatorAdapter;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpSocket, TcpStream};
@@ -171,6 +172,23 @@ async fn a_dead_shard_fails_every_request_and_another_can_take_over() {
 
     harness.attach().await.unwrap();
     assert_eq!(harness.generate("*</s>", json!({"adapter_id": "org/A"})).await.text(), "A");
+}
+
+#[tokio::test]
+async fn a_preloaded_adapter_that_has_gone_does_not_keep_a_new_shard_from_taking_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("sql");
+    std::fs::write(&file, "S").unwrap();
+    let adapter = OperatorAdapter { name: "sql".to_owned(), id: file.display().to_string(), source: None };
+    let mut harness = Harness::with(|settings, _| settings.preloaded_adapters = vec![adapter]).await;
+    std::fs::remove_file(&file).unwrap();
+    harness.server.fail_shard("it went away").await;
+
+    harness.attach().await.unwrap();
+    assert_eq!(harness.generate("*</s>", json!({"adapter_id": "org/A"})).await.text(), "A");
+    harness.generate("*</s>", json!({"adapter_id": "sql"})).await.assert_error(424, "no adapter");
+    std::fs::write(&file, "S").unwrap();
+    assert_eq!(harness.generate("*</s>", json!({"adapter_id": "sql"})).await.text(), "S");
 }
 
 #[tokio::test]

@@ -73,6 +73,47 @@ async fn what_would_take_too_much_memory_is_refused_before_any_of_it_runs() {
 }
 
 #[tokio::test]
+async fn a_list_that_is_tokenised_in_parts_keeps_its_order_and_is_refused_for_any_one_prompt() {
+    let harness = Harness::with(|_, shard| shard.max_total_tokens = 1 << 15).await;
+    // Cut to their ends, they are quick to run.
+    let ends: Vec<_> = (10..30).map(|number| number.to_string()).collect();
+    let mut prompts: Vec<_> = (0..).zip(&ends).map(|(it, end)| json!("a".repeat(33_000 + it * 7 % 11) + end)).collect();
+    let body = json!({"prompt": prompts, "truncate_prompt_tokens": 2, "echo": true, "max_tokens": 0});
+    let choices = harness.post("/v1/completions", body).await.body["choices"].take();
+    assert_eq!(choices.as_array().unwrap().iter().map(|it| it["text"].as_str().unwrap()).collect::<Vec<_>>(), ends);
+
+    // Token ids are checked before any text.
+    prompts.push(json!([999]));
+    harness
+        .post("/v1/completions", json!({"prompt": prompts}))
+        .await
+        .assert_error(400, "`prompt[20]`: the prompt has token id 999");
+    let cut = json!({"prompt": "a".repeat(1 << 17), "truncate_prompt_tokens": 32_760});
+    harness.post("/v1/completions", cut).await.assert_error(400, "32760 prompt tokens plus 16 new tokens");
+}
+
+#[tokio::test]
+async fn only_text_that_may_be_past_a_limit_counts_against_a_lists_size() {
+    let harness = Harness::with(|settings, _| {
+        (settings.max_prompt_list_bytes, settings.max_input_length) = (Some(200), Some(100));
+    })
+    .await;
+    let ask = async |prompt: Value, mut body: Value| {
+        (body["prompt"], body["max_tokens"]) = (prompt, 1.into());
+        harness.post("/v1/completions", body).await
+    };
+    // Each `</s>` is one token.
+    let (short, long, too_much) = ("a".repeat(90), "</s>".repeat(30), "raise `--max-prompt-list-size`");
+    assert_eq!(ask(json!([short, short, short, long, vec![97; 100]]), json!({})).await.status, 200);
+    assert_eq!(ask(json!(["</s>".repeat(60)]), json!({})).await.status, 200);
+    assert_eq!(ask(json!([long, long]), json!({"truncate_prompt_tokens": 100})).await.status, 200);
+    ask(json!([long, long]), json!({})).await.assert_error(400, too_much);
+    ask(json!([short, "a".repeat(101)]), json!({})).await.assert_error(400, "`prompt[1]`: the prompt is too long");
+    let scores = json!({"n": 128, "echo": true, "logprobs": 32});
+    ask(json!(vec![&short; 25]), scores).await.assert_error(400, too_much);
+}
+
+#[tokio::test]
 async fn ten_times_the_prompt_or_the_samples_is_at_most_ten_times_the_rows() {
     let rows = async |length: usize, n: usize| {
         let harness = Harness::with(|_, shard| shard.max_total_tokens = 1024).await;

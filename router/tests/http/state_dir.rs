@@ -83,6 +83,34 @@ async fn a_record_that_cannot_be_read_fails_its_own_name_and_keeps_its_folder() 
 }
 
 #[tokio::test]
+async fn adapters_outlive_a_restore_that_lacks_their_records_or_has_older_ones() {
+    for (has_older_records, are_remote) in [(false, false), (true, false), (true, true)] {
+        let (state, outside) = (copy_of_format_1(), tempdir().unwrap());
+        let (names, backup) = (state.path().join("names"), outside.path().join("names"));
+        let (path, mut older) = record_of(state.path(), "team/Policy é");
+        fs::rename(&names, &backup).unwrap();
+        if has_older_records {
+            older["update"] = "0123456789abcdef".into();
+            if are_remote {
+                older["remote"] = json!({"source": "hub", "id": "org/A"});
+            }
+            fs::create_dir(&names).unwrap();
+            fs::write(path, older.to_string()).unwrap();
+        }
+
+        let harness = Harness::on_state(state.path()).await;
+        harness.push("other", "O").await;
+        harness.delete("other").await;
+        until("a sweep has run", async || !harness.loader.image_path("O").exists()).await;
+        let weights = files_under(state.path()).into_iter().filter(|file| file.ends_with("adapter_model.safetensors"));
+        assert_eq!(weights.count(), 1);
+
+        files_under(&backup).iter().for_each(|file| fs::rename(backup.join(file), names.join(file)).unwrap());
+        assert_eq!([harness.ask("sql").await.text(), harness.ask("team/Policy é").await.text()], ["S", "P"]);
+    }
+}
+
+#[tokio::test]
 async fn a_replica_that_only_reads_follows_each_update_and_frees_memory_unasked() {
     let outer = tempdir().unwrap();
     let state = outer.path().join("state");

@@ -198,7 +198,8 @@ async fn an_upload_goes_to_disk_as_it_comes_and_is_swept_if_it_ends_badly() {
         // A sweep passes by an upload that is under way.
         harness.push("other", "O").await;
         harness.delete("other").await;
-        until("that has been swept", async || files_under(state.path()).len() == 4).await;
+        // What stays is `format.json`, and the upload's lock, mark and two files.
+        until("that has been swept", async || files_under(state.path()).len() == 5).await;
         assert!(on_disk() > 1 << 20);
 
         if passes_the_limit {

@@ -1,4 +1,4 @@
-//! The prefix cache: a tree of whole blocks of prompt tokens, with one root for each adapter version.
+//! The prefix cache: a tree of whole blocks of prompt tokens, with one root for each adapter version and salt.
 //!
 //! LoRA changes keys and values, so sharing across adapters would give fluent, wrong output. Keys hold the tokens
 //! themselves, so a hash collision costs only time.
@@ -11,7 +11,7 @@ use std::collections::HashMap;
 
 use super::pool::{Idle, Pool, Recency};
 use crate::outbox::Outbox;
-use crate::{AdapterId, PageId, StepId};
+use crate::{AdapterId, CacheSalt, PageId, StepId};
 
 /// Nodes are stored by `index`, which is reused. `serial` is not, so a stale id can be recognised.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -22,7 +22,7 @@ pub(crate) struct NodeId {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Parent {
-    Root { adapter: Option<AdapterId>, long_rope: bool },
+    Root { adapter: Option<AdapterId>, long_rope: bool, salt: Option<CacheSalt> },
     Node(NodeId),
 }
 
@@ -54,6 +54,7 @@ pub(super) struct Node {
 pub(crate) struct Prefix<'a> {
     pub adapter: Option<AdapterId>,
     pub long_rope: bool,
+    pub salt: Option<CacheSalt>,
     /// Whole blocks only.
     pub tokens: &'a [u32],
 }
@@ -173,7 +174,7 @@ impl PrefixCache {
 
     fn next_key(&self, prefix: Prefix, path: &[NodeId]) -> Option<Key> {
         let tokens = prefix.tokens.chunks_exact(self.block_tokens as usize).nth(path.len())?;
-        let root = Parent::Root { adapter: prefix.adapter, long_rope: prefix.long_rope };
+        let root = Parent::Root { adapter: prefix.adapter, long_rope: prefix.long_rope, salt: prefix.salt };
         let parent = path.last().map_or(root, |&id| Parent::Node(id));
         Some(Key { parent, tokens: tokens.into() })
     }

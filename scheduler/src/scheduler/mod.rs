@@ -15,7 +15,7 @@ use crate::memory::Memory;
 use crate::outbox::Outbox;
 use crate::queue::{Queue, Queues};
 use crate::sequence::{Seat, Sequence};
-use crate::{Action, AdapterId, AdapterStatus, Config, Counters, Failure, Gauges, RequestId, Slot, StepId, Tier};
+use crate::{Action, AdapterStatus, Config, Counters, Failure, Gauges, RequestId, Slot, StepId, Tier};
 
 /// One step runs while the next is queued behind it, so the device never waits for the host.
 const MAX_STEPS_IN_FLIGHT: usize = 2;
@@ -89,17 +89,7 @@ impl Scheduler {
     }
 
     pub fn gauges(&self) -> Gauges {
-        Gauges {
-            waiting: self.waiting,
-            running: self.sequences.len() as u32 - self.waiting,
-            steps_in_flight: self.in_flight.len() as u32,
-            ..self.memory.gauges()
-        }
-    }
-
-    /// The fastest tier that holds all of the adapter. `None` means only the disk.
-    pub fn adapter_tier(&self, adapter: AdapterId) -> Option<Tier> {
-        self.memory.tier(adapter)
+        Gauges { waiting: self.waiting, running: self.sequences.len() as u32 - self.waiting, ..self.memory.gauges() }
     }
 
     /// Every adapter that is in use or in a tier, in order of id.

@@ -28,7 +28,7 @@ fn a_stuck_disk_does_not_delay_an_adapter_on_the_host() {
         sim.slow.insert(AdapterId(id), 10_000_000);
         sim.submit(request(adapter(id, 2), prompt(0, 8), 1));
     }
-    assert_eq!(sim.scheduler.adapter_tier(AdapterId(0)), Some(Tier::Host));
+    assert_eq!(sim.tier(0), Some(Tier::Host));
     let staged = sim.submit(request(adapter(0, 4), prompt(0, 8), 1));
     sim.run_for(10_000);
     assert!(sim.finished(staged));
@@ -41,10 +41,10 @@ fn a_waiting_request_brings_its_adapter_only_as_far_as_the_host() {
     let running = sim.submit(request(None, prompt(0, 8), 50));
     sim.submit(request(adapter(1, 4), prompt(0, 8), 8));
     sim.run_until_tokens(running, 40);
-    assert_eq!(sim.scheduler.adapter_tier(AdapterId(1)), Some(Tier::Host));
+    assert_eq!(sim.tier(1), Some(Tier::Host));
     assert_eq!(sim.scheduler.gauges().adapter_pages, 0);
     sim.finish();
-    assert_eq!(sim.scheduler.adapter_tier(AdapterId(1)), Some(Tier::Device));
+    assert_eq!(sim.tier(1), Some(Tier::Device));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! How adapters share a server that cannot serve them all at once.
 
-use lorax_scheduler::{AdapterId, Config, RequestId, Tier};
+use lorax_scheduler::{Config, RequestId, Tier};
 
 use crate::sim::{Sim, adapter, prompt, request, roomy};
 
@@ -15,8 +15,8 @@ fn assert_flood_lets_others_in(config: Config, prompt_tokens: u32, new_tokens: u
     for probe in 0..20 {
         sim.run_for(20_000 + 3_100 * u64::from(probe));
         assert!(sim.scheduler.gauges().waiting + sim.scheduler.gauges().running > 150, "the flood is over");
-        assert!(matches!(sim.scheduler.adapter_tier(AdapterId(2)), Some(Tier::Device | Tier::Host)));
-        let finished = sim.steps.len() as u64 - u64::from(sim.scheduler.gauges().steps_in_flight);
+        assert!(matches!(sim.tier(2), Some(Tier::Device | Tier::Host)));
+        let finished = sim.steps_finished();
         let id = sim.submit(request(adapter(2, 2), prompt(1000 + probe, 20), 3));
         sim.run_until(|sim| sim.finished(id));
         let steps = sim.clients[&id].first_step.unwrap() - finished;

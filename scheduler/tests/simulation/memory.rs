@@ -1,6 +1,6 @@
 //! What gives way when the pool is full.
 
-use lorax_scheduler::{AdapterId, Config, Tier};
+use lorax_scheduler::{Config, Tier};
 
 use crate::sim::{Sim, adapter, prompt, request, roomy};
 
@@ -11,7 +11,7 @@ fn cached_prefixes_and_idle_adapters_give_way_least_recently_used_first() {
     sim.serve(request(None, prompt(1, 17), 1));
     sim.serve(request(adapter(2, 4), prompt(0, 1), 1));
     let state = |sim: &Sim| {
-        let on_device = |id| sim.scheduler.adapter_tier(AdapterId(id)) == Some(Tier::Device);
+        let on_device = |id| sim.tier(id) == Some(Tier::Device);
         (on_device(1), sim.scheduler.gauges().cached_pages, on_device(2))
     };
     assert_eq!(state(&sim), (true, 4, true));

@@ -1,6 +1,6 @@
 //! Which KV is shared, and with whom.
 
-use lorax_scheduler::{AdapterId, Config, Failure, Request};
+use lorax_scheduler::{AdapterId, CacheSalt, Config, Failure, Request};
 
 use crate::sim::{Outcome, Sim, adapter, prompt, request, roomy};
 
@@ -54,13 +54,21 @@ fn generated_tokens_never_enter_the_cache() {
 }
 
 #[test]
-fn the_cache_can_be_off_for_one_request_or_for_all() {
-    for (prefix_cache, read_prefix_cache) in [(true, false), (false, true)] {
-        let mut sim = Sim::new(Config { prefix_cache, ..roomy() });
-        sim.serve(request(None, prompt(0, 30), 1));
-        sim.serve(Request { read_prefix_cache, ..request(None, prompt(0, 30), 1) });
-        assert_eq!(sim.rows_run(), 60);
-    }
+fn the_cache_can_be_off() {
+    let mut sim = Sim::new(Config { prefix_cache: false, ..roomy() });
+    sim.serve(request(None, prompt(0, 30), 1));
+    sim.serve(request(None, prompt(0, 30), 1));
+    assert_eq!(sim.rows_run(), 60);
+}
+
+#[test]
+fn only_requests_with_the_same_salt_share_a_prefix() {
+    let mut sim = Sim::new(roomy());
+    let hits = [Some(1), None, Some(2), Some(1), None].map(|salt| {
+        let cache_salt = salt.map(|byte| CacheSalt([byte; 16]));
+        sim.serve(Request { cache_salt, ..request(None, prompt(0, 30), 1) }).cached_tokens > 0
+    });
+    assert_eq!(hits, [false, false, false, true, true]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Seeded random servers and traffic: arrivals, cancels, slow and failed loads, full memory and shared prefixes.
 
-use lorax_scheduler::{AdapterId, Config, CopyError, Counters, Event, Failure, Refusal, Request, Sampling};
+use lorax_scheduler::{AdapterId, CacheSalt, Config, CopyError, Counters, Event, Failure, Refusal, Request, Sampling};
 
 use crate::sim::{Outcome, Rng, Sim, adapter, request, roomy};
 
@@ -34,7 +34,7 @@ fn random_request(rng: &mut Rng, adapters: u32) -> Request {
         end_tokens: if rng.one_in(4) { vec![1] } else { Vec::new() },
         sampling: Sampling { seed: rng.between(0, 3).into(), presence_penalty, ..Sampling::default() },
         prompt_logprobs: rng.one_in(8).then_some(0),
-        read_prefix_cache: !rng.one_in(10),
+        cache_salt: rng.one_in(10).then_some(CacheSalt([1; 16])),
         ..request(adapter, prompt, rng.between(1, 30))
     }
 }

@@ -31,7 +31,7 @@ fn it_stays_while_a_request_needs_it() {
     sim.scheduler.handle(RETIRE);
     sim.finish();
     assert!(sim.finished(id));
-    assert_eq!(sim.scheduler.adapter_tier(AdapterId(1)), Some(Tier::Device));
+    assert_eq!(sim.tier(1), Some(Tier::Device));
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn it_waits_for_the_steps_that_a_cancelled_request_left_in_flight() {
     sim.cancel(id);
     sim.scheduler.handle(RETIRE);
     sim.poll();
-    assert_eq!(sim.scheduler.adapter_tier(AdapterId(1)), Some(Tier::Device));
+    assert_eq!(sim.tier(1), Some(Tier::Device));
     sim.finish();
     assert_eq!(sim.scheduler.gauges().free_pages, roomy().device_pages);
 }

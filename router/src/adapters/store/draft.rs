@@ -9,8 +9,9 @@ use std::sync::{Arc, Mutex};
 use rustix::fs::FlockOperation;
 use serde::Serialize;
 
+use super::sweep::mark_unwanted;
 use super::{FORMAT, Record, Store, UPDATE_DIGITS, Versioned, key_of, sync_folder};
-use crate::adapters::versions::{leads_to, lock};
+use crate::adapters::files::{leads_to, lock};
 
 pub struct Draft {
     pub store: Store,
@@ -39,6 +40,7 @@ impl Store {
             lock(&file, FlockOperation::LockShared)?;
             // A sweep may have come between creating and locking.
             if leads_to(&lock_path, &file)? {
+                mark_unwanted(&folder)?;
                 fs::create_dir(&folder)?;
                 let (store, name) = (self.clone(), name.to_owned());
                 return Ok(Draft { store, name, update, folder, files: Mutex::default(), _lock: file });
@@ -81,11 +83,11 @@ impl Draft {
         Ok(true)
     }
 
-    /// Writes it durably beside the folder, to be moved into place.
+    /// Writes it durably in the draft's mark, so that moving it into place also takes the mark away.
     pub(super) fn write_json(&self, content: impl Serialize) -> io::Result<PathBuf> {
         let path = self.folder.with_extension("json");
         let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, content })? + "\n";
-        let mut file = File::create_new(&path)?;
+        let mut file = File::create(&path)?;
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
         Ok(path)

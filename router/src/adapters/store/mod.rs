@@ -5,6 +5,7 @@
 //! names/KEY.json          a record: which update of that name is current
 //! folders/KEY-UPDATE/     a PEFT folder, never changed once a record names it
 //! folders/KEY-UPDATE.lock locked by whoever writes or reads that folder
+//! folders/KEY-UPDATE.json the record to come, or empty: the folder is a draft, or its name is being deleted
 //! ```
 //!
 //! KEY is the hash of the name, so no name is ever part of a path. An update takes effect in one rename of its
@@ -24,8 +25,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 pub use self::draft::{Draft, IfTaken};
-pub use self::sweep::hold;
-use super::versions::unless_missing;
+pub use self::sweep::{Standing, hold};
+use super::files::unless_missing;
 use crate::error::{Error, Kind};
 
 const FORMAT: u32 = 1;
@@ -119,6 +120,7 @@ impl Store {
 
     /// Returns whether there was such a name.
     pub fn remove(&self, name: &str) -> io::Result<bool> {
+        self.mark_deleted(name)?;
         let removed = unless_missing(fs::remove_file(self.record_path(&key_of(name))))?.is_some();
         if removed {
             sync_folder(&self.names())?;

@@ -1,5 +1,8 @@
-//! Removes the folders that no record names: those overwritten or deleted, and those that a failed or killed
-//! update left. Any replica may sweep at any time. Files that this module did not name are never touched.
+//! Removes the folders that were overwritten or deleted, and those that a failed or killed update left. Any replica may
+//! sweep at any time. Files that this module did not name are never touched.
+//!
+//! That no record names a folder is not enough, since records may be lost or not yet restored. It must have been
+//! replaced, or bear the mark that a draft has until it is published and that a delete gives it.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -9,8 +12,22 @@ use std::time::SystemTime;
 
 use rustix::fs::FlockOperation;
 
-use super::{KEY_DIGITS, Store, UPDATE_DIGITS, entries, is_hex, sync_folder};
-use crate::adapters::versions::{lock, unless_missing};
+use super::{KEY_DIGITS, Store, UPDATE_DIGITS, entries, is_hex, key_of, sync_folder};
+use crate::adapters::files::{lock, unless_missing};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    /// By a record, or perhaps by one that cannot be read.
+    Named,
+    Unwanted,
+    /// Nothing shows why no record names it.
+    Stray,
+}
+
+/// It counts only while no record names the folder.
+pub(super) fn mark_unwanted(folder: &Path) -> io::Result<()> {
+    File::options().append(true).create(true).open(folder.with_extension("json")).map(drop)
+}
 
 /// Keeps a folder from being swept while the loader reads it. If that fails, so will the read, with a better message.
 pub fn hold(folder: &Path) -> Option<File> {
@@ -32,11 +49,31 @@ impl Store {
         Ok(folders.filter(|folder| key_and_update(folder).is_some()).collect())
     }
 
-    /// A record that cannot be read may name it.
-    pub fn is_unnamed(&self, folder: &Path) -> bool {
-        key_and_update(folder).is_some_and(|(key, update)| {
-            self.record_at(key).is_ok_and(|record| record.is_none_or(|record| record.update != update))
-        })
+    pub fn standing(&self, folder: &Path) -> Standing {
+        let Some((key, update)) = key_and_update(folder) else { return Standing::Named };
+        let is_replaced = match self.record_at(key) {
+            Ok(None) => false,
+            // One whose own folder has gone is from an older backup.
+            Ok(Some(record)) if record.update != update => self.folder_of(&record).exists(),
+            Ok(Some(_)) | Err(_) => return Standing::Named,
+        };
+        let is_empty = || entries(folder).is_ok_and(|files| files.is_empty());
+        if is_replaced || folder.with_extension("json").exists() || is_empty() {
+            Standing::Unwanted
+        } else {
+            Standing::Stray
+        }
+    }
+
+    /// Comes before the record is removed, and covers older updates that are still being read.
+    pub(super) fn mark_deleted(&self, name: &str) -> io::Result<()> {
+        let key = key_of(name);
+        let is_its_own = |folder: &PathBuf| key_and_update(folder).is_some_and(|(other, _)| other == key);
+        if self.record_path(&key).exists() {
+            // A full disk must not stop a delete. A folder left without its mark is reported as a stray.
+            self.all_folders()?.into_iter().filter(is_its_own).for_each(|folder| drop(mark_unwanted(&folder)));
+        }
+        Ok(())
     }
 
     /// Returns whether it is gone, which it is not while it is being written or read.
@@ -48,7 +85,7 @@ impl Store {
             locked => locked?,
         }
         // Its writer may have published it just before letting go.
-        if !self.is_unnamed(folder) {
+        if self.standing(folder) != Standing::Unwanted {
             return Ok(false);
         }
         // Or else a power cut could bring back a record that names it.

@@ -1,6 +1,5 @@
 //! The routes that list and change adapters: ours here, and vLLM's and OpenAI's in modules of their own.
 
-mod merge;
 mod models;
 mod upload;
 mod vllm;
@@ -18,7 +17,6 @@ use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub use self::merge::parse_merge;
 use self::upload::Upload;
 use super::openapi::{Operation, Routes};
 use super::{access, body};
@@ -27,6 +25,7 @@ use crate::app::App;
 use crate::blocking;
 use crate::error::{Error, Result};
 use crate::service::Service;
+use crate::text::TEXT_FILES;
 
 const NAME: &str = "Any text of up to 4,096 bytes, percent-encoded.";
 
@@ -76,7 +75,7 @@ pub fn routes(routes: &mut Routes) {
     routes.add(Method::GET, "/adapters", list, about.answers::<AdapterList>());
     let about = Operation::new("push_adapter", "Store an adapter under a name, or replace it")
         .path_parameter("name", NAME)
-        .multipart(&upload::REQUIRED, &upload::OPTIONAL);
+        .multipart(&upload::REQUIRED, &TEXT_FILES);
     routes.add(Method::PUT, "/adapters/{*name}", push, about.answers::<PushedAdapter>());
     let about = Operation::new("delete_adapter", "Remove a stored adapter").path_parameter("name", NAME);
     routes.add(Method::DELETE, "/adapters/{*name}", delete, about.answers::<DeletedAdapter>());
@@ -113,7 +112,7 @@ async fn receive_push(app: &App, uri: &Uri, headers: &HeaderMap, body: &mut Body
     access::check_may_update(&app.settings, headers)?;
     let name = rest_of_path(uri, "/adapters/")?;
     let upload = Upload::begin(headers, body, &app.settings)?;
-    let (service, _in_flight) = app.admit()?;
+    let (service, _in_flight) = app.accept()?;
     let check = async {
         let draft = service.adapters.draft(name.clone(), IfTaken::Replace).await?;
         upload.write(body, &draft).await?;
@@ -126,7 +125,7 @@ async fn receive_push(app: &App, uri: &Uri, headers: &HeaderMap, body: &mut Body
 async fn delete(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Result<Json<DeletedAdapter>> {
     access::check_may_update(&app.settings, &headers)?;
     let name = rest_of_path(&uri, "/adapters/")?;
-    let (service, _in_flight) = app.admit()?;
+    let (service, _in_flight) = app.accept()?;
     service.adapters.delete(name.clone()).await?;
     Ok(Json(DeletedAdapter { name }))
 }
@@ -137,7 +136,7 @@ async fn publish(
     check: impl Future<Output = Result<Checked>>,
     if_taken: IfTaken,
 ) -> Result<String> {
-    let checked = service.unless_ended(check).await?;
+    let checked = service.engine.unless_ended(check).await?;
     service.text(&mut Some(checked.lease.clone())).await?;
     checked.publish(if_taken).await
 }

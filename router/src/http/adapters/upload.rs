@@ -14,21 +14,11 @@ use multer::{Field, Multipart};
 
 use crate::adapters::Draft;
 use crate::error::{Error, Kind, Quoted, Result};
+use crate::text::TEXT_FILES;
 use crate::{Settings, blocking};
 
-/// Each field, and the file that it is stored as.
+/// Each field, and the file that it is stored as. The optional fields are `TEXT_FILES`, under their own names.
 pub const REQUIRED: [(&str, &str); 2] = [("config", "adapter_config.json"), ("weights", "adapter_model.safetensors")];
-/// Fields that are named after their files.
-pub const OPTIONAL: [&str; 8] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-    "generation_config.json",
-];
 
 /// The parser keeps in memory whatever is not inside a field, as all of a body with the wrong boundary is.
 const MAX_UNPARSED_BYTES: u64 = 4 << 20;
@@ -76,9 +66,9 @@ impl Upload {
 }
 
 fn file_of(field: &str) -> Result<&'static str> {
-    let mut known = REQUIRED.into_iter().chain(OPTIONAL.map(|file| (file, file)));
+    let mut known = REQUIRED.into_iter().chain(TEXT_FILES.map(|file| (file, file)));
     known.find(|&(name, _)| name == field).map(|(_, file)| file).ok_or_else(|| {
-        let (field, optional) = (Quoted(field), OPTIONAL.join("`, `"));
+        let (field, optional) = (Quoted(field), TEXT_FILES.join("`, `"));
         Error::invalid(format!("unknown field {field}; send `config` and `weights`, and any of `{optional}`"))
     })
 }

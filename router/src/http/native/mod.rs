@@ -1,5 +1,6 @@
 //! LoRAX's generation routes.
 
+mod merge;
 mod output;
 mod parse;
 
@@ -20,6 +21,7 @@ use super::{choices, headers};
 use crate::app::App;
 use crate::error::{Error, Result};
 use crate::generation::{Generation, Token};
+use crate::prompts::Encoder;
 use crate::request::{Prompt, Request, check_best_of, check_stop_strings};
 use crate::text::{Chat, StopText};
 
@@ -55,12 +57,12 @@ async fn answer(call: Call, body: Body, route: Route) -> Result<Answer> {
     let streams = streams(&body, route)?;
     let (service, arrived) = (call.service.clone(), call.arrived);
     let (inputs, best_of, details) = (body.inputs.clone(), body.best_of, body.details || body.decoder_input_details);
-    let by_default = route == Route::Invoke && service.fetched.pipeline_tag.as_deref() == Some("lorax");
+    let by_default = route == Route::Invoke && service.model.pipeline_tag.as_deref() == Some("lorax");
     let prefix = if body.return_full_text.unwrap_or(by_default) { inputs.to_string() } else { String::new() };
     let request = validate(&call, body).await?;
     let mut share = call.share;
     // With `truncate`, the text to be given back can be far longer than any prompt.
-    share.admit(prefix.len())?;
+    share.hand_over(prefix.len())?;
 
     let mut headers = headers::identity(&service, request.adapter.as_ref());
     headers::add_compute(&mut headers, &inputs);
@@ -114,15 +116,16 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
     let mut adapter = service.lease(body.adapter, call.bearer.clone()).await?;
     let text = service.text(&mut adapter).await?;
     let prompt = if body.apply_chat_template {
-        let chat = service.render_chat(&text, Chat::of_user(&body.inputs)).await?;
+        let chat = service.renderer.render(&text, Chat::of_user(&body.inputs)).await?;
         Prompt::Text { text: chat.into(), add_special_tokens: false }
     } else {
         Prompt::Text { text: body.inputs, add_special_tokens: true }
     };
-    let prompt = service.encode(&text, vec![prompt], body.truncate, body.max_new_tokens).await?.remove(0);
+    let (truncate, max_new_tokens) = (body.truncate, body.max_new_tokens);
+    let encoder = Encoder { service: service.clone(), text: text.clone(), truncate, max_new_tokens };
     Ok(Request {
-        prompt,
-        max_new_tokens: body.max_new_tokens,
+        prompt: encoder.one(prompt).await?,
+        max_new_tokens,
         sampling: Sampling { alternatives: body.alternatives, ..body.sampling.check(&text)? },
         grammar: service.grammar(&text, body.schema).await?,
         prompt_logprobs: body.decoder_input_details.then_some(0),

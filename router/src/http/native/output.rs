@@ -7,11 +7,11 @@ use lorax_scheduler::{FinishReason, Scored};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::budget::Share;
-use crate::generation::{Finish, Token, read_prompt, spelling};
+use crate::backlog::Share;
+use crate::generation::{Finish, Token};
 use crate::http::exchange;
 use crate::request::Request;
-use crate::text::Tokenizer;
+use crate::text::{Tokenizer, read_prompt};
 
 pub struct Output {
     /// What goes before the generated text. A stream adds its text as it comes.
@@ -92,7 +92,7 @@ impl Output {
     fn token(&self, token: Token) -> GeneratedToken {
         let Token { id, logprob, special, piece, text, alternatives, .. } = token;
         let alternative = |(id, logprob)| {
-            let text = String::from_utf8_lossy(&spelling(&self.tokenizer, id)).into_owned();
+            let text = String::from_utf8_lossy(&self.tokenizer.spelling(id)).into_owned();
             AlternativeToken { id, text, logprob }
         };
         let alternative_tokens = self.alternatives.then(|| alternatives.into_iter().map(alternative).collect());

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use lorax_scheduler::Sampling;
 use serde_json::{Value, json};
 
+use super::merge::parse_merge;
 use crate::adapters::AdapterChoice;
 use crate::error::Result;
-use crate::http::adapters::parse_merge;
 use crate::http::choices::MAX_N;
 use crate::http::failure::Api;
 use crate::http::fields::{Fields, Neutral, refuse_unknown};

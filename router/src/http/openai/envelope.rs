@@ -35,8 +35,8 @@ pub trait Writer: Send + 'static {
     const PROMPT_IDS_ON_TOP: bool;
 
     fn whole(self, tokens: Vec<Token>) -> Self::Whole;
-    /// Each is sent as a chunk of its own.
-    fn deltas(&mut self, token: Token) -> Vec<Self::Delta>;
+    /// Every token has a chunk, also one that adds nothing, so that clients can time tokens.
+    fn delta(&mut self, token: Token) -> Self::Delta;
 }
 
 pub fn finish_reason(finish: &Finish) -> &'static str {
@@ -140,29 +140,26 @@ impl<W: Writer> Envelope<W> {
                 return Ok(Some((envelope.last_events(), None)));
             };
             let entries = token.entries();
-            let write = move || (envelope.chunks(index, token), Some((envelope, tokens)));
+            let write = move || (vec![envelope.chunk(index, token)], Some((envelope, tokens)));
             Ok(Some(exchange::write(entries, write).await))
         });
         batches.map_ok(|events| stream::iter(events).map(Ok)).try_flatten().boxed()
     }
 
-    fn chunks(&mut self, index: usize, token: Token) -> Vec<Event> {
+    fn chunk(&mut self, index: usize, token: Token) -> Event {
         let (prompt, is_last) = (&self.prompts[index / self.n], token.finish.is_some());
         let (writer, count) = self.open.entry(index).or_insert_with(|| ((self.new_writer)(index, prompt), 0));
         let generated = usize::from(!token.is_placeholder());
         *count += generated;
         self.completion_tokens += generated;
         let usage = self.shape.continuous_usage.then(|| Usage::new(prompt.len(), *count));
-        let deltas = writer.deltas(token);
+        let delta = writer.delta(token);
         if is_last {
             self.open.remove(&index);
         }
-        let chunk = |delta| {
-            let event = event(&self.body(W::CHUNK_OBJECT, &[delta], usage));
-            self.prompt_ids = None;
-            event
-        };
-        deltas.into_iter().map(chunk).collect()
+        let event = event(&self.body(W::CHUNK_OBJECT, &[delta], usage));
+        self.prompt_ids = None;
+        event
     }
 
     fn last_events(&self) -> Vec<Event> {

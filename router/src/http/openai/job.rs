@@ -6,17 +6,18 @@ use axum::response::IntoResponse;
 use lorax_scheduler::Sampling;
 
 use super::common::{Common, Shape, Truncate};
-use super::envelope::{Envelope, Writer, check_entries};
+use super::envelope::{Envelope, Writer};
 use crate::adapters::{AdapterChoice, BASE_MODEL, Lease};
-use crate::budget::Share;
+use crate::backlog::Share;
 use crate::error::{Error, Result};
 use crate::http::exchange::{Answer, Call};
 use crate::http::{choices, headers};
-use crate::request::{Prompt, Request, check_stop_strings, check_token_ids};
+use crate::prompts::Encoder;
+use crate::request::{Request, check_stop_strings, check_token_ids};
 use crate::service::Service;
 use crate::text::StopText;
 
-/// The route sets what only it knows, such as `request.max_new_tokens`, before it calls `encode`.
+/// The route sets what only it knows, such as `request.max_new_tokens`, before it calls `encoder`.
 pub struct Job {
     pub service: Arc<Service>,
     /// What the answer calls the model.
@@ -50,6 +51,7 @@ impl Common {
             grammar: service.grammar(&text, self.schema).await?,
             end_tokens: own_end_tokens.chain(self.stop_tokens).collect(),
             drop_end_token: self.stop_text == StopText::Drop,
+            cache_salt: self.cache_salt,
             stop,
             specials: self.specials,
             trace: call.trace.clone(),
@@ -81,12 +83,12 @@ impl Job {
         }
     }
 
-    pub async fn encode(&self, prompts: Vec<Prompt>) -> Result<Vec<Arc<[u32]>>> {
-        let Request { max_new_tokens, sampling, text, .. } = &self.request;
+    pub fn encoder(&self) -> Result<Encoder> {
+        let Request { max_new_tokens, ref sampling, ref text, .. } = self.request;
         if let Some(most) = max_new_tokens.filter(|&most| most < sampling.min_tokens) {
             return Err(Error::invalid(format!("`min_tokens` must be at most `max_tokens`, which is {most}")));
         }
-        self.service.encode(text, prompts, self.truncation(), *max_new_tokens).await
+        Ok(Encoder { service: self.service.clone(), text: text.clone(), truncate: self.truncation(), max_new_tokens })
     }
 
     /// `writer` is given a choice's index and its prompt.
@@ -97,11 +99,8 @@ impl Job {
     ) -> Result<Answer> {
         let Self { service, model, request, n, best_of, shape, is_seeded, mut share, .. } = self;
         let prompt_tokens: usize = prompts.iter().map(|prompt| prompt.len()).sum();
-        if let Some(alternatives) = request.prompt_logprobs.filter(|_| !shape.stream) {
-            check_entries(prompt_tokens * best_of * (1 + alternatives as usize))?;
-        }
         // A list is fed in gradually, so its prompts go on waiting.
-        share.admit(if prompts.len() > 1 { prompt_tokens * size_of::<u32>() } else { 0 })?;
+        share.hand_over(if prompts.len() > 1 { prompt_tokens * size_of::<u32>() } else { 0 })?;
 
         let headers = headers::identity(&service, request.adapter.as_ref());
         let envelope = Envelope::new(model, prompts.clone(), n, shape, writer);

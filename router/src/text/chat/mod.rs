@@ -43,7 +43,7 @@ struct Template {
 }
 
 enum Runs {
-    Here(Box<OnceLock<Result<Compiled, Failure>>>),
+    Here(Arc<OnceLock<Result<Compiled, Failure>>>),
     InSandbox(Semaphore),
 }
 
@@ -60,7 +60,7 @@ enum Failure {
 
 impl Templates {
     pub fn of_base(sources: &TemplateSources) -> Self {
-        Self::new(sources, || Runs::Here(Box::default()))
+        Self::new(sources, || Runs::Here(Arc::default()))
     }
 
     pub fn of_adapter(sources: &TemplateSources) -> Self {
@@ -101,7 +101,14 @@ impl Renderer {
         };
         let (size, tokens, shared) = (chat.rough_size(), text.named_tokens.clone(), template.clone());
         let rendered = match &template.runs {
-            Runs::Here(_) => self.workers.run(size, move || shared.render_here(chat, &tokens)).await,
+            Runs::Here(compiled) => {
+                let compiled = compiled.clone();
+                let render = move || match compiled.get_or_init(|| Compiled::new(&shared.source)) {
+                    Ok(compiled) => chat.render(compiled, &tokens),
+                    Err(failure) => Err(failure.clone()),
+                };
+                self.workers.run(size, render).await
+            }
             Runs::InSandbox(turns) => {
                 let _turn = turns.acquire().await;
                 let job = self.workers.run(size, move || sandbox::write_job(&shared.source, &tokens, &chat)).await;
@@ -116,11 +123,6 @@ impl Renderer {
 }
 
 impl Template {
-    fn render_here(&self, chat: Chat, tokens: &NamedTokens) -> Result<String, Failure> {
-        let Runs::Here(compiled) = &self.runs else { unreachable!("an adapter's template runs in the sandbox") };
-        chat.render(compiled.get_or_init(|| Compiled::new(&self.source)).as_ref().map_err(Clone::clone)?, tokens)
-    }
-
     fn explain(&self, failure: Failure) -> Error {
         let (owner, broken, remedy) = match self.runs {
             Runs::Here(_) => ("model", Kind::Invalid, "replace it with `--tokenizer-config-path`"),

@@ -44,6 +44,6 @@ pub fn request(adapter: Option<Adapter>, prompt: Vec<u32>, max_new_tokens: u32) 
         grammar: None,
         prompt_logprobs: None,
         adapter,
-        read_prefix_cache: true,
+        cache_salt: None,
     }
 }

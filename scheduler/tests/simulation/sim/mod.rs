@@ -43,7 +43,7 @@ pub struct Sim {
     pub scheduler: Scheduler,
     pub shard: Shard,
     audit: Audit,
-    block_tokens: u32,
+    config: Config,
     vocabulary: u32,
     pub now: Micros,
     steps_in_flight: VecDeque<(Micros, Step)>,
@@ -80,8 +80,8 @@ impl Sim {
         Self {
             shard: Shard::new(config.device_pages, config.block_tokens, vocabulary),
             audit: Audit::new(&config),
-            block_tokens: config.block_tokens,
-            scheduler: Scheduler::new(config),
+            scheduler: Scheduler::new(config.clone()),
+            config,
             vocabulary,
             now: 0,
             steps_in_flight: VecDeque::new(),
@@ -100,8 +100,8 @@ impl Sim {
     pub fn try_submit(&mut self, request: Request) -> Result<RequestId, Refusal> {
         let id = self.scheduler.submit(request.clone())?;
         let adapter = request.adapter.map(|adapter| adapter.id);
-        let answer = model::answer(&request, self.block_tokens, self.vocabulary);
-        let prompt_scores = request.prompt_logprobs.map(|_| model::prompt_scores(&request));
+        let answer = model::answer(&request, &self.config, self.vocabulary);
+        let prompt_scores = request.prompt_logprobs.map(|_| model::prompt_scores(&request, &self.config));
         let client = Client {
             adapter,
             answer,
@@ -265,6 +265,14 @@ impl Sim {
             self.shard.finish_upload(adapter);
         }
         Event::CopyFinished { adapter, tier, error }
+    }
+
+    pub fn tier(&self, adapter: u64) -> Option<Tier> {
+        self.scheduler.adapters().into_iter().find(|status| status.id == AdapterId(adapter))?.tier
+    }
+
+    pub fn steps_finished(&self) -> u64 {
+        (self.steps.len() - self.steps_in_flight.len()) as u64
     }
 
     fn finish_step(&mut self) -> Event {

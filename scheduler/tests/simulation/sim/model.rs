@@ -1,6 +1,6 @@
 //! A stand-in for the model, in which every token depends on the whole context and on the adapter's weights.
 
-use lorax_scheduler::{Adapter, AdapterId, Request, Scored};
+use lorax_scheduler::{Adapter, AdapterId, Config, Request, Scored};
 
 pub fn mix(a: u64, b: u64) -> u64 {
     let x = (a.rotate_left(23) ^ b).wrapping_add(0x9e37_79b9_7f4a_7c15).wrapping_mul(0xd6e8_feb8_6659_fd93);
@@ -34,13 +34,15 @@ pub fn penalise(seed: u64, history: impl Iterator<Item = u32>) -> u64 {
     history.map(u64::from).fold(seed, mix)
 }
 
-fn weights(request: &Request) -> u64 {
+/// Of a sequence of this length. A long one turns by other angles, which here are one more weight.
+fn weights(request: &Request, length: usize, config: &Config) -> u64 {
     let fold = |adapter: Adapter| (0..adapter.pages as usize).map(|index| weights_page(adapter.id, index)).fold(0, mix);
-    request.adapter.map_or(0, fold)
+    let long_rope = config.short_positions.is_some_and(|short| length > short as usize);
+    mix(request.adapter.map_or(0, fold), long_rope.into())
 }
 
-pub fn prompt_scores(request: &Request) -> Vec<Scored> {
-    let (weights, mut row) = (weights(request), 0);
+pub fn prompt_scores(request: &Request, config: &Config) -> Vec<Scored> {
+    let (weights, mut row) = (weights(request, request.prompt.len(), config), 0);
     let next = |pair: &[u32]| {
         row = kv_row(row, pair[0], weights);
         score(row, pair[1])
@@ -49,29 +51,32 @@ pub fn prompt_scores(request: &Request) -> Vec<Scored> {
 }
 
 /// The right answer to a request, computed without pages.
-pub fn answer(request: &Request, block_tokens: u32, vocabulary: u32) -> Vec<(u32, f32)> {
-    let weights = weights(request);
-    let (mut earlier_blocks, mut row) = (0, 0);
-    let mut output: Vec<(u32, f32)> = Vec::new();
-    for position in 0.. {
-        if position > 0 && position % block_tokens as usize == 0 {
-            earlier_blocks = mix(earlier_blocks, row);
+pub fn answer(request: &Request, config: &Config, vocabulary: u32) -> Vec<(u32, f32)> {
+    let (mut tokens, mut output) = (request.prompt.clone(), Vec::new());
+    let (mut done, mut earlier_blocks, mut row) = (0, 0, 0);
+    loop {
+        let (weights, before) = (weights(request, tokens.len(), config), weights(request, done, config));
+        if weights != before {
+            (done, earlier_blocks, row) = (0, 0, 0);
         }
-        let token = request.prompt.get(position).copied().unwrap_or_else(|| output[output.len() - 1].0);
-        row = kv_row(row, token, weights);
-        if position + 1 >= request.prompt.len() {
-            let mut seed = request.sampling.seed;
-            if request.sampling.presence_penalty != 0.0 {
-                seed = penalise(seed, request.prompt.iter().copied().chain(output.iter().map(|&(token, _)| token)));
+        for (position, &token) in tokens.iter().enumerate().skip(done) {
+            if position > 0 && position % config.block_tokens as usize == 0 {
+                earlier_blocks = mix(earlier_blocks, row);
             }
-            let (token, logprob) = sample(earlier_blocks, row, seed, vocabulary);
-            output.push((token, logprob));
-            if output.len() == request.max_new_tokens as usize || request.end_tokens.contains(&token) {
-                break;
-            }
+            row = kv_row(row, token, weights);
+        }
+        done = tokens.len();
+        let mut seed = request.sampling.seed;
+        if request.sampling.presence_penalty != 0.0 {
+            seed = penalise(seed, tokens.iter().copied());
+        }
+        let (token, logprob) = sample(earlier_blocks, row, seed, vocabulary);
+        tokens.push(token);
+        output.push((token, logprob));
+        if output.len() == request.max_new_tokens as usize || request.end_tokens.contains(&token) {
+            return output;
         }
     }
-    output
 }
 
 /// A seeded random number generator.

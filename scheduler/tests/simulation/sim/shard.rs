@@ -112,6 +112,7 @@ impl Shard {
             let word = |position: usize| table[position / size] as usize * size + position % size;
             let weight_pages = admission.adapter.iter().flat_map(|adapter| &self.adapters[adapter]);
             let weights = weight_pages.map(|&page| self.words[page as usize * size]).fold(0, mix);
+            let weights = mix(weights, admission.long_rope.into());
 
             let start = chunk.start as usize;
             let block_ends = (size - 1..start.saturating_sub(1)).step_by(size);

@@ -48,9 +48,9 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
         job.request.specials = Specials::Only(MARKERS);
     }
 
-    let text = job.service.render_chat(&job.request.text, chat).await?.into();
-    let prompts = job.encode(vec![Prompt::Text { text, add_special_tokens }]).await?;
+    let text = job.service.renderer.render(&job.request.text, chat).await?.into();
+    let prompt = job.encoder()?.one(Prompt::Text { text, add_special_tokens }).await?;
     let (tokenizer, token_ids) = (job.request.text.tokenizer.clone(), job.shape.token_ids);
     let logprobs = logprobs.map(|_| tokenizer);
-    job.answer(prompts, move |index, _| Output::new(index, expect.clone(), logprobs.clone(), token_ids)).await
+    job.answer(vec![prompt], move |index, _| Output::new(index, expect.clone(), logprobs.clone(), token_ids)).await
 }

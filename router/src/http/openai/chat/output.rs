@@ -5,7 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::generation::{Token, spelling};
+use crate::generation::Token;
 use crate::http::openai::envelope::{Writer, finish_reason};
 use crate::text::Tokenizer;
 use crate::tools::{CallPiece, Expect, Parser};
@@ -42,8 +42,7 @@ impl Writer for Output {
         Choice { index: self.index, message, rest: self.rest(&tokens) }
     }
 
-    /// One for every token, also one that adds nothing, so that clients can time tokens.
-    fn deltas(&mut self, token: Token) -> Vec<ChoiceDelta> {
+    fn delta(&mut self, token: Token) -> ChoiceDelta {
         let is_last = token.finish.is_some();
         let found = self.parser.push(&token.text, is_last);
         // A client that adds up the deltas is to get null, not "", beside calls.
@@ -54,7 +53,7 @@ impl Writer for Output {
             content: Some(found.content).filter(|content| !content.is_empty() || is_text),
             tool_calls: found.calls.into_iter().map(call).collect(),
         };
-        vec![ChoiceDelta { index: self.index, delta, rest: self.rest(&[token]) }]
+        ChoiceDelta { index: self.index, delta, rest: self.rest(&[token]) }
     }
 }
 
@@ -193,7 +192,7 @@ struct Logprob {
 
 impl Logprob {
     fn new(tokenizer: &Tokenizer, (id, logprob): (u32, f32)) -> Self {
-        let bytes = spelling(tokenizer, id);
+        let bytes = tokenizer.spelling(id);
         Self { token: String::from_utf8_lossy(&bytes).into_owned(), logprob, bytes }
     }
 }

@@ -49,13 +49,16 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
         _ => None,
     };
     let mut texts: Vec<_> = prompts.iter().map(as_written).collect();
-    let prompts = job.encode(prompts).await?;
+    let (n, token_ids) = (job.n, job.shape.token_ids);
+    let entries_per_prompt_token = match job.request.prompt_logprobs {
+        _ if job.shape.stream => 0,
+        Some(alternatives) => best_of * (1 + alternatives as usize),
+        None if echo || token_ids => n,
+        None => 0,
+    };
+    let prompts = job.encoder()?.all(prompts, |tokens| check_entries(tokens * entries_per_prompt_token)).await?;
     for (text, prompt) in texts.iter_mut().zip(&prompts) {
         text.take_if(|_| job.truncation() == Some(prompt.len() as u32));
-    }
-    let (n, token_ids) = (job.n, job.shape.token_ids);
-    if (echo || token_ids) && !job.shape.stream {
-        check_entries(prompts.iter().map(|prompt| prompt.len() * n).sum())?;
     }
 
     let (tokenizer, shows_specials) = (job.request.text.tokenizer.clone(), job.request.specials == Specials::Keep);

@@ -7,9 +7,9 @@ use lorax_scheduler::Scored;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
-use crate::generation::{Token, read_prompt, spelling};
+use crate::generation::Token;
 use crate::http::openai::envelope::{Writer, finish_reason};
-use crate::text::{Read, Tokenizer};
+use crate::text::{Read, Tokenizer, read_prompt};
 
 pub struct Output {
     pub index: usize,
@@ -42,9 +42,8 @@ impl Writer for Output {
         self.choice(tokens)
     }
 
-    /// One for every token, also one that adds no text, so that clients can time tokens.
-    fn deltas(&mut self, token: Token) -> Vec<Choice> {
-        vec![self.choice([token])]
+    fn delta(&mut self, token: Token) -> Choice {
+        self.choice([token])
     }
 }
 
@@ -118,7 +117,7 @@ fn offsets(tokenizer: &Arc<Tokenizer>, ids: &[u32], text: &str) -> Vec<usize> {
 
 /// OpenAI's name for a token that is only part of a character is `bytes:\xe2\x80`.
 fn label(tokenizer: &Tokenizer, id: u32) -> String {
-    String::from_utf8(spelling(tokenizer, id)).unwrap_or_else(|error| {
+    String::from_utf8(tokenizer.spelling(id)).unwrap_or_else(|error| {
         error.as_bytes().iter().fold("bytes:".to_owned(), |label, byte| label + &format!("\\x{byte:02x}"))
     })
 }

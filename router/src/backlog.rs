@@ -16,12 +16,12 @@ const FREE_BYTES: usize = 256 << 10;
 const PLACES_EACH: usize = 4;
 const LEAST_PLACES: usize = 256;
 
-pub struct Budget {
+pub struct Backlog {
     taken: Arc<AtomicUsize>,
     places: Arc<Semaphore>,
 }
 
-/// One request's part of the budget, given back when this is dropped.
+/// One request's part of the backlog, given back when this is dropped.
 pub struct Share {
     taken: Arc<AtomicUsize>,
     bytes: usize,
@@ -29,7 +29,7 @@ pub struct Share {
     place: Option<OwnedSemaphorePermit>,
 }
 
-impl Budget {
+impl Backlog {
     pub fn new(max_concurrent_requests: usize) -> Self {
         let places = (PLACES_EACH * max_concurrent_requests).max(LEAST_PLACES);
         Self { taken: Arc::default(), places: Arc::new(Semaphore::new(places)) }
@@ -49,7 +49,7 @@ impl Share {
     }
 
     /// The request goes to the scheduler, but for this many bytes of it.
-    pub fn admit(&mut self, bytes: usize) -> Result<()> {
+    pub fn hand_over(&mut self, bytes: usize) -> Result<()> {
         self.place = None;
         self.resize(bytes)
     }
@@ -79,22 +79,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_place_is_free_again_once_its_request_is_admitted_or_ends() {
-        let budget = Budget::new(1);
-        let mut shares: Vec<_> = (0..LEAST_PLACES).map(|_| budget.share()).collect();
+    fn a_place_is_free_again_once_its_request_is_handed_over_or_ends() {
+        let backlog = Backlog::new(1);
+        let mut shares: Vec<_> = (0..LEAST_PLACES).map(|_| backlog.share()).collect();
         shares.iter_mut().for_each(|share| share.take_place().unwrap());
-        let mut late = [budget.share(), budget.share()];
+        let mut late = [backlog.share(), backlog.share()];
         assert_eq!(late[0].take_place().unwrap_err().kind, Kind::Overloaded);
-        shares[0].admit(0).unwrap();
+        shares[0].hand_over(0).unwrap();
         shares.pop();
         late.iter_mut().for_each(|share| share.take_place().unwrap());
-        assert!(budget.share().take_place().is_err());
+        assert!(backlog.share().take_place().is_err());
     }
 
     #[test]
-    fn a_full_budget_refuses_large_requests_alone_and_only_until_one_shrinks_or_ends() {
-        let budget = Budget::new(1);
-        let (mut first, mut second) = (budget.share(), budget.share());
+    fn a_full_backlog_refuses_large_requests_alone_and_only_until_one_shrinks_or_ends() {
+        let backlog = Backlog::new(1);
+        let (mut first, mut second) = (backlog.share(), backlog.share());
         first.resize(FREE_BYTES + TOTAL_BYTES).unwrap();
         second.resize(FREE_BYTES).unwrap();
         assert_eq!(second.resize(FREE_BYTES + 1).unwrap_err().kind, Kind::Overloaded);

@@ -1,0 +1,74 @@
+//! The flags that name adapters, and say where they may come from. Their doc comments are `--help` and docs/flags.md.
+
+use std::path::Path;
+
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser as NonEmpty;
+use lorax_router::{AdapterSource, OperatorAdapter};
+
+use super::values;
+
+#[derive(Args)]
+pub struct Adapters {
+    /// The adapter for requests that name none
+    #[arg(long, value_name = "ADAPTER")]
+    adapter_id: Option<String>,
+    /// Where adapters come from: `hub`, `local`, `s3` or `gcs` [default: told from the id's form]
+    #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
+    adapter_source: Option<AdapterSource>,
+    /// The source for requests that give none [default: --adapter-source]
+    #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
+    default_adapter_source: Option<AdapterSource>,
+    /// Adapters to fetch and check before the server is ready. Others can still be requested
+    #[arg(long, value_name = "ADAPTER", num_args = 1.., value_parser = NonEmpty::new())]
+    preloaded_adapter_ids: Vec<String>,
+    /// Adapters to preload under a name, each as `name=path` or as JSON with `name` and `path`
+    #[arg(long, value_name = "NAME=PATH", num_args = 1.., value_parser = values::lora_module)]
+    lora_modules: Vec<OperatorAdapter>,
+    /// The source of preloaded adapters [default: --adapter-source]
+    #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
+    preloaded_adapter_source: Option<AdapterSource>,
+    /// A folder, or a folder in a bucket, from which requests may read adapters; repeat it for more. Adapters named in
+    /// flags are always allowed [default: the working directory, the Hub cache and every bucket]
+    #[arg(long, value_name = "DIR", value_parser = values::adapter_root)]
+    pub adapter_root: Vec<String>,
+}
+
+impl Adapters {
+    /// `--adapter-id` may use a name from `--lora-modules`, as a request may.
+    pub fn default_among(&self, preloaded: &[OperatorAdapter]) -> Option<OperatorAdapter> {
+        let id = self.adapter_id.as_ref().filter(|id| !id.is_empty())?;
+        let named = preloaded.iter().find(|adapter| adapter.name == *id && adapter.id != *id);
+        Some(named.cloned().unwrap_or_else(|| named_by_id(id, self.adapter_source)))
+    }
+
+    pub fn source_for_requests(&self) -> Option<AdapterSource> {
+        self.default_adapter_source.or(self.adapter_source)
+    }
+
+    pub fn preloaded(&self) -> Result<Vec<OperatorAdapter>, String> {
+        let source = self.preloaded_adapter_source.or(self.adapter_source);
+        let by_id = self.preloaded_adapter_ids.iter().map(|id| named_by_id(id, source));
+        let by_name = self.lora_modules.iter().map(|module| OperatorAdapter { source, ..module.clone() });
+        let mut preloaded: Vec<OperatorAdapter> = Vec::new();
+        for adapter in by_id.chain(by_name) {
+            let adapter = local_if_a_folder(adapter);
+            match preloaded.iter().find(|earlier| earlier.name == adapter.name) {
+                None => preloaded.push(adapter),
+                Some(earlier) if *earlier == adapter => {}
+                Some(_) => return Err(format!("two preloaded adapters are named `{}`; rename one", adapter.name)),
+            }
+        }
+        Ok(preloaded)
+    }
+}
+
+fn named_by_id(id: &str, source: Option<AdapterSource>) -> OperatorAdapter {
+    local_if_a_folder(OperatorAdapter { name: id.to_owned(), id: id.to_owned(), source })
+}
+
+/// Operators write `out/sql` for a folder, as they do for `--model-id`, though it has the form of a Hub id.
+fn local_if_a_folder(adapter: OperatorAdapter) -> OperatorAdapter {
+    let folder = Path::new(&adapter.id).is_dir().then_some(AdapterSource::Local);
+    OperatorAdapter { source: adapter.source.or(folder), ..adapter }
+}
