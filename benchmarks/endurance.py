@@ -15,7 +15,7 @@ from session import Session
 
 STREAM_TOKENS = 7000  # more than a stream gets to while the probes are timed
 ROUNDS = 5
-WARNING = re.compile(r"steps are slow.*|.{,14} is costing throughput.*")
+WARNING = re.compile(r"steps are slow.*|.{,24} times this card's floor.*|.{,14} is costing throughput.*")
 
 
 def crowd(run: Session) -> Iterator[Result]:

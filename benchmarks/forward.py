@@ -69,7 +69,7 @@ class Bench:
     def __init__(self, shape: reference.Shape) -> None:
         dtype, device = torch.bfloat16, torch.device("cuda")
         self.spec = spec = llama(LlamaConfig.from_dict(model_config(shape)))
-        self.limits = Limits(8192, 256, 512, POSITIONS // spec.block_tokens, spec.layers * len(spec.projections))
+        self.limits = Limits(8192, 256, 512, POSITIONS // spec.block_tokens, spec.modules)
         pages = POOL_BYTES // (spec.page_elements * dtype.itemsize)
         weights = random_weights(spec, shape.awq, dtype, device)
         pool = Pool(torch.empty(pages, spec.page_elements, dtype=dtype, device=device), spec.block_tokens)

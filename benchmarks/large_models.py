@@ -10,6 +10,7 @@ from dataclasses import replace
 import psutil
 import pynvml
 from client import BenchmarkError
+from launch import step_ms
 from reference import RANK_16, RANK_256, SHAPES, Adapter, Workspace
 from result import Result
 from session import Session
@@ -24,9 +25,9 @@ print(2 * source.nbytes / do_bench(lambda: target.copy_(source)) * 1e3)
 """
 
 
-def step_ms(run: Session, adapters: Sequence[Adapter], batch: int, *flags: str) -> float:
+def decode_ms(run: Session, adapters: Sequence[Adapter], batch: int, *flags: str) -> float:
     [row] = run.server(*flags).bench(adapters, "decode", batch_sizes=batch, repeats=run.repeats)
-    return float(row["figure"])
+    return step_ms(row)
 
 
 @contextmanager
@@ -60,13 +61,13 @@ def quantised(run: Session) -> Iterator[Result]:
     if run.shape.name == "llama3-8b-awq":
         yield Result("Weights in memory", weights / GB, " GB", 6.5)
 
-    plain = {batch: step_ms(run, [], batch, *flags) for batch in (1, 16)}
+    plain = {batch: decode_ms(run, [], batch, *flags) for batch in (1, 16)}
     speed = step_bytes / plain[1] * 1e3
     detail = f"{plain[1]:.2f} ms, so {speed / GB:,.0f} GB/s against {copy_speed / GB:,.0f}"
     yield Result("Weights read in decode, over the copy bandwidth", speed / copy_speed, "x", 0.5, True, detail)
     for adapter, limit in ((RANK_256, 1.35), (RANK_16[0], 1.08)):
         for batch, without in plain.items():
-            step = step_ms(run, [adapter], batch, *flags)
+            step = decode_ms(run, [adapter], batch, *flags)
             name, detail = f"Rank {adapter.rank} at batch {batch}, over none", f"{step:.2f} ms against {without:.2f}"
             yield Result(name, step / without, "x", limit, detail=detail)
 
@@ -75,7 +76,7 @@ def quantised(run: Session) -> Iterator[Result]:
         dense = replace(run, workspace=Workspace(run.workspace.root.with_name("llama3-8b"), SHAPES["llama3-8b"]))
         dense.workspace.make([])
         try:
-            step = step_ms(dense, [], 1)
+            step = decode_ms(dense, [], 1)
         finally:
             dense.stop()
         detail = f"{plain[1]:.2f} ms against {step:.2f}"

@@ -23,6 +23,13 @@ Row = dict[str, Any]
 """A row of `lorax-launcher bench --json`."""
 
 
+def step_ms(row: Row) -> float:
+    """A decode row's step, free of the noise of subtracting its prefill."""
+    if not row["full_batch_gap_ms"]:
+        raise BenchmarkError(f"the {row['requests']} streams never ran all at once, so they show no full step")
+    return float(row["full_batch_gap_ms"])
+
+
 def launcher_path() -> Path:
     path = Path(os.environ.get("LORAX_LAUNCHER") or Path(sys.executable).with_name("lorax-launcher")).absolute()
     if not path.is_file():

@@ -18,7 +18,7 @@ from statistics import median
 from client import BenchmarkError, Completion, Event, Streams
 from endurance import crowd, memory, warnings
 from large_models import quantised, small_card
-from launch import Row, Server
+from launch import Server, step_ms
 from push import push, versions
 from reference import MIXES, RANK_16, RANK_256, Adapter, Shape
 from result import Result
@@ -29,13 +29,6 @@ NARROW = [Adapter("qv-0", 16, ("q_proj", "v_proj")), Adapter("k-0", 48, ("k_proj
 FOOTPRINTS = [RANK_16[0], RANK_256, *NARROW, Adapter("down-0", 32, ("down_proj",))]
 STREAM_TOKENS = 7000  # more than a background stream ever gets to
 OVERLAP_TOKENS = 48  # enough that the first stream of a batch is still running when the last one begins
-
-
-def step_ms(row: Row) -> float:
-    """A decode row's step, free of the noise of subtracting its prefill."""
-    if not row["full_batch_gap_ms"]:
-        raise BenchmarkError(f"the {row['requests']} streams never ran all at once, so they show no full step")
-    return float(row["full_batch_gap_ms"])
 
 
 def decode_32(run: Session, **flags: object) -> float:
@@ -193,22 +186,27 @@ def peft(run: Session) -> Iterator[Result]:
 def tiers(run: Session) -> Iterator[Result]:
     server, adapters = run.small_server(), run.unseen(16, 3)
 
-    def first_tokens(tier: str | None) -> float:
+    def first_tokens(tier: str | None) -> tuple[float, str]:
         if tier and (found := {server.listing(adapter)["tier"] for adapter in adapters}) != {tier}:
             raise BenchmarkError(f"the adapters should now be in the {tier} tier, but are in {sorted(found)}")
-        return median(first_token_ms(run, server, adapter) for adapter in adapters)
+        before = server.metrics()
+        took = median(first_token_ms(run, server, adapter) for adapter in adapters)
+        after, series = server.metrics(), 'lorax_adapter_load_seconds_sum{{from="{}"}}'.format
+        spent = {source: after[series(source)] - before[series(source)] for source in ("source", "disk", "host")}
+        return took, ", ".join(f"{s / len(adapters) * 1e3:.1f} from {source}" for source, s in spent.items() if s)
 
     def fill_the_pool() -> None:
         prompts = server.pool_pages * server.block_tokens * 5 // 4 // run.shape.tokens(2048)
         server.bench([], "prefill", requests=prompts, prompt_tokens=run.shape.tokens(2048), repeats=1)
 
-    def result(source: str, took: float, limit: float) -> Result:
+    def result(source: str, measured: tuple[float, str], limit: float) -> Result:
+        took, loads = measured
         name = f"First token from {source}, beyond resident"
-        return Result(name, took - resident, " ms", limit, detail=f"{took:.1f} ms against {resident:.1f}")
+        return Result(name, took - resident, " ms", limit, detail=f"{took:.1f} ms against {resident:.1f}; {loads}")
 
     first_token_ms(run, server, RANK_16[0])  # whatever a server does only for its first adapter is not the tier's
     never_seen = first_tokens(None)
-    resident = first_tokens("device")
+    resident, _ = first_tokens("device")
     yield result("a folder never seen", never_seen, 100)
     fill_the_pool()
     yield result("the host tier", first_tokens("host"), 5)

@@ -23,7 +23,6 @@ from torch import Tensor
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.builder import adapter_in, pack_checked
 from lorax_server.adapters.config import CONFIG, parse_json
-from lorax_server.adapters.files import size_text
 from lorax_server.adapters.folder import Folder
 from lorax_server.adapters.names import Role, normalise
 from lorax_server.adapters.packing import Layout
@@ -33,6 +32,7 @@ from lorax_server.loader.hub import hub_cache, prepare_library
 from lorax_server.loader.models import fetch_model, has_weights
 from lorax_server.loader.sources import Sources
 from lorax_server.pb import loader_pb2 as pb
+from lorax_server.sizes import size_text
 
 EXIT_STATUS: Final = {True: 0, False: 1, None: 3}  # by `fits`; 2 is for bad flags
 UNCOMPARED: Final = (
@@ -81,7 +81,7 @@ def inspect(flags: Mapping[str, Any]) -> Report:
         *_, fetched = fetch_model(model, with_weights=False)
         path = Path(fetched.ready.path)
         base = Base(path, path if has_weights(path) else None)
-        report.dtype = flags["dtype"] or ("float16" if base.spec.saved_dtype == "float16" else "bfloat16")
+        report.dtype = flags["dtype"] or base.spec.default_dtype
         subject = "the adapter"
         with tempfile.TemporaryDirectory() as downloads:
             sources = Sources([], hub_cache(cache), Path(downloads), os.environ, lambda name, size: None)
@@ -113,7 +113,7 @@ def _judge(folder: Folder, base: Base, report: Report) -> None:
         report.features, report.text_files = list(adapter.features), list(adapter.text)
         report.added_tokens = list(adapter.added_tokens.values())
         layout = Layout(base.spec, adapter)
-        pack_checked(layout, adapter, dtype)
+        pack_checked(layout, adapter, dtype).finish()
         report.pool_bytes = -(-layout.elements // base.spec.page_elements) * base.spec.page_elements * dtype.itemsize
         report.fits = True
     except UserError as error:

@@ -2,16 +2,29 @@
 
 import argparse
 import faulthandler
+import gc
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 
 UNLIMITED_MESSAGES = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What torch and transformers import stays for good, and searching it for garbage takes a sixth of that time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def serve(register: Callable[[grpc.Server], None], threads: int) -> None:

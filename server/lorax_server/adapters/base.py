@@ -5,10 +5,10 @@ import json
 from functools import cached_property
 from pathlib import Path
 
-from lorax_server.adapters.folder import TEXT_FILES
 from lorax_server.errors import UserError
-from lorax_server.model.checkpoint import Checkpoint, checkpoint_files
+from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.config import read_spec
+from lorax_server.model.files import TEXT_FILES, TOKENIZER, weight_files
 
 
 class Base:
@@ -37,9 +37,9 @@ class Base:
 
     @cached_property
     def _token_ids(self) -> dict[str, int]:
-        if "tokenizer.json" not in self.text:
+        if TOKENIZER not in self.text:
             return {}
-        fields = json.loads(self.text["tokenizer.json"])
+        fields = json.loads(self.text[TOKENIZER])
         vocabulary = fields["model"]["vocab"]
         if not isinstance(vocabulary, dict):  # a Unigram model lists its pieces with their scores
             vocabulary = {text: token for token, (text, _) in enumerate(vocabulary)}
@@ -47,5 +47,5 @@ class Base:
 
 
 def _stamps(weights: Path) -> list[tuple[str, int, int]]:
-    found = [(str(file.resolve()), file.stat()) for file in checkpoint_files(weights) if file.is_file()]
+    found = [(str(file.resolve()), file.stat()) for file in weight_files(weights) if file.is_file()]
     return [(path, status.st_size, status.st_mtime_ns) for path, status in found]

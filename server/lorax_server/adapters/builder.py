@@ -12,16 +12,16 @@ import torch
 from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.cache import CachedImage, DiskCache
-from lorax_server.adapters.checks import all_finite
+from lorax_server.adapters.checks import non_finite
 from lorax_server.adapters.config import parse_config
-from lorax_server.adapters.files import size_text
-from lorax_server.adapters.fitting import fit, non_finite
+from lorax_server.adapters.fitting import fit
 from lorax_server.adapters.folder import Content, Folder
-from lorax_server.adapters.packing import Layout, Pages
+from lorax_server.adapters.packing import Layout, NotFinite, Pages
 from lorax_server.adapters.scratch import Allocate, Scratch, fresh
 from lorax_server.adapters.text import own_text
 from lorax_server.adapters.weights import parse_weights
 from lorax_server.errors import UserError
+from lorax_server.sizes import size_text
 
 REMEMBERED_VERSIONS: Final = 16_384
 # Weights files being built at once. Each takes about twice its size in memory.
@@ -38,11 +38,16 @@ def adapter_in(folder: Folder, content: Content, base: Base) -> Adapter:
 
 
 def pack_checked(layout: Layout, adapter: Adapter, dtype: torch.dtype, allocate: Allocate = fresh) -> Pages:
-    """Scanning what was packed also shows what overflowed in scaling or casting."""
+    """Its progress fails with the name of a tensor that is not finite."""
     packed = layout.pack(dtype, allocate)
-    if not all(map(all_finite, packed.values)):
-        raise non_finite(adapter, dtype)
-    return packed
+
+    def progress() -> Iterator[int]:
+        try:
+            yield from packed.progress
+        except NotFinite:
+            raise non_finite(adapter, dtype) from None
+
+    return packed._replace(progress=progress())
 
 
 class Builder:

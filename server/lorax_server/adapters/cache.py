@@ -15,15 +15,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
+from typing import BinaryIO, Final
 
 import torch
 
 from lorax_server.adapters.base import Base
-from lorax_server.adapters.files import size_text
 from lorax_server.adapters.image import FORMAT, DamagedImage, Image, TextFile, write_packed
 from lorax_server.adapters.packing import Pages
 from lorax_server.errors import UserError
+from lorax_server.sizes import size_text
 
 DEFAULT_SHARE_OF_FREE_SPACE: Final = 0.25
 # An image that was just handed out is spared for this long, which is ample for its user to lock it.
@@ -83,11 +83,14 @@ class DiskCache:
         path, partial = self._path(version), self.folder / f"{uuid.uuid4().hex}{PARTIAL}"
         size = packed.elements.nbytes + sum(map(len, text_files.values()))
         with self._writing(), ExitStack() as cleanup:
-            with self._room_for(size) as spare:
-                file = cleanup.enter_context(partial.open("xb"))
-                cleanup.callback(partial.unlink, missing_ok=True)
-                fcntl.flock(file, fcntl.LOCK_SH)
-                file.truncate(size)  # so that other writers count it
+            with self._exclusive():
+                spare, _ = self._make_room(size, evict=False)
+                file = cleanup.enter_context(_claimed(partial, size)) if spare >= 0 else None
+            if file is None:
+                # Packing may yet refuse the adapter, so where it will cost others their place, that comes first.
+                packed = packed._replace(progress=iter([len(packed.finish())]))
+                with self._room_for(size) as spare:
+                    file = cleanup.enter_context(_claimed(partial, size))
             write_packed(file.fileno(), packed, text_files)
             image = CachedImage.read(version, path, partial)
             with self._room_for(0) if spare < HEADERS_BYTES else self._exclusive():  # `size` left out the header
@@ -110,7 +113,7 @@ class DiskCache:
                     return
             time.sleep(wait)
 
-    def _make_room(self, size: int) -> tuple[int, float]:
+    def _make_room(self, size: int, evict: bool = True) -> tuple[int, float]:
         """Evicts the least recently used. Files in use are skipped, so they alone can exceed the cap.
 
         Returns the bytes left under the cap, and the seconds until an image that was spared may go.
@@ -120,7 +123,7 @@ class DiskCache:
         now, wait = time.time(), math.inf
         for path, status in files:
             abandoned = path.endswith(PARTIAL)  # unless it is locked, its writer has died
-            if abandoned or spare < 0:
+            if abandoned or (evict and spare < 0):
                 with suppress(OSError), open(path, "r+b") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     if abandoned or abs(now - status.st_mtime) >= GRACE_SECONDS:
@@ -158,3 +161,15 @@ class DiskCache:
             raise UserError(
                 f"cannot write to {self.folder} ({error.strerror}); point --cache-dir at a writable folder"
             ) from error
+
+
+@contextmanager
+def _claimed(partial: Path, size: int) -> Iterator[BinaryIO]:
+    """A new file, locked so that it is not taken for abandoned, and of its full size so that other writers count it."""
+    with partial.open("xb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            file.truncate(size)
+            yield file
+        finally:
+            partial.unlink(missing_ok=True)

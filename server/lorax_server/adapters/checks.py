@@ -1,19 +1,18 @@
 """Checks an adapter's tensors against the base and the config. Every one is known, or refused by name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.config import CONFIG, PLAIN_LORA
 from lorax_server.adapters.names import Role, normalise
-from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
 
 OTHER_BASE: Final = "use an adapter that was trained on this base model"
-SCAN_ELEMENTS: Final = 1 << 20
 LINEAR_ROLES: Final = frozenset({Role.A, Role.B, Role.B_BIAS, Role.MAGNITUDE, Role.WEIGHT})
 EMBEDDING_ROLES: Final = frozenset({Role.EMBEDDING_A, Role.EMBEDDING_B, Role.MAGNITUDE, Role.TOKEN_ROWS, Role.WEIGHT})
 
@@ -108,10 +107,30 @@ def checked_factors(a: Saved, b: Saved, configured: float, inputs: int, outputs:
     return factors
 
 
-def all_finite(values: Tensor) -> bool:
-    return all(spread(is_finite, values.split(SCAN_ELEMENTS)))
-
-
 def is_finite(tensor: Tensor) -> bool:
     low, high = torch.aminmax(tensor)  # both are NaN if any element is
     return abs(low.item()) + abs(high.item()) < float("inf")
+
+
+def non_finite(adapter: Adapter, dtype: torch.dtype) -> UserError:
+    """Finds the culprit, once a scan of the packed adapter has shown that there is one."""
+    name = str(dtype).removeprefix("torch.")
+    for what, tensor, scale in _tensors(adapter):
+        if not is_finite(tensor):
+            return UserError(f"{what} holds NaN or infinity; use a checkpoint from before it diverged")
+        if not is_finite((tensor.float() * scale).to(dtype)):
+            return UserError(
+                f"{what} overflows to infinity once scaled and cast to {name}; "
+                "check lora_alpha, or serve with a wider --dtype"
+            )
+    return UserError(f"the adapter overflows to infinity in {name}; serve with a wider --dtype")
+
+
+def _tensors(adapter: Adapter) -> Iterator[tuple[str, Tensor, float]]:
+    for path, pair in adapter.factors.items():
+        yield f"tensor '{path}.lora_A.weight'", pair.a, 1.0
+        yield f"tensor '{path}.lora_B.weight'", pair.b, pair.scale
+    for path, vectors in adapter.vectors.items():
+        yield from ((f"a weight, bias or magnitude of {path!r}", it, 1.0) for it in vectors if it is not None)
+    for path, rows in adapter.rows.items():
+        yield f"a row of {path!r}", rows.values, 1.0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorax_server.adapters.adapter import Adapter, Factors, Rows, Vectors
 from lorax_server.adapters.base import Base
-from lorax_server.adapters.checks import OTHER_BASE, Module, Saved, by_module, checked_factors, factor_pair, is_finite
+from lorax_server.adapters.checks import OTHER_BASE, Module, Saved, by_module, checked_factors, factor_pair
 from lorax_server.adapters.config import CONFIG, PLAIN_LORA, LoraConfig
 from lorax_server.adapters.names import Role
 from lorax_server.adapters.text import added_tokens, check_tokens_have_rows
@@ -20,6 +20,7 @@ from lorax_server.extras import SPARE_COLUMNS
 from lorax_server.model.checkpoint import Checkpoint
 
 BLOCK_ROWS: Final = 256  # of a base weight, widened to float32 at a time
+READ_ROWS: Final = 4 * BLOCK_ROWS  # decoding a whole quantised linear of a 70B model takes gigabytes, on each thread
 
 
 def fit(tensors: Mapping[str, Tensor], config: LoraConfig, text: dict[str, bytes], base: Base) -> Adapter:
@@ -82,6 +83,8 @@ class Fitting:
         vocab = len(tables[0].tensor) if tables and tables[0].tensor.ndim == 2 else self.spec.vocab
         for table in tables:
             table.shaped(vocab, self.spec.hidden)
+        if not tables:
+            self._refuse_unsaved_resize()
         if vocab > self.spec.vocab + SPARE_COLUMNS:
             raise UserError(
                 f"tensor {tables[0].name!r:.200} adds {vocab - self.spec.vocab} tokens to the base's, and the limit is "
@@ -95,6 +98,23 @@ class Fitting:
         if vocab != self.spec.vocab:
             self.features.add("a resized vocabulary")
         return vocab
+
+    def _refuse_unsaved_resize(self) -> None:
+        """A vocabulary layer's LoRA shows how many tokens there were in training."""
+        embedding, head = self.vocabulary_layers
+        for saved, axis in ((self._saved(embedding, Role.EMBEDDING_A), 1), (self._saved(head, Role.B), 0)):
+            if not saved or saved.tensor.ndim != 2 or saved.tensor.shape[axis] == self.spec.vocab:
+                continue
+            remedy = "save the adapter with save_embedding_layers=True"
+            if self.spec.tied_head and self.config.trained_tokens:
+                remedy = (
+                    f"train without {head} in target_modules, since PEFT saves no table for a tied head that has both "
+                    "LoRA and trainable_token_indices"
+                )
+            raise UserError(
+                f"tensor {saved.name!r:.200} has a shape for {saved.tensor.shape[axis]} tokens and the base has "
+                f"{self.spec.vocab}, but no resized table was saved; if this is its base model, {remedy}"
+            )
 
     def vocabulary_rows(self) -> dict[str, Rows]:
         """Only rows that differ from the base's are kept."""
@@ -190,24 +210,26 @@ class Fitting:
             shift = factors[path].scale * b_bias.shaped(outputs).float() + (0 if shift is None else shift)
         return None if gain is None else gain - 1, shift
 
-    def _weight(self, path: str) -> Tensor:
-        """What the module's LoRA is added to."""
-        if path in self.vocabulary_layers and (saved := self._saved(path, Role.WEIGHT)):
-            return saved.tensor
-        replaced = self._replacement(path, Role.WEIGHT)
-        return self._base_tensor(path, Role.WEIGHT) if replaced is None else replaced
+    def _weight_blocks(self, path: str, checkpoint: Checkpoint) -> Iterator[Tensor]:
+        """What the module's LoRA is added to, as `[outputs, inputs]`, BLOCK_ROWS at a time."""
+        if path not in self.vocabulary_layers:
+            for start in range(0, self.spec.shapes[path][0], READ_ROWS):
+                yield from checkpoint.weight(path, slice(start, start + READ_ROWS)).split(BLOCK_ROWS)
+            return
+        saved = self._saved(path, Role.WEIGHT)
+        table = saved.tensor if saved else checkpoint.weight(path, slice(self.vocab))
+        if len(table) < self.vocab:
+            raise UserError(
+                f"use_dora on {path!r} needs that module's resized weight, which was not saved; {OTHER_BASE}"
+            )
+        yield from (table.T if path == self.spec.names.embedding else table).split(BLOCK_ROWS)
 
     def _norms(self, path: str, pair: Factors) -> Tensor:
         """Of each output's row of `weight + scale * b @ a`."""
         if not self._checkpoint:
             return torch.ones(len(pair.b))
-        weight, a = self._weight(path), pair.a.float()
-        weight = weight.T[:, : self.vocab] if path == self.spec.names.embedding else weight[: len(pair.b)]
-        if weight.shape != (len(pair.b), a.shape[1]):
-            raise UserError(
-                f"use_dora on {path!r} needs that module's resized weight, which was not saved; {OTHER_BASE}"
-            )
-        blocks = zip(weight.split(BLOCK_ROWS), pair.b.split(BLOCK_ROWS), strict=True)
+        a = pair.a.float()
+        blocks = zip(self._weight_blocks(path, self._checkpoint), pair.b.split(BLOCK_ROWS), strict=True)
         return torch.cat([torch.addmm(w.float(), b.float(), a, alpha=pair.scale).norm(dim=1) for w, b in blocks])
 
     def replaced_linears(self) -> dict[str, Factors]:
@@ -233,27 +255,3 @@ def _overlaid(under: Rows | None, over: Rows) -> Rows:
     kept = ~torch.isin(under.ids, over.ids)
     ids, order = torch.cat([under.ids[kept], over.ids]).sort()
     return Rows(ids, torch.cat([under.values[kept], over.values])[order])
-
-
-def non_finite(adapter: Adapter, dtype: torch.dtype) -> UserError:
-    """Finds the culprit, once a scan of the packed adapter has shown that there is one."""
-    name = str(dtype).removeprefix("torch.")
-    for what, tensor, scale in _tensors(adapter):
-        if not is_finite(tensor):
-            return UserError(f"{what} holds NaN or infinity; use a checkpoint from before it diverged")
-        if not is_finite((tensor.float() * scale).to(dtype)):
-            return UserError(
-                f"{what} overflows to infinity once scaled and cast to {name}; "
-                "check lora_alpha, or serve with a wider --dtype"
-            )
-    return UserError(f"the adapter overflows to infinity in {name}; serve with a wider --dtype")
-
-
-def _tensors(adapter: Adapter) -> Iterator[tuple[str, Tensor, float]]:
-    for path, pair in adapter.factors.items():
-        yield f"tensor '{path}.lora_A.weight'", pair.a, 1.0
-        yield f"tensor '{path}.lora_B.weight'", pair.b, pair.scale
-    for path, vectors in adapter.vectors.items():
-        yield from ((f"a weight, bias or magnitude of {path!r}", it, 1.0) for it in vectors if it is not None)
-    for path, rows in adapter.rows.items():
-        yield f"a row of {path!r}", rows.values, 1.0

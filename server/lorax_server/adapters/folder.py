@@ -12,17 +12,12 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from lorax_server.adapters.config import CONFIG
-from lorax_server.adapters.files import refuse_lfs_pointer
 from lorax_server.adapters.scratch import Allocate, fresh
 from lorax_server.adapters.weights import PICKLE, SAFETENSORS
 from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
+from lorax_server.model.files import TEXT_FILES, refuse_lfs_pointer
 
-TEXT_FILES: Final[tuple[str, ...]] = (
-    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
-    "generation_config.json",
-)
 MAX_JSON_BYTES: Final = 256 << 20
 HASH_CHUNK_BYTES: Final = 1 << 20  # part of the definition of a version
 

@@ -10,9 +10,8 @@ import hashlib
 import json
 import os
 import struct
-import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -20,15 +19,14 @@ from typing import Final, NamedTuple
 import numpy as np
 import torch
 
-from lorax_server.adapters.adapter import Adapter
-from lorax_server.adapters.packing import Directory, Layout, Pages
-from lorax_server.adapters.workers import spread
-from lorax_server.model.spec import ModelSpec
+from lorax_server.adapters.packing import Directory, Pages
+from lorax_server.adapters.workers import in_order
 
 FORMAT: Final = 4  # raise it with any change to what an image holds or how, or cached images would be misread
 MAGIC: Final = b"LORAXIMG"
 PREFIX: Final = struct.Struct("<8sIIII")  # magic, format, pages, header bytes, header checksum
 ALIGNMENT: Final = 4096
+WRITERS: Final = 3  # the kernel takes one write to a file at a time, so the others can only take checksums
 
 
 class DamagedImage(Exception):  # noqa: N818
@@ -43,17 +41,6 @@ class TextFile(NamedTuple):
     length: int
     checksum: int
     hash: str
-
-
-def write_image(path: Path | str, spec: ModelSpec, adapter: Adapter, dtype: torch.dtype) -> None:
-    """Readers see the whole image at `path`, or none."""
-    partial = Path(f"{path}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            write_packed(file.fileno(), Layout(spec, adapter).pack(dtype), adapter.text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_packed(descriptor: int, packed: Pages, text_files: Mapping[str, bytes]) -> None:
@@ -77,9 +64,16 @@ def write_packed(descriptor: int, packed: Pages, text_files: Mapping[str, bytes]
         _write_at(descriptor, page, data_start + start)
         return checksum
 
+    def packed_pages() -> Iterator[int]:
+        start = 0
+        for elements in packed.progress:
+            while start < len(data) and min(start + page_bytes, len(data)) <= elements * packed.elements.itemsize:
+                yield start
+                start += page_bytes
+
     os.ftruncate(descriptor, data_start + len(data))
     _write_at(descriptor, memoryview(b"".join(text_files.values())), data_start + len(data))
-    header = struct.pack(f"<{len(starts)}I", *spread(write_page, starts)) + text
+    header = struct.pack(f"<{len(starts)}I", *in_order(write_page, packed_pages(), min(WRITERS, len(starts)))) + text
     prefix = PREFIX.pack(MAGIC, FORMAT, len(starts), len(header), zlib.crc32(header))
     _write_at(descriptor, memoryview(prefix + header), 0)
 
@@ -135,14 +129,6 @@ class Image:
             end += length
         if size != end:
             raise self._damaged("has the wrong length")
-
-    def text_file(self, name: str) -> bytes | None:
-        if (file := next((it for it in self.text_files if it.name == name), None)) is None:
-            return None
-        content = os.pread(self._descriptor, file.length, file.offset)
-        if zlib.crc32(content) != file.checksum:
-            raise self._damaged(f"is corrupt in {name}")
-        return content
 
     def read_page(self, index: int, into: memoryview, rank: int = 0) -> int:
         """Fills the start of `into` and returns the bytes read. Safe on many threads; releases the GIL."""

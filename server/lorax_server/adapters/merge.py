@@ -15,11 +15,11 @@ from torch import Tensor
 
 from lorax_server.adapters.adapter import Adapter, Factors
 from lorax_server.adapters.base import Base
-from lorax_server.adapters.checks import is_finite
+from lorax_server.adapters.checks import is_finite, non_finite
 from lorax_server.adapters.config import LoraConfig
-from lorax_server.adapters.fitting import non_finite
 from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
+from lorax_server.model.files import TOKENIZER
 
 STRATEGIES: Final = ("linear", "ties", "dare_linear", "dare_ties", "cat")
 FORMULAS: Final = 1  # part of every merge's version: raise it with any change to a result
@@ -42,14 +42,14 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Part:
+class MergePart:
     name: str
     version: str
     adapter: Adapter
     config: LoraConfig
 
 
-def merge(parts: Sequence[Part], recipe: Recipe, base: Base) -> Adapter:
+def merge(parts: Sequence[MergePart], recipe: Recipe, base: Base) -> Adapter:
     """It has the first part's tokenizer and template files."""
     _check_tokenizers(parts, base)
     for part in parts:
@@ -108,7 +108,7 @@ def _drawn(count: int, density: float, seed: str) -> Tensor:
     return torch.from_numpy(stream.random_raw(count) < np.uint64(int(density * 2**64)))
 
 
-def _first_scales(parts: Sequence[Part], paths: Sequence[str]) -> dict[str, float]:
+def _first_scales(parts: Sequence[MergePart], paths: Sequence[str]) -> dict[str, float]:
     """Where the first part does not target a module, the scale that its config would have given it."""
     _check_ranks([(part, part.config.rank.default) for part in parts], "")
     for path in paths:
@@ -124,7 +124,7 @@ def _first_scales(parts: Sequence[Part], paths: Sequence[str]) -> dict[str, floa
     return scales
 
 
-def _check_ranks(ranks: Sequence[tuple[Part, float]], where: str) -> None:
+def _check_ranks(ranks: Sequence[tuple[MergePart, float]], where: str) -> None:
     first, expected = ranks[0]
     for part, rank in ranks:
         if rank != expected:
@@ -134,7 +134,7 @@ def _check_ranks(ranks: Sequence[tuple[Part, float]], where: str) -> None:
             )
 
 
-def _check_plain(part: Part) -> None:
+def _check_plain(part: MergePart) -> None:
     adapter = part.adapter
     if adapter.features or adapter.vectors or adapter.rows:
         raise UserError(
@@ -146,11 +146,11 @@ def _check_plain(part: Part) -> None:
         raise UserError(f"in {part.name!r:.200}, {non_finite(adapter, torch.float32)}")
 
 
-def _check_tokenizers(parts: Sequence[Part], base: Base) -> None:
-    def file_of(part: Part) -> bytes | None:
-        return part.adapter.text.get("tokenizer.json", base.text.get("tokenizer.json"))
+def _check_tokenizers(parts: Sequence[MergePart], base: Base) -> None:
+    def file_of(part: MergePart) -> bytes | None:
+        return part.adapter.text.get(TOKENIZER, base.text.get(TOKENIZER))
 
-    def added(part: Part) -> dict[int, str]:
+    def added(part: MergePart) -> dict[int, str]:
         return {token: text for token, text in part.adapter.added_tokens.items() if token < part.adapter.vocab}
 
     first, owners = parts[0], {file_of(part): part for part in reversed(parts)}
@@ -163,7 +163,7 @@ def _check_tokenizers(parts: Sequence[Part], base: Base) -> None:
             )
 
 
-def _behaviour(file: bytes | None, part: Part) -> tuple[dict[str, int], list[int]]:
+def _behaviour(file: bytes | None, part: MergePart) -> tuple[dict[str, int], list[int]]:
     """Tokens past the last row, such as a trainer's padding, mean nothing to the weights."""
     from tokenizers import Tokenizer
 

@@ -1,8 +1,9 @@
 """Lays an adapter out as it will lie in pool pages: strips as `tiles.py` says, then extras as `extras.py` says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import groupby
+from typing import Final, NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +13,22 @@ from torch import Tensor
 
 from lorax_server import extras
 from lorax_server.adapters.adapter import Adapter, Factors, Rows
+from lorax_server.adapters.checks import is_finite
 from lorax_server.adapters.parts import part_of
 from lorax_server.adapters.scratch import Allocate, fresh
-from lorax_server.adapters.workers import spread
+from lorax_server.adapters.workers import in_order
 from lorax_server.model.parts import Part
 from lorax_server.model.spec import ModelSpec
 from lorax_server.tiles import TILE_ELEMENTS, TILE_RANKS, TILE_WIDTH, strip_count, strip_tiles
+
+RUN_ELEMENTS: Final = 1 << 20  # that a thread packs at a time, and then scans while they are in its cache
+# The shorter the copies, the more of their time threads spend handing the GIL around.
+FEWEST_THREADS: Final = 3
+ELEMENTS_PER_THREAD: Final = 1 << 16  # of the mean copy
+
+
+class NotFinite(Exception):  # noqa: N818
+    """A packed value is NaN or infinite, as it was saved or once it was scaled and cast."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +48,25 @@ class Pages(NamedTuple):
 
     directory: Directory
     elements: Tensor
-    values: list[Tensor]  # the parts of `elements` that are numbers, and not token ids
+    # Running through it does the packing, so that writing can overlap that. It gives how many elements are done.
+    progress: Iterator[int]
     page_elements: int
     ranks: int
+
+    def finish(self) -> Tensor:
+        for _ in self.progress:
+            pass
+        return self.elements
 
 
 class Copy(NamedTuple):
     source: Tensor
     start: int  # element
-    scale: float = 1.0
+    end: int
+    scale: float
+
+
+Views = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Layout:
@@ -60,8 +81,9 @@ class Layout:
 
     def pack(self, dtype: torch.dtype, allocate: Allocate = fresh) -> Pages:
         elements = torch.frombuffer(allocate(self.elements * dtype.itemsize), dtype=dtype)
-        values = [rank.pack(out) for rank, out in zip(self._ranks, elements.split(self._stride), strict=True)]
-        return Pages(self._ranks[0].directory, elements, values, self._page, len(self._ranks))
+        outs = zip(self._ranks, elements.split(self._stride), strict=True)
+        progress = (index * self._stride + done for index, (rank, out) in enumerate(outs) for done in rank.pack(out))
+        return Pages(self._ranks[0].directory, elements, progress, self._page, len(self._ranks))
 
 
 class RankLayout:
@@ -76,7 +98,7 @@ class RankLayout:
         self.directory = Directory(strips, record, self._extras_page, adapter.rank, adapter.vocab)
 
     def _take(self, copies: list[Copy], source: Tensor, elements: int, scale: float = 1.0) -> int:
-        copies.append(Copy(source, self.elements, scale))
+        copies.append(Copy(source, self.elements, self.elements + elements, scale))
         self.elements += elements
         return copies[-1].start
 
@@ -85,7 +107,7 @@ class RankLayout:
             elements = strip_count(len(factor)) * strip_tiles(factor.shape[1]) * TILE_ELEMENTS
             return self._take(self._strips, factor, elements, scale) // TILE_ELEMENTS
 
-        directory = np.zeros((self._spec.layers * len(self._spec.projections), 3), np.int32)
+        directory = np.zeros((self._spec.modules, 3), np.int32)
         for path, parts in self._spec.linears.items():
             if pair := self._adapter.factors.get(path):
                 a = place(pair.a)  # the parts of a fused module share it
@@ -126,7 +148,6 @@ class RankLayout:
                 shared = own_rows and own_rows[0][1] is rows  # as a tied head's are
                 record[at + extras.ROWS] = record[extras.ROWS] if shared else self._place_array(rows.values)
                 own_rows.append((at, rows))
-        self._values = self.elements
         for at, rows in own_rows:
             elements = -(-len(rows.ids) // extras.LINE_IDS) * extras.LINE
             record[at + extras.ROW_COUNT] = len(rows.ids)
@@ -136,19 +157,28 @@ class RankLayout:
     def _by_token(self, array: Tensor) -> Tensor:
         return F.pad(array, (0, self._spec.vocab + extras.SPARE_COLUMNS - array.shape[1]))
 
-    @torch.no_grad()
-    def pack(self, elements: Tensor) -> Tensor:
-        """Returns the part that holds numbers."""
-        elements[self.elements :] = 0
-        # Views are made here: on many threads such short calls would spend their time handing the GIL around.
-        views: list[tuple[list[Copy], Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]]]
-        views = [(self._strips, _strip_views), (self._arrays, _array_views)]
-        spread(_copy, [(*view(c.source, elements[c.start :]), c.scale) for copies, view in views for c in copies])
-        for ids, start, _ in self._ids:
+    def pack(self, elements: Tensor) -> Iterator[int]:
+        """See `Pages.progress`."""
+
+        @torch.no_grad()
+        def fill(run: list[tuple[Copy, Views]]) -> int:
+            for copy, views in run:
+                _copy(*views(copy.source, elements[copy.start :]), copy.scale)
+            if not is_finite(elements[run[0][0].start : run[-1][0].end]):
+                raise NotFinite
+            return run[-1][0].end
+
+        copies: list[tuple[Copy, Views]] = [(it, _strip_views) for it in self._strips]
+        copies += [(it, _array_views) for it in self._arrays]
+        runs = [list(run) for _, run in groupby(copies, lambda pair: pair[0].start // RUN_ELEMENTS)]
+        threads = max(FEWEST_THREADS, self.elements // max(len(copies), 1) // ELEMENTS_PER_THREAD)
+        yield from in_order(fill, runs, min(threads, len(runs)))
+        for ids, start, *_ in self._ids:
             padded = F.pad(ids.int(), (0, -len(ids) % extras.LINE_IDS)).view(-1, extras.LINE_IDS)
             lines = elements[start : start + len(padded) * extras.LINE].view(torch.int32).view(len(padded), -1)
             lines.zero_()[:, : extras.LINE_IDS] = padded
-        return elements[: self._values]
+        elements[self.elements :] = 0
+        yield len(elements)
 
 
 def _no_deeper_than_wide(pair: Factors) -> Factors:
@@ -177,9 +207,8 @@ def _array_views(array: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     return array, padded[:, :features]
 
 
-def _copy(views: tuple[Tensor, Tensor, float]) -> None:
+def _copy(source: Tensor, out: Tensor, scale: float) -> None:
     """Either way the product is taken in float32 and rounded once."""
-    source, out, scale = views
     if scale == 1:
         out.copy_(source)
     elif source.dtype == out.dtype:

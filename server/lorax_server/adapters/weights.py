@@ -9,8 +9,8 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from lorax_server.adapters.files import refuse_lfs_pointer
 from lorax_server.errors import UserError
+from lorax_server.model.files import refuse_lfs_pointer
 
 SAFETENSORS: Final = "adapter_model.safetensors"
 PICKLE: Final = "adapter_model.bin"

@@ -1,8 +1,9 @@
 """Spreads work on an adapter's bytes over the cores. Reading, hashing and copying all release the GIL."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Final, TypeVar
 
 Item = TypeVar("Item")
@@ -13,12 +14,18 @@ MAX_THREADS: Final = 12
 THREADS: Final = min(MAX_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
 
 
+def in_order(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Begins each item as it comes, on threads of its own, so that a slow disk or a huge adapter blocks no other."""
+    if min(THREADS, threads) <= 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(min(THREADS, threads)) as pool:
+        yield from pool.map(work, items)
+
+
 def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Maps `work` over `items`. Each call has its own threads, so a slow disk or a huge adapter blocks no other."""
-    threads = min(THREADS, len(items))
-    if threads <= 1:
-        return [work(item) for item in items]
+    """Maps `work` over `items`, with one run of them for each thread."""
+    threads = min(THREADS, len(items)) or 1
     bounds = [len(items) * thread // threads for thread in range(threads + 1)]
-    with ThreadPoolExecutor(threads) as pool:
-        runs = pool.map(lambda start, end: [work(item) for item in items[start:end]], bounds, bounds[1:])
-        return [result for run in runs for result in run]
+    runs = in_order(lambda run: [work(item) for item in items[run[0] : run[1]]], pairwise(bounds), threads)
+    return [result for run in runs for result in run]

@@ -6,15 +6,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-
-import pynvml
 
 from lorax_server.doctor.card import RESET, check_card
 from lorax_server.doctor.findings import Finding
 from lorax_server.doctor.host import NO_GPU, check_host, kernel_cache, start_nvml
-from lorax_server.doctor.nvml import Gpu, Xids
+from lorax_server.doctor.nvml import Gpu, Xids, visible_gpus
 
 TRIAL_SECONDS = 300  # most of which is for importing torch from a slow disk
 WATCH_SECONDS = 10
@@ -48,24 +45,14 @@ def run_trial() -> tuple[list[str], list[Finding]]:
     return result["uuids"], [Finding(*fields) for fields in result["findings"]]
 
 
-def visible_gpus() -> list[str | int]:
-    """For when torch cannot say. CUDA may number the cards otherwise than NVML, so only UUIDs narrow the list."""
-    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
-    if all(len(name) == len("GPU-") + 36 for name in named):
-        return [*named]
-    with suppress(pynvml.NVMLError):
-        return [*range(pynvml.nvmlDeviceGetCount())]
-    return []
-
-
 def watch(uuids: Sequence[str], folders: Sequence[Path]) -> Iterator[list[Finding]]:
-    """Reads state and runs nothing on the GPUs, each of which has one process of ours."""
+    """Reads state and runs nothing on the GPUs. `uuids` has each shard's, so one that shards share comes again."""
     driver = NO_GPU
     xids: dict[str, Xids] = {}
     while True:
         if uuids and driver.status != "ok":
             driver = start_nvml()
-            xids = {uuid: Xids(Gpu(uuid)) for uuid in uuids if driver.status == "ok"}
-        cards = [finding for uuid, seen in xids.items() for finding in check_card(Gpu(uuid), 1, seen.so_far())]
+            xids = {uuid: Xids(Gpu(uuid)) for uuid in dict.fromkeys(uuids) if driver.status == "ok"}
+        cards = [it for uuid, seen in xids.items() for it in check_card(Gpu(uuid), uuids.count(uuid), seen.so_far())]
         yield [*cards, driver, *check_host(folders, len(uuids))]
         time.sleep(WATCH_SECONDS)

@@ -1,14 +1,18 @@
-"""The checks of what surrounds the GPU: driver, shared memory and disk."""
+"""The checks of what surrounds the GPU: driver, compiler, shared memory and disk."""
 
 import os
 import shutil
+import subprocess
+import sysconfig
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import pynvml
 
-from lorax_server.adapters.files import size_text
 from lorax_server.doctor.findings import Finding
+from lorax_server.doctor.nvml import FATAL_ERRORS
+from lorax_server.sizes import size_text
 
 SHARED_MEMORY = Path("/dev/shm")
 ENOUGH_SHARED_MEMORY = 256 << 20
@@ -31,8 +35,9 @@ def start_nvml() -> Finding:
             return NO_GPU
         version, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion()
     except pynvml.NVMLError as error:
-        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+        if error.value in FATAL_ERRORS:
             return Finding("reset", "fail", f'reset required: NVML answers "{error}"', "reboot or replace the node")
+        # No library, or a library left on a machine with no card. Anything else is a driver in trouble.
         absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
         if absent and not Path("/dev/nvidiactl").exists():
             return NO_GPU
@@ -42,6 +47,29 @@ def start_nvml() -> Finding:
         remedy = "see what `nvidia-smi` says. After an update of the driver, reboot the node"
         return Finding("driver", "fail", f"NVML cannot start: {error}", remedy)
     return Finding("driver", "ok", f"driver {version}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}")
+
+
+def compiler() -> Finding:
+    """Triton builds a small Python extension for each kernel."""
+    program = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if program is None or shutil.which(program) is None:
+        missing = f"{program} is not" if program else "neither gcc nor clang is"
+        remedy = "install one (`apt install gcc`) or point CC at it"
+        return Finding("compiler", "fail", f"Triton needs a C compiler, and {missing} on the PATH", remedy)
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.c")
+        source.write_text("#include <Python.h>\n")
+        command = [program, str(source), "-shared", "-fPIC", f"-I{sysconfig.get_path('include', scheme)}"]
+        result = subprocess.run([*command, "-o", f"{source}.so"], capture_output=True, text=True)
+    if result.returncode:
+        return Finding(
+            "compiler",
+            "fail",
+            f"Triton needs to build Python extensions, and {program} cannot ({result.stderr.strip()[-300:]})",
+            "install the C and Python headers (`apt install gcc libc6-dev python3-dev`) or point CC elsewhere",
+        )
+    return Finding("compiler", "ok", "Triton has a C compiler and Python's headers")
 
 
 def check_host(folders: Iterable[Path], gpus: int) -> list[Finding]:

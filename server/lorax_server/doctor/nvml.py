@@ -1,5 +1,6 @@
 """Asks NVML about a GPU. Any question may go unanswered, on an old card, an old driver or in a virtual machine."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -70,6 +71,16 @@ class Gpu:
     def peak_link_bytes_per_second(self) -> float | None:
         lane, lanes = PCIE_LANE_BYTES_PER_SECOND.get(self.ask("MaxPcieLinkGeneration")), self.ask("MaxPcieLinkWidth")
         return lane * lanes if lane and lanes else None
+
+
+def visible_gpus() -> list[str | int]:
+    """For when torch cannot say. CUDA may number the cards otherwise than NVML, so only UUIDs narrow the list."""
+    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    if all(len(name) == len("GPU-") + 36 for name in named):
+        return [*named]
+    with suppress(pynvml.NVMLError):
+        return [*range(pynvml.nvmlDeviceGetCount())]
+    return []
 
 
 class Xids:

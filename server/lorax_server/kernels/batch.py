@@ -15,8 +15,6 @@ from typing import Final, NamedTuple
 
 from torch import Tensor
 
-from lorax_server.extras import SPARE_COLUMNS as SPARE_COLUMNS
-
 # These decide the order of sums, and so the bits. None may depend on the batch.
 PROMPT_ROWS: Final = 128  # of one item of prompt attention
 KV_TILE: Final = 64  # positions in a tile of keys; tiles start at multiples of it

@@ -23,7 +23,7 @@ from lorax_server.kernels.packed import Packed
 from lorax_server.kernels.paged import Extras, extras_of
 from lorax_server.kernels.shrink import shrink
 from lorax_server.kernels.strips import Bands
-from lorax_server.kernels.tuning import Tuning
+from lorax_server.kernels.tuning import PACKED_ROW_TILES, Tuning
 from lorax_server.kernels.unpack import dense, reorder
 from lorax_server.tiles import TILE_RANKS
 
@@ -62,9 +62,10 @@ class TritonKernels:
             ours, few = self.own_product(x, weight, bias), self.own_product(x[:16], weight, bias)
             self.deterministic &= self.launch.compiling or torch.equal(few, ours[:16])
             if isinstance(linear.weight, Packed):
-                fused = self.own_product(x[:16], linear.weight, bias)
                 apart = self.own_product(x[:16], dense(self.launch, linear.weight, self.dtype), bias)
-                self.deterministic &= self.launch.compiling or torch.equal(fused, apart)
+                for rows in PACKED_ROW_TILES:
+                    fused = self.own_product(x[:rows], linear.weight, bias)
+                    self.deterministic &= self.launch.compiling or torch.equal(fused, apart[:rows])
             for rows in large:
                 if self.launch.compiling or torch.equal(F.linear(x[:rows], weight, bias), ours[:rows]):
                     self.library_products.add(product_of(linear, rows))

@@ -5,6 +5,7 @@ On Hopper and later a kernel starts as soon as the one before calls `release_nex
 so a finished kernel implies that all earlier ones have finished.
 """
 
+import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+PREFERRED_CARVEOUT = 9  # the driver's attribute for the percentage of a processor's cache that is shared memory
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Launcher:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self._pending: dict[int, Any] | None = None
+        self._carved: set[Any] = set()
 
     @property
     def compiling(self) -> bool:
@@ -54,6 +58,9 @@ class Launcher:
         compiled = kernel.run(*arguments, grid=grid, warmup=self.compiling, **options)
         if self._pending is not None:
             self._pending[id(compiled)] = compiled
+        elif self.chip.hopper and compiled not in self._carved:
+            carve(compiled)
+            self._carved.add(compiled)
 
     def compile(self, work: Callable[[], None], progress: Callable[[int, int], None]) -> list[Any]:
         """Compiles, on every core, the kernels that `work` would launch. None of them runs."""
@@ -78,6 +85,16 @@ def build_stubs(compiled: list[Any]) -> None:
     stub = triton.runtime.driver.active.launcher_cls
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(lambda kernel: stub(kernel.src, kernel.metadata), set(compiled)))
+
+
+def carve(kernel: Any) -> None:
+    """Has a loaded kernel ask for all of a processor's shared memory, as Triton's larger ones do already.
+
+    Kernels that divide a processor's cache differently do not overlap on it.
+    """
+    driver = ctypes.CDLL("libcuda.so.1")
+    if error := driver.cuFuncSetAttribute(ctypes.c_void_p(kernel.function), PREFERRED_CARVEOUT, 100):
+        raise RuntimeError(f"the driver gave error {error} when asked for {kernel.name}'s shared memory")
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from lorax_server.kernels.operands import Linear
 from lorax_server.kernels.packed import Packed
 from lorax_server.kernels.slices import add_rounded, column_tiles, gate, place_columns, three
 from lorax_server.kernels.strips import Bands, Walk, expand_bands, find_b, load_b, load_shrunk, product, tile_bands
-from lorax_server.kernels.unpack import Code, code_of, unpack
+from lorax_server.kernels.unpack import Code, code_of, load_words, unpack
 
 GROUP = tl.constexpr(16)
 
@@ -32,6 +32,7 @@ class MatmulTiling(NamedTuple):
     bulk: bool  # load through the bulk copy engine
     tail: Walk = Walk(0, 0)
     early: bool = False  # load the first band's B before the base product
+    registers: int | None = None  # the most for a thread
 
 
 @triton.jit
@@ -117,14 +118,16 @@ def matmul_kernel(
         for block in tl.range(0, code.WIDTH, BK, num_stages=STAGES):
             k = block * code.PLANES
             codes = load_tile(weight, offset + first_column, offset + width, block, code.WIDTH, BN, BK, BULK, True)
+            words = load_words(code, offset + column, column < width, k)
             if GATED:
+                second_words = load_words(code, W0 + column, column < width, k)
                 second_codes = load_tile(weight, W0 + first_column, 2 * W0, block, code.WIDTH, BN, BK, BULK, True)
             for p in tl.static_range(code.PLANES):
                 x_tile = load_tile(x, first_row, rows, k + p * BK, K, BM, BK, BULK, code.WIDTH * code.PLANES == K)
-                w_tile = unpack(codes, code, offset + column, column < width, k, p, x_tile.dtype)
+                w_tile = unpack(codes, words, code, p, x_tile.dtype)
                 total = product(w_tile, x_tile, total, ROWS_FIRST)
                 if GATED:
-                    w_tile = unpack(second_codes, code, W0 + column, column < width, k, p, x_tile.dtype)
+                    w_tile = unpack(second_codes, second_words, code, p, x_tile.dtype)
                     second = product(w_tile, x_tile, second, ROWS_FIRST)
     if bias is not None:
         total += tl.expand_dims(tl.load(bias + offset + column, column < width), 1 - ROW_AXIS).to(tl.float32)
@@ -188,5 +191,6 @@ def matmul(
         *(tiling.rows, tiling.columns, tiling.depth, tiling.stages, tiling.rows_first, tiling.bulk),
         *(*tiling.tail, tiling.early),
         num_warps=tiling.warps,
+        maxnreg=tiling.registers,
     )
     return out

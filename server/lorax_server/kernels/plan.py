@@ -1,6 +1,6 @@
 """Turns a step's chunks into the arrays that `batch.py` describes. All on the host, in numpy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -56,7 +56,7 @@ class Chunks:
     starts: Ints
     lengths: Ints
     token_starts: Ints  # into `tokens`
-    results: Ints  # where the chunk's sampled token goes in the step's result; -1 if it samples none
+    entries: Ints  # where the chunk's sampled token goes in the step's result; -1 if it samples none
     adapters: Ints  # into `residents`
     tokens: Ints
     residents: Sequence[Resident]
@@ -66,8 +66,8 @@ class Chunks:
         return int(self.lengths.sum())
 
     @property
-    def draws(self) -> int:
-        return int((self.results >= 0).sum())
+    def samples(self) -> int:
+        return int((self.entries >= 0).sum())
 
     @property
     def bands(self) -> Ints:
@@ -89,7 +89,7 @@ class Chunks:
             starts=(self.starts + skipped)[kept],
             lengths=lengths[kept],
             token_starts=(self.token_starts + skipped)[kept],
-            results=np.where(ends <= end_row, self.results, -1)[kept],
+            entries=np.where(ends <= end_row, self.entries, -1)[kept],
             adapters=adapters - adapters[0],
             residents=self.residents[adapters[0] : adapters[-1] + 1],
         )
@@ -211,6 +211,10 @@ def part_tokens(context: Ints) -> Ints:
     """Cuts each context into near-equal parts of whole tiles. A function of that context alone."""
     parts = np.minimum(-(-context // PART_TOKENS), MAX_PARTS)
     return -(-context // (parts * KV_TILE)) * KV_TILE
+
+
+def ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int64)
 
 
 def unroll(counts: Ints) -> tuple[Ints, Ints]:

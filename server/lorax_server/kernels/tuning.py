@@ -20,10 +20,12 @@ from lorax_server.tiles import TILE_RANKS
 
 SMALL_ROWS = 64  # above it the library's product is faster than ours
 PACKED_ROWS = 256  # up to here, unpacking a weight for each tile of rows beats writing it out for the library
+PACKED_ROW_TILES = 8, 16  # of the narrow products, which use other instructions than wide ones
 # Without tensor cores our product is slow beyond a few rows. The library's then takes blocks of one size, so that a
 # row's bits do not depend on the size of a large step.
 PLAIN_SMALL_ROWS, PLAIN_LIBRARY_ROWS = 16, 128
 LONG_INPUTS = 8192  # of a linear such as the MLP's last, whose few programs each have a long way to go
+CROWDED_REGISTERS = 128  # so that eight programs of two warps fit on a processor
 SPARE_SHARED_BYTES = 8192  # for barriers, indices and changes of layout
 
 
@@ -68,21 +70,31 @@ class Tuning:
         columns = 32 if packed is not None and tile == 16 else 64
         # All programs must be resident at once: a second wave would read the weights with most of the chip idle.
         programs = column_tiles(linear.output_widths, columns)
-        share = min(triton.cdiv(programs, self.chip.processors), 128 // columns)
+        share = min(triton.cdiv(programs, self.chip.processors), 8 if columns == 32 else 2)
         if packed is None:
             # With LoRA, its kernels need their share of the processor's memory too.
             stages = 5 if share > 1 else 9 if linear.inputs > LONG_INPUTS and lora is Lora.NONE else 6
             tiling = MatmulTiling(tile, 64, *self.fit(tile + 64 * sides, 128, stages, share), 4, False, bulk)
         else:
-            # A stage holds a plane of codes with its words, and the inputs of every plane in those codes. Bulk loads
-            # would each bring their own barriers, which take more instructions than the unpacking.
-            stages = self.room(tile * packed.planes + columns * sides * 9 // 8, share) // packed.plane
-            tiling = MatmulTiling(tile, columns, packed.plane, max(min(stages, 8), 1), columns // 16, False, False)
+            tile = next((narrow for narrow in PACKED_ROW_TILES if rows <= narrow), tile)
+            tiling = self.packed_matmul(linear, packed, tile, columns, share, lora)
         if lora is Lora.NONE or self.expand(linear, rows, lora):
             return tiling
         bands, buffers = (2, 2) if lora is Lora.FEW else (4, 3) if share > 1 else (8, 4)
         tail = self.walk((tile + columns) * sides, bands, buffers, share)
-        return tiling._replace(tail=tail, early=lora is Lora.FEW)
+        return tiling._replace(tail=tail, early=lora is Lora.FEW and packed is None)
+
+    def packed_matmul(
+        self, linear: Linear, packed: Packed, tile: int, columns: int, share: int, lora: Lora
+    ) -> MatmulTiling:
+        """Without bulk loads: each brings its own barriers, which take more instructions than the unpacking."""
+        registers = CROWDED_REGISTERS if share > 4 else None
+        if lora is not Lora.NONE:  # shrink needs room beside it, where it runs long or three programs leave none
+            share = share * (2 if linear.inputs > LONG_INPUTS else 1) + (share == 3)
+        # A stage holds a plane of codes with its words, and the inputs of every plane in those codes.
+        buffers = self.room(tile * packed.planes + columns * (1 + linear.gated) * 9 // 8, share) // packed.plane
+        stages = max(min(buffers + (columns == 32), 8), 1)  # narrow products keep one stage in registers
+        return MatmulTiling(tile, columns, packed.plane, stages, columns // 16, False, False, registers=registers)
 
     def shrink(self, linear: Linear, rows: int, lora: Lora) -> ShrinkTiling:
         slices, chunks = len(linear.widths), triton.cdiv(linear.inputs, chunk_width(linear.inputs))
@@ -90,6 +102,8 @@ class Tuning:
         if not self.chip.tensor_cores:
             split = rows <= SMALL_ROWS
             return ShrinkTiling(16, 2, 32, 1, 4, self.chip.processors if split else 4, split, rows_first=False)
+        if tile == 16 and lora is Lora.FEW and isinstance(linear.weight, Packed):  # lean, to fit among its programs
+            return ShrinkTiling(16, 1, *self.fit(32, 128, 6, share=2), 4, chunks, split=True, rows_first=False)
         if rows <= SMALL_ROWS:
             depth, stages = self.fit(tile + 64, *((128, 3) if tile == 16 else (64, 5)), share=2)
             programs = chunks if lora is Lora.FEW else self.chip.processors

@@ -12,7 +12,7 @@ from lorax_server.kernels.operands import Pool
 
 
 @dataclass(frozen=True)
-class Extras:
+class OwnExtras:
     """One adapter's. A `layer` is `extras.EMBEDDING` or `extras.HEAD`."""
 
     pool: Pool
@@ -51,9 +51,9 @@ class Extras:
         return self.read(layer + extras.BY_FEATURE, rank, hidden), self.read(layer + extras.BY_TOKEN, rank, columns)
 
 
-def rows_with_extras(rows: Tensor | int, pool: Pool, buffer: Tensor) -> Iterator[tuple[Tensor, Extras]]:
+def rows_with_extras(rows: Tensor | int, pool: Pool, buffer: Tensor) -> Iterator[tuple[Tensor, OwnExtras]]:
     """For each adapter that has extras, which of the batch's first so many rows, or of those listed, are its."""
     rows = torch.arange(rows, device=buffer.device) if isinstance(rows, int) else rows
     records = buffer[ROW_BANDS_AT + 4 * rows + 3]
     for record in set(records.tolist()) - {0}:
-        yield (records == record).nonzero()[:, 0], Extras(pool, buffer, record)
+        yield (records == record).nonzero()[:, 0], OwnExtras(pool, buffer, record)

@@ -1,4 +1,6 @@
-"""What each kernel means, in plain PyTorch. It runs where there is no GPU, and the kernels are tested against it."""
+"""What each kernel means, in plain PyTorch. The GPU's kernels and the CPU's shortcuts are tested against it."""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,8 @@ from lorax_server.kernels.operands import Embedding, Head, Heads, Linear, Norm, 
 from lorax_server.kernels.packed import Packed
 from lorax_server.kernels.twin_extras import rows_with_extras
 from lorax_server.tiles import TILE_RANKS, TILE_WIDTH, strip_tiles
+
+Ints = NDArray[np.integer[Any]]
 
 LORA_ROWS = 64  # taken at a time: each of them is multiplied by the bands of all
 
@@ -55,13 +59,11 @@ class Twins:
 
     def linear(self, x: Tensor, linear: Linear, pool: Pool, batch: Batch) -> Tensor:
         if isinstance(weight := linear.weight, Packed):
-            y = F.linear(x if weight.order is None else x[:, weight.order], weight.dense(x.dtype), linear.bias)
+            y = self.product(x if weight.order is None else x[:, weight.order], weight.dense(x.dtype), linear.bias)
         else:
-            y = F.linear(x, weight, linear.bias)
+            y = self.product(x, weight, linear.bias)
         if batch.shape.lora is not Lora.NONE:
-            for start in range(0, len(x), LORA_ROWS):
-                rows = slice(start, start + LORA_ROWS)
-                add_lora(y[rows], x[rows], linear, pool, batch.row_bands[rows], batch.strips)
+            self.add_lora(y, x, linear, pool, batch)
         for listed, own in rows_with_extras(len(x), pool, batch.buffer) if batch.shape.vectors else ():
             for site, part in enumerate(y.split(list(linear.widths), 1), linear.module):
                 part[listed] = own.adjusted(part[listed], site)
@@ -70,6 +72,15 @@ class Twins:
         first, *second = y.float().split(list(linear.widths), 1)
         first = F.silu(first) if linear.activation == "silu" else F.gelu(first, approximate="tanh")
         return (first * second[0] if second else first).to(x.dtype)
+
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def add_lora(self, y: Tensor, x: Tensor, linear: Linear, pool: Pool, batch: Batch) -> None:
+        row_bands, strips = host_bands(batch)
+        for start in range(0, len(x), LORA_ROWS):
+            rows = slice(start, start + LORA_ROWS)
+            add_rows_lora(y[rows], x[rows], linear, pool, row_bands[rows], strips)
 
     def attend(self, qkv: Tensor, heads: Heads, pool: Pool, batch: Batch) -> Tensor:
         kv, chunks = pool.kv(heads), batch.chunks[: int(batch.counts[3])].tolist()
@@ -99,7 +110,7 @@ class Twins:
 
     def head_product(self, x: Tensor, head: Head) -> Tensor:
         spare = head.vocab + extras.SPARE_COLUMNS - len(head.weight)
-        return F.pad(F.linear(x.float(), head.weight.float()), (0, spare), value=torch.nan)
+        return F.pad(self.product(x.float(), head.weight.float(), None), (0, spare), value=torch.nan)
 
     def finish_logits(
         self, logits: Tensor, x: Tensor, rows: Tensor, head: Head, pool: Pool, buffer: Tensor | None
@@ -145,29 +156,36 @@ def capped(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
-def add_lora(y: Tensor, x: Tensor, linear: Linear, pool: Pool, row_bands: Tensor, strips: Tensor) -> None:
+def host_bands(batch: Batch) -> tuple[Ints, Ints]:
+    """The batch's `row_bands`, and the strips of its bands."""
+    row_bands = batch.row_bands.cpu().numpy()
+    return row_bands, batch.strips[1 : 1 + row_bands[-1, 1]].cpu().numpy()
+
+
+def add_rows_lora(y: Tensor, x: Tensor, linear: Linear, pool: Pool, row_bands: Ints, strips: Ints) -> None:
     """`y += x @ A.T @ B.T`, as two products over all these rows' bands, with other rows' bands zeroed in between."""
-    first, end = int(row_bands[0, 0]), int(row_bands[-1, 1])
-    band = torch.arange(first, end, device=x.device).repeat_interleave(TILE_RANKS)
-    own = (row_bands[:, :1] <= band) & (band < row_bands[:, 1:2])
-    modules = strips[1 + first : 1 + end, linear.module : linear.module + len(linear.widths)].cpu().numpy()
-    for entries, part in zip(modules.swapaxes(0, 1), y.split(list(linear.widths), 1), strict=True):
-        present = entries[:, 0] >= 0
-        if not present.any():
-            continue
-        shrunk = F.linear(x, gather_strips(pool, entries[present, :2], x.shape[1]))
-        shrunk = torch.where(own if present.all() else own[:, present.repeat(TILE_RANKS)], shrunk, 0)
-        part += shrunk @ gather_strips(pool, entries[present, 2:], part.shape[1])
+    first, end = row_bands[0, 0], row_bands[-1, 1]
+    for module, part in enumerate(y.split_with_sizes(linear.widths, 1), linear.module):
+        bands = first + np.flatnonzero(strips[first:end, module, 0] >= 0)
+        if len(bands):
+            places, band = strips[bands, module], bands.repeat(TILE_RANKS)
+            others = torch.from_numpy((band < row_bands[:, :1]) | (band >= row_bands[:, 1:2])).to(x.device)
+            shrunk = F.linear(x, gather_strips(pool, places[:, :2], x.shape[1])).masked_fill_(others, 0)
+            part += shrunk @ gather_strips(pool, places[:, 2:], part.shape[1])
 
 
-def gather_strips(pool: Pool, places: NDArray[np.int32], features: int) -> Tensor:
-    """`[strips * 16, features]`, given where each strip starts and the page that it runs into."""
-    start, next_page = places[:, :1], places[:, 1:]
-    tile = np.arange(strip_tiles(features))
-    room = pool.page_tiles - start % pool.page_tiles
-    tiles = np.where(tile < room, start + tile, next_page + tile - room)
-    lines = torch.from_numpy(tiles[:, None] * TILE_RANKS + np.arange(TILE_RANKS)[:, None]).to(pool.pages.device)
-    return F.embedding(lines, pool.pages.view(-1, TILE_WIDTH)).view(len(places) * TILE_RANKS, -1)[:, :features]
+def gather_strips(pool: Pool, places: Ints, features: int) -> Tensor:
+    """`[strips * 16, features]`"""
+    lines = tiles_of(pool, places, features)[:, None] * TILE_RANKS + np.arange(TILE_RANKS)[:, None]
+    gathered = pool.pages.view(-1, TILE_WIDTH).index_select(0, torch.from_numpy(lines.ravel()).to(pool.pages.device))
+    return gathered.view(len(places) * TILE_RANKS, -1)[:, :features]
+
+
+def tiles_of(pool: Pool, places: Ints, features: int) -> Ints:
+    """`[strips, tiles]` of the pool's tiles, given where each strip starts and the page that it runs into."""
+    start, next_page, page_tiles = places[:, :1], places[:, 1:], pool.page_tiles
+    tile, room = np.arange(strip_tiles(features)), page_tiles - start % page_tiles
+    return np.where(tile < room, start, next_page - room) + tile
 
 
 def rotate(x: Tensor, angles: Tensor, turned: int) -> Tensor:

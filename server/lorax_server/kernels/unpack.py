@@ -61,15 +61,29 @@ def paired_assembly(bfloat: bool, plane: int) -> str:
 
 
 @triton.jit
-def unpack(
-    codes: tl.tensor, code: Code, row: tl.tensor, live: tl.tensor, k: tl.tensor, P: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """[rows, PLANE] weights: plane P of the block of codes that starts at input `k`."""
-    if code.PLANES * code.PLANE % code.GROUP == 0:  # so that the compiler sees which planes share a word
-        group = k // code.GROUP + P * code.PLANE // code.GROUP
+def load_words(code: Code, row: tl.tensor, live: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """The rows' words for each plane of the block of codes that starts at input `k`.
+
+    In one load, since Triton leaves a load with fewer elements than threads to a few threads, in several rounds.
+    """
+    COUNT: tl.constexpr = 2 if code.GROUP % (code.PLANES * code.PLANE // 2) == 0 else 4
+    group = (k + tl.arange(0, COUNT) * (code.PLANES * code.PLANE // COUNT)) // code.GROUP
+    words = tl.load(code.words + group[None, :] * code.OUTPUTS + row[:, None], live[:, None], 0)
+    if COUNT == 4:
+        even, odd = tl.split(tl.reshape(words, (row.shape[0], 2, 2)))
+        even, odd = tl.split(even), tl.split(odd)
+        return even[0], odd[0], even[1], odd[1]
+    elif code.PLANES == 4:
+        first, second = tl.split(words)
+        return first, first, second, second
     else:
-        group = (k + P * code.PLANE) // code.GROUP
-    word = tl.load(code.words + group * code.OUTPUTS + row, live, 0)[:, None]
+        return tl.split(words)
+
+
+@triton.jit
+def unpack(codes: tl.tensor, words: tl.tuple, code: Code, P: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """[rows, PLANE] weights: plane P of a block of codes."""
+    word = words[P][:, None]
     scale, zero = (word & ~ZERO_MASK).to(tl.float32, bitcast=True), word & ZERO_MASK
     if code.PAIRED:
         BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
@@ -93,11 +107,12 @@ def dense_kernel(codes: tl.tensor, code: Code, out: tl.tensor, K: tl.constexpr, 
     live, at = row < code.OUTPUTS, row.to(tl.int64)[:, None]
     tile = tl.load(codes + at * code.WIDTH + tl.program_id(0) * code.PLANE + lane, live[:, None], 0)
     k = tl.program_id(0) * code.PLANES * code.PLANE
+    words = load_words(code, row, live, k)
     await_previous(HOPPER)
     release_next(HOPPER)
     for p in tl.static_range(code.PLANES):
         column = k + p * code.PLANE + lane
-        weights = unpack(tile, code, row, live, k, p, out.dtype.element_ty)
+        weights = unpack(tile, words, code, p, out.dtype.element_ty)
         tl.store(out + at * K + column, weights, live[:, None] & (column < K))
 
 

@@ -98,17 +98,7 @@ class BucketFolder(Remote):
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """The library's own messages are not passed on: they quote the service's answer, which may hold a key."""
-        try:
-            yield
-        except UserError:
-            raise
-        except Exception as error:
-            raise self._disk_fault(error) or self._explain(error) from None
-
-    def _explain(self, error: Exception) -> UserError:
+    def _explain(self, error: BaseException) -> UserError:
         # For a listing, obstore has one type of error, and gives the status only in its text.
         text, scheme = str(error), self.address.scheme
         found = re.search(r"status code: (\d{3})", text)

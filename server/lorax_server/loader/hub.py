@@ -8,9 +8,8 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from pathlib import Path
@@ -33,6 +32,8 @@ PARALLEL_FILES: Final = 4
 RETRY_PAUSES: Final = (0.25, 1.0)
 LONGEST_PAUSE_SECONDS: Final = 5.0  # if the Hub asks for more, the caller hears of it instead
 PASSING_STATUSES: Final = (408, 429, 500, 502, 503, 504)
+CALLER_HINT: Final = "pass a token that may read it as `api_token`"
+OPERATOR_HINT: Final = "set HF_TOKEN to a token that may read it"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,17 +113,8 @@ class Repo(Remote):
         with self._explained():
             return commit.sizes[name] or _within(SIZE_SECONDS, ask)
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """The library's own messages are not passed on: they quote URLs, which may be signed."""
-        try:
-            yield
-        except UserError:
-            raise
-        except Exception as error:
-            raise self._disk_fault(error) or self._explain(_cause(error)) from None
-
     def _explain(self, error: BaseException) -> UserError:
+        error = _cause(error)
         status = _status(error)
         if isinstance(error, errors.GatedRepoError):
             return NotFoundError(f"{self.id} is gated; accept its terms on the Hub, then {self.token_hint}")

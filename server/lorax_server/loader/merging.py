@@ -9,7 +9,7 @@ from lorax_server.adapters.builder import Builder, adapter_in
 from lorax_server.adapters.cache import CachedImage
 from lorax_server.adapters.config import parse_config
 from lorax_server.adapters.folder import Folder
-from lorax_server.adapters.merge import STRATEGIES, Part, Recipe, merge
+from lorax_server.adapters.merge import STRATEGIES, MergePart, Recipe, merge
 from lorax_server.errors import UserError
 from lorax_server.loader.sources import Located, Sources
 from lorax_server.pb import loader_pb2 as pb
@@ -40,10 +40,10 @@ def _build(names: Sequence[str], folders: Sequence[Folder], recipe: Recipe, buil
         contents = _for_each(names, lambda index: folders[index].read())
         version = recipe.version([content.version for content in contents])
 
-        def part(index: int) -> Part:
+        def part(index: int) -> MergePart:
             content = contents[index]
             adapter = adapter_in(folders[index], content, builder.base)
-            return Part(names[index], content.version, adapter, parse_config(content.config))
+            return MergePart(names[index], content.version, adapter, parse_config(content.config))
 
         return builder.cache.find(version) or builder.store(
             version, merge(_for_each(names, part), recipe, builder.base)

@@ -1,38 +1,32 @@
 """Gets a base model ready on disk. Everything that can be checked is checked before the weights are downloaded."""
 
-import json
 import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
 
-from lorax_server.adapters.files import refuse_lfs_pointer
 from lorax_server.errors import UserError
 from lorax_server.loader.address import Address, is_bucket_url
 from lorax_server.loader.bucket import BucketFolder
 from lorax_server.loader.errors import NotFoundError
-from lorax_server.loader.hub import Repo, hub_cache, is_offline
+from lorax_server.loader.hub import OPERATOR_HINT, Repo, hub_cache, is_offline
 from lorax_server.loader.remote import Commit, Remote, is_plain_path
 from lorax_server.model.config import read_spec
+from lorax_server.model.files import (
+    INDEX,
+    MODEL_CONFIG,
+    TEXT_FILES,
+    TOKENIZER,
+    WEIGHTS,
+    indexed_names,
+    refuse_lfs_pointer,
+)
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.pb.shard_pb2 import Progress
 
 log = logging.getLogger(__name__)
 
-CONFIG: Final = "config.json"
-TOKENIZER: Final = "tokenizer.json"
-WEIGHTS: Final = "model.safetensors"
-INDEX: Final = "model.safetensors.index.json"
-OPTIONAL_FILES: Final = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-)
 LOOK_UP_SECONDS: Final = 20.0
 LOOK_UP_SECONDS_IF_CACHED: Final = 3.0
 
@@ -44,8 +38,10 @@ def fetch_model(request: pb.FetchModelRequest, with_weights: bool = True) -> Ite
         with_weights = False
         override = _existing_folder(request.weights_override, "--weights-cache-override")
         _check_weights(override)
-        if not _in(override)(CONFIG):  # the shard reads both from one folder
-            raise UserError(f"--weights-cache-override {override} has no {CONFIG}; copy the model's {CONFIG} there")
+        if not _in(override)(MODEL_CONFIG):  # the shard reads both from one folder
+            raise UserError(
+                f"--weights-cache-override {override} has no {MODEL_CONFIG}; copy the model's {MODEL_CONFIG} there"
+            )
     if os.path.isdir(request.model_id) or request.model_id.startswith(("/", ".", "~")):
         folder = _existing_folder(request.model_id, "--model-id")
         _check_folder(folder, with_weights)
@@ -68,11 +64,8 @@ def _remote(request: pb.FetchModelRequest) -> Remote:
         if request.revision:
             raise UserError("a model in a bucket has no revisions; remove --revision")
         return BucketFolder.at(Address.of(request.model_id, "s3", os.environ), os.environ, cache)
-    name, _, revision = request.model_id.partition("@")
-    if revision and request.revision:
-        raise UserError("the revision is given both after `@` in --model-id and in --revision; give it once")
-    revision, hint = revision or request.revision or "main", "set HF_TOKEN to a token that may read it"
-    return Repo(id=name, revision=revision, cache=cache, token=request.token or None, token_hint=hint)
+    revision, token = request.revision or "main", request.token or None
+    return Repo(id=request.model_id, revision=revision, cache=cache, token=token, token_hint=OPERATOR_HINT)
 
 
 def _fetch_remote(repo: Remote, with_weights: bool) -> Iterator[pb.FetchModelEvent]:
@@ -80,7 +73,7 @@ def _fetch_remote(repo: Remote, with_weights: bool) -> Iterator[pb.FetchModelEve
     if cached and not _is_complete(cached, with_weights):
         cached = None
     try:
-        commit = repo.look_up(LOOK_UP_SECONDS_IF_CACHED if cached else LOOK_UP_SECONDS, CONFIG)
+        commit = repo.look_up(LOOK_UP_SECONDS_IF_CACHED if cached else LOOK_UP_SECONDS, MODEL_CONFIG)
     except UserError as error:
         if cached is None:
             raise
@@ -102,12 +95,12 @@ def _fetch_remote(repo: Remote, with_weights: bool) -> Iterator[pb.FetchModelEve
 def _download(repo: Remote, commit: Commit, with_weights: bool) -> Iterator[tuple[int, int]]:
     exists, folder = commit.sizes.__contains__, repo.snapshot(commit)
     _require_config(repo.id, exists)
-    for _ in repo.download(commit, [CONFIG, *filter(exists, [INDEX] if with_weights else [])]):
+    for _ in repo.download(commit, [MODEL_CONFIG, *filter(exists, [INDEX] if with_weights else [])]):
         pass
     read_spec(folder)
     _require_tokenizer(repo.id, exists)
     weights = _weight_files(repo.id, exists, folder) if with_weights else []
-    yield from repo.download(commit, [TOKENIZER, *filter(exists, OPTIONAL_FILES), *weights])
+    yield from repo.download(commit, [*filter(exists, TEXT_FILES), *weights])
 
 
 def _existing_folder(path: str, flag: str) -> Path:
@@ -122,7 +115,7 @@ def _in(folder: Path) -> Exists:
 
 
 def _is_complete(folder: Path, with_weights: bool) -> bool:
-    return all(map(_in(folder), (CONFIG, TOKENIZER))) and (not with_weights or has_weights(folder))
+    return all(map(_in(folder), (MODEL_CONFIG, TOKENIZER))) and (not with_weights or has_weights(folder))
 
 
 def _check_folder(folder: Path, with_weights: bool) -> None:
@@ -148,11 +141,11 @@ def _check_readable(file: Path) -> None:
 
 
 def _require_config(model: object, exists: Exists) -> None:
-    if exists(CONFIG):
+    if exists(MODEL_CONFIG):
         return
     if exists("adapter_config.json"):
         raise UserError(f"{model} is an adapter; give its base model to --model-id, and name it in `adapter_id`")
-    raise UserError(f"{model} has no {CONFIG}; point --model-id at a model saved by transformers")
+    raise UserError(f"{model} has no {MODEL_CONFIG}; point --model-id at a model saved by transformers")
 
 
 def _require_tokenizer(model: object, exists: Exists) -> None:
@@ -172,11 +165,7 @@ def _weight_files(model: object, exists: Exists, folder: Path) -> list[str]:
             f"{model} has no {WEIGHTS} or {INDEX}, and other formats are not read; "
             "load the model with transformers and write it out with save_pretrained"
         )
-    try:
-        names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-        missing = [name for name in names if not (is_plain_path(name) and exists(name))]
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        raise UserError(f"{INDEX} of {model} is not a valid index; download or save the model again") from None
-    if missing:
+    names = indexed_names(folder)
+    if missing := [name for name in names if not (is_plain_path(name) and exists(name))]:
         raise UserError(f"{model} lacks {missing[0]!r:.200}, which {INDEX} lists; download or save the model again")
     return names

@@ -5,14 +5,14 @@ import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final
 
-from lorax_server.adapters.files import size_text
 from lorax_server.errors import UserError
+from lorax_server.sizes import size_text
 
 PROGRESS_SECONDS: Final = 0.2
 
@@ -53,6 +53,10 @@ class Remote(ABC):
     def _folder(self) -> Path:
         """Its part of the cache."""
 
+    @abstractmethod
+    def _explain(self, error: BaseException) -> UserError:
+        """What a library's error means, and its remedy."""
+
     def snapshot(self, commit: Commit) -> Path:
         return self._folder / "snapshots" / commit.sha
 
@@ -90,6 +94,16 @@ class Remote(ABC):
                 f"{self.id} needs {size_text(needed)} of disk space, but the disk that holds {self.cache} is too full, "
                 f"with {size_text(free)} free; free some space, or point {self.cache_flag} at a larger disk"
             )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """A library's own messages are not passed on: they may quote a signed URL or a key."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            raise self._disk_fault(error) or self._explain(error) from None
 
     def _disk_fault(self, error: BaseException) -> UserError | None:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -14,7 +14,7 @@ from lorax_server.loader.hub import hub_cache
 from lorax_server.loader.merging import resolve_merge
 from lorax_server.loader.sources import Located, Sources
 from lorax_server.pb import loader_pb2 as pb
-from lorax_server.shard.memory import host_memory_bytes
+from lorax_server.sizes import host_memory_bytes
 
 DTYPES: Final = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 MAX_SHARE_OF_MEMORY: Final = 0.25  # for a weights file; its image may take as much again

@@ -4,18 +4,16 @@ import logging
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import grpc
 
 from lorax_server.errors import UserError
 from lorax_server.loader.errors import NotFoundError, OutsideRootsError, SourceError
 from lorax_server.loader.models import fetch_model
+from lorax_server.loader.resolver import Resolver
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.pb import loader_pb2_grpc
-
-if TYPE_CHECKING:
-    from lorax_server.loader.resolver import Resolver
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +36,6 @@ class LoaderService(loader_pb2_grpc.LoaderServicer):
 
     def Configure(self, request: pb.ConfigureRequest, context: grpc.ServicerContext) -> pb.ConfigureResponse:
         with _reported(context):
-            # This imports torch, which takes seconds that a mistyped model id should not have to wait for.
-            from lorax_server.loader.resolver import Resolver
-
             self._resolver = Resolver(request)
         return pb.ConfigureResponse()
 

@@ -18,7 +18,7 @@ from lorax_server.loader.address import SCHEMES, Address, is_bucket_url
 from lorax_server.loader.bucket import BucketFolder
 from lorax_server.loader.downloads import Downloads
 from lorax_server.loader.errors import NotFoundError, SourceError
-from lorax_server.loader.hub import Repo, is_offline
+from lorax_server.loader.hub import CALLER_HINT, OPERATOR_HINT, Repo, is_offline
 from lorax_server.loader.remote import Commit, Remote, is_plain_path
 from lorax_server.loader.roots import Roots
 from lorax_server.pb import loader_pb2 as pb
@@ -29,8 +29,6 @@ REMOTE_REUSE_SECONDS: Final = 60.0  # then both the content and the caller's acc
 LOOK_UP_SECONDS: Final = 15.0
 DOWNLOAD_SECONDS: Final = 900.0
 REMEMBERED_LISTINGS: Final = 16_384
-CALLER_HINT: Final = "pass a token that may read it as `api_token`"
-OPERATOR_HINT: Final = "set HF_TOKEN to a token that may read it"
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ CLIENTS: Final = 64  # kept for their connections, and for the credentials that 
 S3_ENDPOINTS: Final = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 # With any of these, obstore knows how to sign, and as with boto3 the credentials file is not read.
 S3_IDENTITIES: Final = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SKIP_SIGNATURE")
+S3_KEYS: Final = ("access_key_id", "secret_access_key", "session_token")
 
 Settings = tuple[tuple[str, Any], ...]
 
@@ -58,7 +59,7 @@ def _s3_settings(environment: Mapping[str, str]) -> tuple[dict[str, Any], dict[s
         config["aws_endpoint_url_s3"] = endpoint = _checked_url(endpoint, "S3_ENDPOINT_URL or AWS_ENDPOINT_URL")
     if not any(map(environment.get, S3_IDENTITIES)):
         config |= _profile_keys(environment)
-    for name in ("access_key_id", "secret_access_key", "session_token"):
+    for name in S3_KEYS:
         if value := environment.get(f"AWS_{name.upper()}"):
             config[name] = value.strip()  # a key that was put in a Secret with `echo` ends in a newline
 
@@ -93,8 +94,7 @@ def _profile_keys(environment: Mapping[str, str]) -> dict[str, str]:
         profiles.read(path, encoding="utf-8-sig")
     except (configparser.Error, ValueError):
         raise UserError("the server's AWS credentials file is malformed; write it with `aws configure`") from None
-    names = ("access_key_id", "secret_access_key", "session_token")
-    keys = {name: key for name in names if (key := profiles.get(chosen or "default", f"aws_{name}", fallback=None))}
+    keys = {name: key for name in S3_KEYS if (key := profiles.get(chosen or "default", f"aws_{name}", fallback=None))}
     if chosen and not keys:
         raise UserError(
             "the server's AWS_PROFILE has no keys in the credentials file; "

@@ -1,6 +1,5 @@
 """A safetensors checkpoint, in one file or several, read by the names and shapes that the decoder uses."""
 
-import json
 from pathlib import Path
 from typing import Any, Final
 
@@ -8,21 +7,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorax_server.errors import UserError
-from lorax_server.model.quantised import ALL, UNUSED_PARTS, WEIGHT_PARTS, Saved, format_of
+from lorax_server.model.files import weight_files
+from lorax_server.model.quantised import ALL, UNUSED_PARTS, WEIGHT_PARTS, SavedLinear, format_of
 from lorax_server.model.spec import ModelSpec
 
-INDEX: Final = "model.safetensors.index.json"
 MULTIMODAL_PARENTS: Final = {"model.language_model.": "model.", "language_model.": ""}
-
-
-def checkpoint_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
-        return [folder / "model.safetensors"]
-    try:
-        names = json.loads((folder / INDEX).read_text(encoding="utf-8-sig"))["weight_map"].values()
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"cannot read {folder / INDEX} ({error!r}); download or save the model again") from error
-    return [folder / name for name in sorted(set(names))]
 
 
 def text_name(name: str) -> str:
@@ -40,7 +29,7 @@ class Checkpoint:
         self.spec, self.folder = spec, folder
         self._saved: dict[str, tuple[Path, str]] = {}
         body = spec.names.layers.partition(".")[0]
-        for path in checkpoint_files(folder):
+        for path in weight_files(folder):
             for saved in _open(path).keys():  # noqa: SIM118 (it is not a mapping)
                 if not any(part in saved for part in spec.names.unused):
                     name = text_name(saved)
@@ -51,20 +40,25 @@ class Checkpoint:
     def has(self, path: str) -> bool:
         return any(f"{path}.{part}" in self._saved for part in ("weight", *WEIGHT_PARTS))
 
-    def leftovers(self) -> list[str]:
-        """The tensors for which the model has no place."""
-        spec, found = self.spec, []
+    def refuse_leftovers(self) -> None:
+        """Every tensor must have a place in the model."""
+        spec = self.spec
         for name in sorted(self._saved):
             path, _, part = name.rpartition(".")
             placed = part == "weight" or (part == "bias" and path in spec.biased)
             if spec.quantisation and not placed:
                 # AutoGPTQ gives every linear a bias, of zeros where it had none.
                 placed = part in WEIGHT_PARTS or (part == "bias" and not self._read(name).any())
-            if not (placed and path in spec.shapes) and not (spec.quantisation and part in UNUSED_PARTS):
-                found.append(name)
-        return found
+            if (placed and path in spec.shapes) or (spec.quantisation and part in UNUSED_PARTS):
+                continue
+            remedy = "use a text-generation model, with the config that was saved with its weights"
+            if not spec.quantisation and part in WEIGHT_PARTS | UNUSED_PARTS:
+                remedy = "give config.json the quantiser's settings, as `quantization_config` with a `quant_method`"
+            raise UserError(
+                f"the model in {self.folder} has a tensor {name}, for which its config.json has no place; {remedy}"
+            )
 
-    def quantised(self, path: str) -> Saved | None:
+    def quantised(self, path: str) -> SavedLinear | None:
         def read(part: str) -> Tensor | None:
             return self._read(f"{path}.{part}") if f"{path}.{part}" in self._saved else None
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+# The first config class takes seconds to import. Here, the loader and the shard spend them side by side, not in turn.
+from transformers import AutoConfig, LlamaConfig  # noqa: F401
 
 from lorax_server.errors import UserError
 from lorax_server.model.families import FAMILIES, unsupported
+from lorax_server.model.files import MODEL_CONFIG
 from lorax_server.model.spec import ModelSpec, Quantisation
 
 FLOAT_FORMATS = ("float-quantized", "naive-quantized")
@@ -16,7 +18,7 @@ FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 
 def read_spec(folder: Path) -> ModelSpec:
     """Needs only `config.json`, so a model can be refused before its weights are downloaded."""
-    file = folder / "config.json"
+    file = folder / MODEL_CONFIG
     try:
         fields = json.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -25,7 +27,8 @@ def read_spec(folder: Path) -> ModelSpec:
     if not isinstance(family, str) or family not in FAMILIES:
         raise unsupported("model_type", family, ", ".join(FAMILIES))
     try:
-        quantisation = read_quantisation(fields.pop("quantization_config", None))
+        # Early compressed-tensors used the second name.
+        quantisation = read_quantisation(fields.pop("quantization_config", None) or fields.get("compression_config"))
         return replace(FAMILIES[family](AutoConfig.for_model(**fields)), quantisation=quantisation)
     except UserError:
         raise

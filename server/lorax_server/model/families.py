@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final
 
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
 from lorax_server.errors import UserError
 from lorax_server.model.spec import Activation, Attention, ModelSpec, Names, Projection, Rope
 
@@ -57,6 +60,7 @@ def gemma2(config: Config) -> ModelSpec:
         score_scale=config.query_pre_attn_scalar**-0.5,
         score_cap=config.attn_logit_softcapping,
         logit_cap=config.final_logit_softcapping,
+        outgrows_float16=True,
         names=Names(
             attention_output_norm="post_attention_layernorm",
             mlp_norm="pre_feedforward_layernorm",
@@ -167,9 +171,6 @@ def attention(config: Config, layer_type: str, head_size: int) -> Attention:
 
 
 def rope(config: Config, layer_type: str | None, head_size: int) -> Rope:
-    import torch
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if (kind := settings.get("rope_type", "default")) not in ROPE_TYPES:
         raise unsupported("rope_type", kind, ", ".join(ROPE_TYPES))

@@ -25,7 +25,7 @@ Read = Callable[[str], Tensor | None]  # a module's tensor, by the last part of 
 ALL: Final = slice(None)
 
 
-class Saved(ABC):
+class SavedLinear(ABC):
     """One module. Its files are read only as far as they are asked for."""
 
     coding: Coding
@@ -59,11 +59,12 @@ class Saved(ABC):
         return -(-count * self.bits // 32)
 
     def part(self, name: str, *shape: int | None, dtype: torch.dtype | None = None) -> Tensor:
-        """`None` in the shape is any size."""
+        """`None` in the shape is any size, and for `dtype` any floating-point type."""
         if (tensor := self.read(name)) is None:
             raise UserError(f"the model has no tensor {self.path}.{name}; download or save it again")
         fits = tensor.ndim == len(shape) and all(it in (None, n) for it, n in zip(shape, tensor.shape, strict=True))
-        if not fits or not tensor.numel() or dtype not in (None, tensor.dtype):
+        typed = tensor.dtype == dtype if dtype else tensor.is_floating_point()
+        if not (fits and typed and tensor.numel()):
             raise UserError(
                 f"tensor {self.path}.{name} is {tensor.dtype} of shape {list(tensor.shape)}, which does not fit a "
                 f"{self.outputs} by {self.inputs} {self.scheme.method} weight; use the config that was saved with it"
@@ -80,9 +81,9 @@ class Saved(ABC):
         if not size or size < 0 or -(-self.inputs // size) != groups:
             size = -(-self.inputs // groups)
         self.group_of = torch.arange(self.inputs) // size
-        # Some tools save an index that is empty, or all -1, for inputs that are in order.
-        if index_name and (index := self.read(index_name)) is not None and (index >= 0).any():
-            self.group_of = self.part(index_name, self.inputs).long()
+        # Some tools save an index that is empty, all -1 or all 0 for inputs that are in order.
+        if index_name and (index := self.read(index_name)) is not None and (index > 0).any():
+            self.group_of = self.part(index_name, self.inputs, dtype=index.dtype).long()
             if not 0 <= self.group_of.min() <= self.group_of.max() < groups:
                 raise UserError(f"tensor {self.path}.{index_name} names groups that have no scale; save it again")
 
@@ -97,7 +98,7 @@ class Saved(ABC):
         return codes
 
 
-class Awq(Saved):
+class Awq(SavedLinear):
     """AutoAWQ's GEMM layout: outputs are packed, and shuffled within each word."""
 
     def settle(self) -> None:
@@ -117,7 +118,7 @@ class Awq(Saved):
         return scales.T, self.unpacked(words, ALL, self.outputs).T
 
 
-class Gptq(Saved):
+class Gptq(SavedLinear):
     """Inputs are packed. With act-order, a group is any set of them."""
 
     def settle(self) -> None:
@@ -125,7 +126,8 @@ class Gptq(Saved):
         self.settle_groups(len(self.part("scales", None, self.outputs)), self.scheme.group, "g_idx")
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
-        return self.unpacked(self.part("qweight", None, self.outputs).T[rows], columns, self.inputs, device)
+        words = self.part("qweight", None, self.outputs, dtype=torch.int32)
+        return self.unpacked(words.T[rows], columns, self.inputs, device)
 
     def scales_and_zeros(self) -> tuple[Tensor, Tensor]:
         scales = self.part("scales", None, self.outputs)
@@ -135,7 +137,7 @@ class Gptq(Saved):
         return scales.T, self.unpacked(words, ALL, self.outputs).T
 
 
-class PackQuantized(Saved):
+class PackQuantized(SavedLinear):
     """compressed-tensors' integers: inputs are packed, and codes and zeros alike are offset to be unsigned."""
 
     def settle(self) -> None:
@@ -148,7 +150,8 @@ class PackQuantized(Saved):
         return self.part("weight_scale", self.outputs, None)
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
-        return self.unpacked(self.part("weight_packed", self.outputs, None)[rows], columns, self.inputs, device)
+        words = self.part("weight_packed", self.outputs, None, dtype=torch.int32)
+        return self.unpacked(words[rows], columns, self.inputs, device)
 
     def scales_and_zeros(self) -> tuple[Tensor, Tensor]:
         scales, middle, zeros = self.scales(), 1 << self.bits - 1, self.read("weight_zero_point")
@@ -160,7 +163,7 @@ class PackQuantized(Saved):
         return scales, self.unpacked(words.T, ALL, self.outputs).T
 
 
-class Fp8(Saved):
+class Fp8(SavedLinear):
     """e4m3, with a scale for the tensor, for each output, or for each block."""
 
     def settle(self) -> None:
@@ -185,7 +188,7 @@ class Fp8(Saved):
         return scales, torch.tensor(0).expand_as(scales)
 
 
-def format_of(has: Callable[[str], bool], scheme: Quantisation) -> type[Saved] | None:
+def format_of(has: Callable[[str], bool], scheme: Quantisation) -> type[SavedLinear] | None:
     """`None` for a module that was left as it was."""
     if has("qweight"):
         return Awq if scheme.method == "awq" else Gptq

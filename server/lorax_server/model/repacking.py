@@ -7,10 +7,10 @@ import torch
 
 from lorax_server.kernels.packed import NARROWEST_PLANE, Packed
 from lorax_server.model.parts import Cut
-from lorax_server.model.quantised import Saved
+from lorax_server.model.quantised import SavedLinear
 
 
-def room_for(modules: Sequence[Saved], cuts: Sequence[Cut], device: torch.device) -> Packed | None:
+def room_for(modules: Sequence[SavedLinear], cuts: Sequence[Cut], device: torch.device) -> Packed | None:
     """`None` if the modules differ in coding or in the order of their inputs, or their groups are too ragged."""
     groups, orders = zip(*(it.group_of[cuts[0].columns].sort(stable=True) for it in modules), strict=True)
     if len({it.coding for it in modules}) > 1 or not all(torch.equal(order, orders[0]) for order in orders):
@@ -23,7 +23,7 @@ def room_for(modules: Sequence[Saved], cuts: Sequence[Cut], device: torch.device
     return Packed.empty(outputs, len(orders[0]), modules[0].coding, group, order, device)
 
 
-def pack(modules: Sequence[Saved], cuts: Sequence[Cut], into: Packed) -> None:
+def pack(modules: Sequence[SavedLinear], cuts: Sequence[Cut], into: Packed) -> None:
     first, device = 0, into.codes.device
     for module, (rows, columns, _) in zip(modules, cuts, strict=True):
         codes = module.codes(rows, columns, device)

@@ -91,6 +91,7 @@ class ModelSpec:
     names: Names = Names()
     saved_transposed: bool = False  # the layers' linear weights are saved as [inputs, outputs]
     saved_dtype: str | None = None
+    outgrows_float16: bool = False  # its activations can be too large for that type
     quantisation: Quantisation | None = None
 
     def __post_init__(self) -> None:
@@ -104,6 +105,11 @@ class ModelSpec:
             )
 
     @property
+    def default_dtype(self) -> str:
+        """On a GPU that has both 16-bit types."""
+        return "float16" if self.saved_dtype == "float16" and not self.outgrows_float16 else "bfloat16"
+
+    @property
     def layers(self) -> int:
         return len(self.attention)
 
@@ -111,6 +117,11 @@ class ModelSpec:
     def projections(self) -> tuple[Projection, ...]:
         """A layer's projections. An adapter's directory lists them in this order."""
         return self.qkv + self.out + self.gate_up + self.down
+
+    @property
+    def modules(self) -> int:
+        """How many projections all the layers have. They are numbered layer by layer."""
+        return self.layers * len(self.projections)
 
     def path(self, layer: int, name: str) -> str:
         return f"{self.names.layers}.{layer}.{name}"
@@ -151,7 +162,7 @@ class ModelSpec:
     def sites(self) -> dict[str, int]:
         """Numbers the modules for which an adapter may have vectors (`extras.py`). A fused one has a run of them."""
         others = (self.names.embedding, self.names.head, *self.norms)
-        numbered = enumerate(others, self.layers * len(self.projections))
+        numbered = enumerate(others, self.modules)
         return {path: min(parts) for path, parts in self.linears.items()} | {path: site for site, path in numbered}
 
     @property

@@ -9,7 +9,6 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from lorax_server.errors import UserError
 from lorax_server.kernels.operands import Embedding, Head, Linear, Norm
 from lorax_server.kernels.packed import Packed
 from lorax_server.model.checkpoint import Checkpoint
@@ -47,6 +46,8 @@ class Weights:
         self, part: Part, dtype: torch.dtype, device: torch.device, checkpoint: Checkpoint | None = None
     ) -> None:
         """Without a checkpoint they are dense, and `tensors` are left for the caller to fill."""
+        if checkpoint:  # first, since the wrong config could ask for more memory than there is
+            checkpoint.refuse_leftovers()
         self.part, self.spec, self.dtype, self.device, self.checkpoint = part, part.spec, dtype, device, checkpoint
         self.tensors: list[Tensor] = []
         self.packed: list[Packed] = []
@@ -144,11 +145,6 @@ class Weights:
     def load(self, progress: Callable[[int, int], None]) -> None:
         checkpoint = self.checkpoint
         assert checkpoint is not None
-        if extra := checkpoint.leftovers():
-            raise UserError(
-                f"the model in {checkpoint.folder} has a tensor {extra[0]}, for which its config.json has no place; "
-                "use a text-generation model, with the config that was saved with its weights"
-            )
         with ThreadPoolExecutor(PACKERS if self.packed else READERS) as readers:
             for done, _ in enumerate(readers.map(lambda fill: fill(checkpoint), self._fills), 1):
                 progress(self.nbytes * done // len(self._fills), self.nbytes)

@@ -1,14 +1,14 @@
 """What the host keeps of each slot's request, and how a pass's draws are made from that."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.kernels.plan import Chunks, Ints
+from lorax_server.kernels.plan import Chunks, Ints, ints
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sampling.draws import DRAW, MAX_ALTERNATIVES, MAX_MARK, SHORTLIST, Draws, Stages, Tables
 from lorax_server.sampling.grammars import Grammars, Guide
@@ -85,7 +85,7 @@ class Choices:
 
     def ask(self, chunks: Chunks, scorings: Sequence[pb.Scoring], samples: int) -> Asked:
         """`samples` is how many tokens the whole step samples: the entries of its scorings follow theirs."""
-        sampled, row_ends = chunks.results >= 0, chunks.lengths.cumsum()
+        sampled, row_ends = chunks.entries >= 0, chunks.lengths.cumsum()
         slots, positions = chunks.slots[sampled], (chunks.starts + chunks.lengths)[sampled]
         draws, stages = self.draws[slots], Stages(self.stages[slots].max(initial=0))
         draws["row"], draws["noise"] = row_ends[sampled] - 1, noise_keys(self.seeds[slots], positions)
@@ -95,10 +95,10 @@ class Choices:
             draws["mask"][masked], stages = 1 + np.arange(len(masked)), max(stages, Stages.SHORTLIST)
             masks = Masks(masked.tolist(), [self.rules[slot] for slot in slots[masked]], positions[masked].tolist())
         if not scorings:
-            return Asked(draws, stages, masks, NO_DRAWS, chunks.results[sampled], draws["alternatives"])
+            return Asked(draws, stages, masks, NO_DRAWS, chunks.entries[sampled], draws["alternatives"])
         scores, entries = self.scores(chunks, scorings, samples)
         alternatives = np.concatenate([draws["alternatives"], scores["alternatives"]])
-        return Asked(draws, stages, masks, scores, np.concatenate([chunks.results[sampled], entries]), alternatives)
+        return Asked(draws, stages, masks, scores, np.concatenate([chunks.entries[sampled], entries]), alternatives)
 
     def scores(self, chunks: Chunks, scorings: Sequence[pb.Scoring], first_entry: int) -> tuple[Draws, Ints]:
         """The part of the step's scorings that lies in this pass."""
@@ -142,7 +142,3 @@ def stages_of(draw: np.void) -> Stages:
     if draw["top_k"] or draw["min_p_gap"] or draw["biased"] or draw["repetition"]:
         return Stages.SHORTLIST
     return Stages.PLAIN
-
-
-def ints(values: Iterable[int]) -> Ints:
-    return np.fromiter(values, np.int64)

@@ -8,15 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from lorax_server.kernels.batch import Limits, max_cells
-from lorax_server.kernels.plan import Chunks, Resident, Slots
+from lorax_server.kernels.plan import Chunks, Resident, Slots, ints
 from lorax_server.pb import shard_pb2 as pb
-from lorax_server.sampling.choices import Asked, Choices, NewRows, ints
+from lorax_server.sampling.choices import Asked, Choices, NewRows
 from lorax_server.sampling.grammars import Grammars
 from lorax_server.shard.results import Results
 from lorax_server.shard.runner import Outcome, Runner
 from lorax_server.shard.tiers import Tiers
 
 Send = Callable[[pb.Report | Exception], None]
+
+BASE = -1  # in place of a handle. It sorts first, as rows without an adapter must
 
 
 class Pass(NamedTuple):
@@ -29,7 +31,7 @@ class Engine:
     def __init__(self, runner: Runner, tiers: Tiers, limits: Limits) -> None:
         self.runner, self.tiers, self.limits = runner, tiers, limits
         self.slots = Slots(limits.slots, limits.blocks, runner.state.pool.block_tokens)
-        self.adapters = np.zeros(limits.slots, np.int64)  # each slot's handle plus one; 0 is the base model
+        self.handles = np.full(limits.slots, BASE, np.int64)  # of each slot's adapter
         self.grammars = Grammars()
         self.choices = Choices(limits.slots, self.grammars)
         self.base = Resident(np.empty((0, limits.modules, 4), np.int32), runner.decoder.spec.vocab)
@@ -61,37 +63,37 @@ class Engine:
         new_rows = NewRows([], [])
         for admission in step.admissions:
             slot = admission.slot
-            self.adapters[slot] = admission.adapter + 1 if admission.HasField("adapter") else 0
+            handle = self.handles[slot] = admission.adapter if admission.HasField("adapter") else BASE
             self.slots.prompt_tokens[slot] = admission.prompt_tokens
             self.slots.long_rope[slot] = admission.long_rope
-            self.choices.admit(admission, self.resident(self.adapters[slot]).vocab, new_rows)
+            self.choices.admit(admission, self.resident(handle).vocab, new_rows)
         if new_rows.marks or new_rows.biases:
             self.runner.admit(new_rows)
         self.slots.pages[ints(step.block_slots), ints(step.block_indices)] = ints(step.block_pages)
 
         whole = self.chunks(step)
-        pieces, samples = list(whole.passes(max_cells(self.limits))), whole.draws
+        pieces, samples = list(whole.passes(max_cells(self.limits))), whole.samples
         for chunks in pieces:
             asked = self.choices.ask(chunks, step.scorings, samples)
             queue(Pass(self.runner.submit(chunks, self.slots, asked), asked, step.id if chunks is pieces[-1] else None))
 
     def chunks(self, step: pb.Step) -> Chunks:
         slots, lengths, samples = ints(step.chunk_slots), ints(step.chunk_lengths), ints(step.chunk_samples)
-        handles, adapters = np.unique(self.adapters[slots], return_inverse=True)
+        handles, adapters = np.unique(self.handles[slots], return_inverse=True)
         order = np.argsort(adapters, kind="stable")
         return Chunks(
             slots=slots[order],
             starts=ints(step.chunk_starts)[order],
             lengths=lengths[order],
             token_starts=(lengths.cumsum() - lengths)[order],
-            results=(samples.cumsum() * samples - 1)[order],
+            entries=(samples.cumsum() * samples - 1)[order],
             adapters=adapters[order],
             tokens=ints(step.tokens),
             residents=[self.resident(handle) for handle in handles.tolist()],
         )
 
     def resident(self, handle: int) -> Resident:
-        return self.tiers.resident[handle - 1] if handle else self.base
+        return self.base if handle == BASE else self.tiers.resident[handle]
 
     def report(self, passes: SimpleQueue[Pass | None], send: Send) -> None:
         results = Results(self.limits.rows)

@@ -11,7 +11,7 @@ from lorax_server.kernels.batch import DECODE_ONLY_ROWS, Limits, Shape, buckets,
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.sampling.choices import NewRows, Row
 from lorax_server.sampling.draws import DrawShape, Sample, draw_shapes
-from lorax_server.shard.runner import Mark, Runner
+from lorax_server.shard.runner import Event, Runner
 
 
 def graph_shapes(limits: Limits) -> list[Shape | DrawShape]:
@@ -36,7 +36,7 @@ class GpuRunner(Runner):
     def on_device(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self.stream)
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         event: torch.cuda.Event = self.stream.record_event(torch.cuda.Event(enable_timing=True))
         return event
 

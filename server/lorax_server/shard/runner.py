@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.kernels.batch import SPARE_COLUMNS, BatchLayout, Limits, Shape, bucket_for
+from lorax_server.extras import SPARE_COLUMNS
+from lorax_server.kernels.batch import BatchLayout, Limits, Shape, bucket_for
 from lorax_server.kernels.plan import Chunks, Slots, write_batch
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.sampling import twin
@@ -42,7 +43,7 @@ class Mailbox(NamedTuple):
     alternatives: Tensor
 
 
-class Mark(Protocol):
+class Event(Protocol):
     """A point in the device's work, as a CUDA event is."""
 
     def synchronize(self) -> None: ...
@@ -67,21 +68,19 @@ class Runner(ABC):
         self.buffer = state.last_tokens.new_zeros(self.draw_ints + self.layout(limits.rows).size)
         self.batch_buffer = self.buffer[self.draw_ints :]
         self.mailboxes: SimpleQueue[Mailbox] = SimpleQueue()
-        scores, results = (
-            FIELDS * (limits.rows + self.max_draws),
-            ((limits.rows, 2), (limits.rows, MAX_ALTERNATIVES, 2)),
-        )
+        scores = (FIELDS * (limits.rows + self.max_draws),)
+        drawn, alternatives = (limits.rows, 2), (limits.rows, MAX_ALTERNATIVES, 2)
+        shapes = self.buffer.shape, scores, self.tables.masks.shape, drawn, alternatives
         for _ in range(MAILBOXES):
-            shapes = self.buffer.shape, (scores,), self.tables.masks.shape, *results
             self.mailboxes.put(Mailbox(*(self.host_tensor(shape, torch.int32) for shape in shapes)))
-        self.ended = self.mark()
+        self.ended = self.record_event()
 
     @abstractmethod
     def on_device(self) -> AbstractContextManager[Any]:
         """Within it, torch's work joins the passes' queue."""
 
     @abstractmethod
-    def mark(self) -> Mark: ...
+    def record_event(self) -> Event: ...
 
     @abstractmethod
     def run(self, shape: Shape | DrawShape) -> None: ...
@@ -122,14 +121,14 @@ class Runner(ABC):
 
         def draw(shape: DrawShape, first: int, count: int) -> None:
             self.run(shape)
-            self.ended = self.mark()
+            self.ended = self.record_event()
             mailbox.drawn[first : first + count].copy_(self.tables.drawn[:count], non_blocking=True)
             if alternatives:
                 mailbox.alternatives[first : first + count].copy_(self.tables.alternatives[:count], non_blocking=True)
 
         with self.on_device():
             self.buffer[:used].copy_(mailbox.inputs[:used], non_blocking=True)
-            previous, began = self.ended, self.mark()
+            previous, began = self.ended, self.record_event()
             self.run(forward)
             if asked.masks is not None:
                 masked = len(asked.masks.rules)
@@ -143,9 +142,9 @@ class Runner(ABC):
                 self.buffer[: FIELDS * rows].copy_(place[: FIELDS * rows], non_blocking=True)
                 draw(DrawShape(rows, Stages.PLAIN, chunks.own_heads), sampled + first, len(scores))
             if not len(asked.entries):
-                self.ended = self.mark()
-            marks = previous, began, self.ended, self.mark()
-        return partial(self.collect, mailbox, len(asked.entries), alternatives, *marks)
+                self.ended = self.record_event()
+            events = previous, began, self.ended, self.record_event()
+        return partial(self.collect, mailbox, len(asked.entries), alternatives, *events)
 
     def write_draws(self, buffer: NDArray[np.int32], draws: Draws) -> int:
         """Returns their number with the padding."""
@@ -154,8 +153,8 @@ class Runner(ABC):
         buffer[FIELDS * len(draws) : FIELDS * rows] = 0
         return rows
 
-    def collect(self, mailbox: Mailbox, count: int, has_alternatives: bool, *marks: Mark) -> Outcome:
-        previous, began, ended, copied = marks
+    def collect(self, mailbox: Mailbox, count: int, has_alternatives: bool, *events: Event) -> Outcome:
+        previous, began, ended, copied = events
         copied.synchronize()
         drawn = mailbox.drawn.numpy()[:count].copy()
         alternatives = mailbox.alternatives.numpy()[:count].copy() if has_alternatives else None
@@ -166,7 +165,7 @@ class Runner(ABC):
         """Returns once the pages hold NaN."""
         with self.on_device():
             self.state.pool.pages[pages] = torch.nan
-            self.mark().synchronize()
+            self.record_event().synchronize()
 
 
 class Moment(NamedTuple):
@@ -186,7 +185,7 @@ class CpuRunner(Runner):
     def on_device(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         return Moment(time.perf_counter())
 
     def run(self, shape: Shape | DrawShape) -> None:

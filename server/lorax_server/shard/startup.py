@@ -8,27 +8,32 @@ from pathlib import Path
 
 import torch
 
-from lorax_server.adapters.files import size_text
 from lorax_server.errors import UserError
-from lorax_server.kernels.batch import Limits
+from lorax_server.kernels.batch import Limits, forward_shapes
+from lorax_server.kernels.cpu import CpuKernels
 from lorax_server.kernels.operands import Pool
-from lorax_server.kernels.twins import Twins
 from lorax_server.model.checkpoint import Checkpoint
+from lorax_server.model.collectives import Collectives
 from lorax_server.model.config import read_spec
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.model.parts import Part
 from lorax_server.model.spec import ModelSpec
 from lorax_server.model.weights import Weights
 from lorax_server.pb import shard_pb2 as pb
+from lorax_server.shard.arena import host_arena
 from lorax_server.shard.engine import Engine
-from lorax_server.shard.memory import host_arena, host_memory_bytes
 from lorax_server.shard.ranks import meet
 from lorax_server.shard.runner import CpuRunner, Runner
 from lorax_server.shard.tiers import Tiers
+from lorax_server.sizes import host_memory_bytes, size_text
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 2 * GIB
-GRAPH_BYTES_PER_LAYER = 40 << 20  # that the driver takes for the graphs themselves, with some to spare
+# What the driver takes for a layer of one graph, and for all graphs at the least, with some to spare.
+GRAPH_LAYER_BYTES, MIN_GRAPH_BYTES = 160 << 10, 640 << 20
+MAX_CONTEXT_BYTES = GIB  # of the GPU's memory in use outside torch, any more is another program's
+# With less than this beside the weights, the largest steps' workspace and graphs would take much of the pool.
+CRAMPED_BYTES, CRAMPED_STEP_TOKENS = 8 * GIB, 2048
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,6 @@ class Setup:
 
 def start(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], None]) -> tuple[Engine, pb.ShardInfo]:
     setup, defaults = settle(request, kind, send), DEFAULTS[kind]
-    spec, limits = setup.spec, setup.limits
     host_pages = host_cache_bytes(request, defaults) // setup.part.ranks // setup.page_bytes
     meet(request.rank, setup.device)
 
@@ -80,13 +84,15 @@ def start(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], N
         arena = background.submit(host_arena, host_pages, setup.page_bytes, pinned=kind == "cuda")
         try:
             weights = load_weights(setup)
+            if kind == "cuda":
+                setup = fit_steps(setup, allowed_bytes(request) - mean_bytes(weights))
             runner = gpu_runner(setup, weights) if kind == "cuda" else cpu_runner(setup, weights)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "the model does not fit in the GPU's free memory; stop other programs that use it, "
                 "or use a smaller model or a lower `--max-batch-prefill-tokens`"
             ) from error
-    pool = runner.state.pool
+    spec, limits, pool = setup.spec, setup.limits, runner.state.pool
     engine = Engine(runner, Tiers(setup.part, pool, arena.result()), limits)
     # A full collection of all that start-up left would stall a step by tens of milliseconds.
     gc.collect()
@@ -124,8 +130,12 @@ def settle(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], 
     rows = min(request.max_step_tokens or defaults.step_tokens, defaults.step_tokens)
     slots = min(request.max_running_requests or defaults.slots, rows)  # every running request has a row in each step
     blocks = -(-positions // spec.block_tokens)
-    limits = Limits(rows, slots, 2 * slots, blocks, spec.layers * len(spec.projections))
-    return Setup(request, part, torch.device(kind), choose_dtype(request, spec, kind), positions, limits, send)
+    limits = Limits(rows, slots, 2 * slots, blocks, spec.modules)
+    dtype = choose_dtype(request, spec, kind)
+    if dtype == torch.float16 and spec.outgrows_float16:
+        notice = "this model can overflow float16, which fails the request; serve it in bfloat16, on Ampere or later"
+        send(pb.StartEvent(notice=notice))
+    return Setup(request, part, torch.device(kind), dtype, positions, limits, send)
 
 
 def check_quantisation(expected: str, spec: ModelSpec) -> None:
@@ -152,6 +162,22 @@ def load_weights(setup: Setup) -> Weights:
     return weights
 
 
+def allowed_bytes(request: pb.StartRequest) -> int:
+    return int(torch.cuda.mem_get_info()[1] * (request.cuda_memory_fraction or 1))
+
+
+def mean_bytes(weights: Weights) -> int:
+    """Over the ranks, which must all choose the same size of step."""
+    ranks = weights.part.ranks
+    return int(Collectives(ranks).exact_sum(torch.tensor([weights.nbytes], device=weights.device))) // ranks
+
+
+def fit_steps(setup: Setup, spare_bytes: int) -> Setup:
+    if setup.request.max_step_tokens or spare_bytes >= CRAMPED_BYTES:
+        return setup
+    return replace(setup, limits=setup.limits._replace(rows=max(CRAMPED_STEP_TOKENS, setup.limits.slots)))
+
+
 def host_cache_bytes(request: pb.StartRequest, defaults: Defaults) -> int:
     memory = host_memory_bytes()
     if not request.HasField("host_cache_bytes"):
@@ -174,7 +200,7 @@ def choose_dtype(request: pb.StartRequest, spec: ModelSpec, kind: str) -> torch.
     if kind == "cpu":
         name = request.dtype or "float32"
     elif torch.cuda.is_bf16_supported(including_emulation=False):
-        name = request.dtype or ("float16" if spec.saved_dtype == "float16" else "bfloat16")
+        name = request.dtype or spec.default_dtype
     elif (name := request.dtype or "float16") == "bfloat16":
         raise UserError("this GPU has no bfloat16; pass `--dtype float16`")
     dtype: torch.dtype = getattr(torch, name)
@@ -227,7 +253,7 @@ def context_limit(setup: Setup, pages: int) -> int:
 
 def cpu_runner(setup: Setup, weights: Weights) -> Runner:
     state = new_state(setup, pool_pages(setup, CPU_POOL_BYTES, host_memory_bytes()))
-    return CpuRunner(Decoder(weights, Twins(), setup.positions), state, setup.limits)
+    return CpuRunner(Decoder(weights, CpuKernels(), setup.positions), state, setup.limits)
 
 
 def gpu_runner(setup: Setup, weights: Weights) -> Runner:
@@ -235,8 +261,9 @@ def gpu_runner(setup: Setup, weights: Weights) -> Runner:
 
     runner, workspace = warm_up(weights, new_state(setup, 1), setup.positions, setup.limits, setup.progress)
     free, total = torch.cuda.mem_get_info()
-    allowed = int(total * (setup.request.cuda_memory_fraction or 1)) - torch.cuda.memory_reserved()
-    available = min(free, allowed) - workspace - GRAPH_BYTES_PER_LAYER * max(setup.spec.layers, 16)
+    used = min(total - free, torch.cuda.memory_reserved() + MAX_CONTEXT_BYTES)
+    graphs = max(GRAPH_LAYER_BYTES * setup.spec.layers * len(forward_shapes(setup.limits)), MIN_GRAPH_BYTES)
+    available = min(free, allowed_bytes(setup.request) - used) - workspace - graphs
     runner.state = replace(runner.state, pool=new_pool(setup, pool_pages(setup, available, available)))
     if not runner.decoder.kernels.deterministic:
         notice = "this GPU rounds differently in small and large steps, so an answer may vary a little with the load"

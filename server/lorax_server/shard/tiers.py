@@ -53,7 +53,7 @@ class Tiers:
     def stage(self, command: pb.Stage, send: Callable[[pb.Report | Exception], None]) -> None:
         def copy() -> None:
             with self.open(command.image_path, len(command.host_pages)) as image:
-                self.read(image, 0, [self.host_pages[page] for page in command.host_pages])
+                self.read(image, 0, self.host_pages, command.host_pages)
             self.staged[command.adapter] = Staged(image.directory, list(command.host_pages))
 
         self.begin(copy, pb.CopyResult(adapter=command.adapter, tier=pb.TIER_HOST), send)
@@ -99,7 +99,7 @@ class Tiers:
             with self.open(path, len(pages)) as image:
                 for burst in self.bursts(len(pages)):
                     count = len(pages[burst])
-                    self.read(image, burst.start, buffer[:count].unbind())
+                    self.read(image, burst.start, buffer, range(count))
                     self.to_device(buffer, range(count), pages[burst])
                     self.wait_for_device()
         finally:
@@ -107,7 +107,7 @@ class Tiers:
         return image.directory
 
     def open(self, path: str, pages: int) -> Image:
-        image, expected = Image(path), (pages, self.host_pages.shape[1], self.spec.layers * len(self.spec.projections))
+        image, expected = Image(path), (pages, self.host_pages.shape[1], self.spec.modules)
         directory = image.directory
         if (image.pages, image.page_bytes, len(directory.strips)) != expected:
             problem = "was prepared for a model of another shape; give the weights and the model the same config.json"
@@ -123,11 +123,15 @@ class Tiers:
     def bursts(self, pages: int) -> Iterator[slice]:
         return (slice(first, first + self.burst_pages) for first in range(0, pages, self.burst_pages))
 
-    def read(self, image: Image, first: int, pages: Sequence[Tensor]) -> None:
-        reads = [
-            self.readers.submit(image.read_page, first + i, page.numpy().data, self.rank)
-            for i, page in enumerate(pages)
-        ]
+    def read(self, image: Image, first: int, memory: Tensor, pages: Sequence[int]) -> None:
+        """A task for each reader, since making one for each page would keep the GIL from a step."""
+        into = memory.numpy()
+
+        def share(reader: int) -> None:
+            for index in range(reader, len(pages), READERS):
+                image.read_page(first + index, into[pages[index]].data, self.rank)
+
+        reads = [self.readers.submit(share, reader) for reader in range(min(READERS, len(pages)))]
         # All must have ended before a failure gives the pages back.
         for error in [read.exception() for read in reads]:
             if error:

@@ -1,47 +1,47 @@
-"""Stands in for libnvidia-ml.so, so that the real pynvml runs on fixed answers.
+"""Stands in for libnvidia-ml.so, so that the real pynvml runs on recorded answers.
 
-The answers are written from nvml.h and NVIDIA's data sheets. A card maps a C function's name, less `nvmlDeviceGet`,
-to what it writes through its pointers. A missing name is "not supported", and `{"error": code}` is that error.
+A card maps a C function's name, less `nvmlDeviceGet`, to what it writes through its pointers, or to `{"error": code}`.
+A question that was not recorded is a KeyError: add it to record_nvml.py. Faults are changes to a healthy card's
+answers, made from nvml.h.
 """
 
 # ruff: noqa: N802
 
 import ctypes
+import json
+from pathlib import Path
 
 import pynvml
 
-H100 = {
-    "UUID": "GPU-11111111-2222-3333-4444-555555555555",
-    "Name": "NVIDIA H100 80GB HBM3",
-    "MigMode": [0, 0],
-    "FieldValues": {"230": 0},
-    "RemappedRows": [0, 0, 0, 0],
-    "TotalEccErrors": [0],
-    "CurrentClocksEventReasons": [0x1],
-    "CurrPcieLinkWidth": [16],
-    "MaxPcieLinkWidth": [16],
-    "CurrPcieLinkGeneration": [5],
-    "MaxPcieLinkGeneration": [5],
-    "MemoryBusWidth": [5120],
-    "MaxClockInfo": {"1": 1980, "2": 2619},
-    "ComputeRunningProcesses_v3": [],
-    "xids": [],
-}
-# Under a driver that has neither the recovery action nor the newer name for throttling, and idle.
-T4 = {
+UNSUPPORTED = {"error": pynvml.NVML_ERROR_NOT_SUPPORTED}
+RECORDED = json.loads(Path(__file__).with_name("h100.json").read_text())  # while four processes were using the card
+H100 = RECORDED | {"ComputeRunningProcesses_v3": []}
+
+
+def with_fields(values):
+    """The H100 with other values, or errors, in these fields. A value is 32 bits of a union, and the rest is junk."""
+    fields = dict(H100["FieldValues"])
+    for number, value in values.items():
+        change = (
+            {"nvmlReturn": value["error"], "bits": 1} if isinstance(value, dict) else {"bits": 0xDEAD << 32 | value}
+        )
+        fields[str(number)] = fields[str(number)] | change
+    return H100 | {"FieldValues": fields}
+
+
+# From its data sheet: idle, under a driver that has neither the recovery action nor the newer name for throttling.
+T4 = with_fields(dict.fromkeys([226, 227, 230], UNSUPPORTED)) | {
     "UUID": "GPU-aaaaaaaa-bbbb-cccc-dddd-eeeeeeeeeeee",
     "Name": "Tesla T4",
+    "MigMode": UNSUPPORTED,
+    "RemappedRows": UNSUPPORTED,
     "RetiredPagesPendingStatus": [0],
-    "TotalEccErrors": [0],
     "CurrentClocksEventReasons": {"error": pynvml.NVML_ERROR_FUNCTION_NOT_FOUND},
     "CurrentClocksThrottleReasons": [0x4],
-    "CurrPcieLinkWidth": [16],
-    "MaxPcieLinkWidth": [16],
     "CurrPcieLinkGeneration": [1],
     "MaxPcieLinkGeneration": [3],
     "MemoryBusWidth": [256],
-    "MaxClockInfo": {"1": 1590, "2": 5001},
-    "ComputeRunningProcesses_v3": [],
+    "MaxClockInfo": {"1": [1590], "2": [5001]},
 }
 
 
@@ -59,20 +59,15 @@ class Library:
 
     def answer(self, name, handle, arguments):
         index = ctypes.cast(handle, ctypes.c_void_p).value - 1
-        card = {"Index": [index]} | self.cards()[index]
-        answer = card.get("*", card.get(name))
-        if answer is None:
-            return pynvml.NVML_ERROR_NOT_SUPPORTED
+        card = self.cards()[index] | {"Index": [index]}
+        answer = card.get("*", card[name])
         if isinstance(answer, dict) and "error" in answer:
             return answer["error"]
         if name == "FieldValues":
             for field in arguments[1]._obj:
-                value = answer.get(str(field.fieldId), {"error": pynvml.NVML_ERROR_NOT_SUPPORTED})
-                field.valueType, field.value.ullVal = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT, 0xDEAD_0000_0001
-                if isinstance(value, dict):
-                    field.nvmlReturn = value["error"]
-                else:
-                    field.value.uiVal = value
+                value = answer[str(field.fieldId)]
+                field.nvmlReturn, field.valueType = value["nvmlReturn"], value["valueType"]
+                field.value.ullVal = value["bits"]
         elif name == "ComputeRunningProcesses_v3":
             arguments[0]._obj.value = len(answer)
             if answer and arguments[1] is None:
@@ -80,7 +75,7 @@ class Library:
             for place, pid in enumerate(answer):
                 arguments[1][place].pid = pid
         elif name == "MaxClockInfo":
-            arguments[1]._obj.value = answer[str(arguments[0].value)]
+            [arguments[1]._obj.value] = answer[str(arguments[0].value)]
         elif name == "DeviceHandleFromMigDeviceHandle":
             return point(arguments[0], answer[0] + 1)
         elif isinstance(answer, str):
@@ -94,11 +89,11 @@ class Library:
         return self.start_error
 
     def nvmlSystemGetDriverVersion(self, text, size):
-        text.value = b"570.86.15"
+        text.value = RECORDED["DriverVersion"].encode()
         return 0
 
     def nvmlSystemGetCudaDriverVersion(self, version):
-        version._obj.value = 12080
+        [version._obj.value] = RECORDED["CudaDriverVersion"]
         return 0
 
     def nvmlDeviceGetCount_v2(self, count):
@@ -112,18 +107,19 @@ class Library:
         for index, card in enumerate(self.cards()):
             if card["UUID"] == uuid.value.decode():
                 return card.get("handle error") or point(handle, index + 1)
-        return pynvml.NVML_ERROR_NOT_FOUND
+        return RECORDED["HandleByUnknownUUID"]["error"]
 
     def nvmlEventSetCreate(self, events):
         return point(events, 1)
 
     def nvmlDeviceRegisterEvents(self, handle, kinds, events):
         self.watched = ctypes.cast(handle, ctypes.c_void_p).value - 1
-        return 0 if "xids" in self.cards()[self.watched] else pynvml.NVML_ERROR_NOT_SUPPORTED
+        answer = self.cards()[self.watched]["RegisterEvents"]
+        return answer["error"] if answer else 0
 
     def nvmlEventSetWait_v2(self, events, event, milliseconds):
-        if not (xids := self.cards()[self.watched]["xids"]):
-            return pynvml.NVML_ERROR_TIMEOUT
+        if not (xids := self.cards()[self.watched].get("xids")):
+            return RECORDED["EventSetWait_v2"]["error"]
         event._obj.eventData = xids.pop(0)
         return 0
 

@@ -1,29 +1,20 @@
+import json
 import shutil
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
-from lorax_server.doctor import examine, host, trial
+from lorax_server.doctor import examine, host, timing
 from lorax_server.doctor.card import check_card
 from lorax_server.doctor.nvml import Gpu
 from lorax_server.doctor.speeds import MATMUL, MEMORY, UPLOAD, judge, peak_flops
 
-from .nvml_stand_in import H100, T4, Library
+from . import record_nvml
+from .nvml_stand_in import H100, RECORDED, T4, UNSUPPORTED, with_fields
 
 LOST = {"error": pynvml.NVML_ERROR_GPU_IS_LOST}
 NEEDS_RESET = {"error": pynvml.NVML_ERROR_RESET_REQUIRED}
-
-
-@pytest.fixture
-def install(monkeypatch):
-    def install(*cards, start_error=0):
-        monkeypatch.setattr(pynvml, "nvmlLib", Library(lambda: cards, start_error))
-        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(examine, "WATCH_SECONDS", 0)
-    return install
 
 
 def check(card, own=0):
@@ -42,6 +33,11 @@ def test_a_healthy_card_passes_every_check(install):
     assert [(finding.check, finding.status) for finding in check(H100)] == [(name, "ok") for name in checks]
 
 
+def test_the_stand_in_plays_back_exactly_what_was_recorded(install):
+    install(RECORDED)
+    assert json.loads(json.dumps(record_nvml.record())) == RECORDED
+
+
 def test_an_idle_older_card_at_its_power_cap_has_no_fault(install):
     install(T4)
     assert amiss(check(T4)) == {"reset": "unknown"}
@@ -50,13 +46,13 @@ def test_an_idle_older_card_at_its_power_cap_has_no_fault(install):
 @pytest.mark.parametrize(
     ("card", "found", "words"),
     [
-        (H100 | {"FieldValues": {"230": 1}}, {"reset": "fail"}, "reset required: the driver asks for a reset"),
-        (H100 | {"FieldValues": {"230": 2}}, {"reset": "fail"}, "a reboot of the node"),
-        (H100 | {"FieldValues": {"230": 4}}, {"reset": "fail"}, "a drain and a reset"),
-        (H100 | {"FieldValues": {"230": 99}}, {"reset": "warn"}, "recovery action 99"),
-        (H100 | {"FieldValues": {"226": 1, "227": 0}}, {"reset": "fail"}, "reset required"),
-        (H100 | {"FieldValues": {"226": 0, "227": 1}}, {"reset": "fail"}, "a drain and a reset"),
-        (H100 | {"FieldValues": {"230": NEEDS_RESET}}, {"reset": "fail"}, "GPU requires restart"),
+        (with_fields({230: 1}), {"reset": "fail"}, "reset required: the driver asks for a reset"),
+        (with_fields({230: 2}), {"reset": "fail"}, "a reboot of the node"),
+        (with_fields({230: 4}), {"reset": "fail"}, "a drain and a reset"),
+        (with_fields({230: 99}), {"reset": "warn"}, "recovery action 99"),
+        (with_fields({230: UNSUPPORTED, 226: 1}), {"reset": "fail"}, "reset required"),
+        (with_fields({230: UNSUPPORTED, 227: 1}), {"reset": "fail"}, "a drain and a reset"),
+        (with_fields({230: NEEDS_RESET}), {"reset": "fail"}, "GPU requires restart"),
         (H100 | {"TotalEccErrors": NEEDS_RESET}, {"reset": "fail", "ecc": "unknown"}, "reset required"),
         (H100 | {"handle error": LOST["error"]}, {"reset": "fail"}, "GPU is lost"),
         (H100 | {"RemappedRows": [0, 1, 1, 0]}, {"remapped_rows": "warn"}, "next reset"),
@@ -66,7 +62,7 @@ def test_an_idle_older_card_at_its_power_cap_has_no_fault(install):
         (H100 | {"CurrentClocksEventReasons": [0x64]}, {"throttling": "warn"}, "held down by heat"),
         (T4 | {"CurrentClocksThrottleReasons": [0x88]}, {"reset": "unknown", "throttling": "warn"}, "power brake"),
         (H100 | {"CurrPcieLinkWidth": [4]}, {"pcie": "warn"}, "4 of 16 lanes"),
-        (H100 | {"ComputeRunningProcesses_v3": [4242]}, {"other_processes": "warn"}, "4242"),
+        (RECORDED, {"other_processes": "warn"}, "it has 4 (4039, "),
     ],
 )
 def test_each_fault_is_named(install, card, found, words):
@@ -92,7 +88,7 @@ def test_only_the_card_in_use_counts_and_its_own_shard_is_no_stranger(install):
 
 
 def test_a_slice_is_judged_by_its_card_but_not_held_to_its_speed(install):
-    part = {"UUID": "MIG" + T4["UUID"][3:], "DeviceHandleFromMigDeviceHandle": [0]}
+    part = H100 | {"UUID": "MIG" + T4["UUID"][3:], "DeviceHandleFromMigDeviceHandle": [0]}
     install(H100 | {"TotalEccErrors": [1], "ComputeRunningProcesses_v3": [1, 2, 3]}, part)
     assert amiss(check(part)) == {"ecc": "fail", "other_processes": "unknown"}
     assert Gpu(part["UUID"]).peak_memory_bytes_per_second() is None
@@ -107,8 +103,20 @@ def test_a_watch_remembers_the_drivers_errors_and_ignores_those_of_programs(inst
         assert amiss(next(rounds)) == amiss(next(rounds)) == found
 
 
+def test_a_watch_does_without_the_drivers_errors_where_it_cannot_have_them(install):
+    install(H100 | {"RegisterEvents": UNSUPPORTED})
+    findings = next(examine.watch([H100["UUID"]], []))
+    assert amiss(findings) == {} and "xid" not in [finding.check for finding in findings]
+
+
+def test_shards_that_share_a_card_are_no_strangers_to_each_other(install):
+    install(H100 | {"ComputeRunningProcesses_v3": [1, 2]})
+    assert amiss(next(examine.watch([H100["UUID"]] * 2, []))).keys() <= {"shared_memory"}
+    assert amiss(next(examine.watch([H100["UUID"]], []))) == {"other_processes": "warn"}
+
+
 def test_the_cards_are_still_read_when_torch_cannot_use_them(install, monkeypatch, tmp_path):
-    install(H100 | {"FieldValues": {"230": 1}})
+    install(with_fields({230: 1}))
     monkeypatch.setattr(examine, "TRIAL_SECONDS", 0.01)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     found = amiss(examine.examine([]))
@@ -141,15 +149,15 @@ def test_the_timing_code_runs_and_a_full_card_is_no_fault(install, monkeypatch):
     """On the CPU, at small sizes."""
 
     def no_room(device):
-        raise trial.torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 32.00 MiB")
+        raise timing.torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 32.00 MiB")
 
     install(H100)
-    card, cpu = SimpleNamespace(major=9, minor=0, multi_processor_count=132), trial.torch.device("cpu")
+    card, cpu = SimpleNamespace(major=9, minor=0, multi_processor_count=132), timing.torch.device("cpu")
     cuda = SimpleNamespace(get_device_properties=lambda _: card, synchronize=lambda _: None, empty_cache=lambda: None)
-    torch = SimpleNamespace(**vars(trial.torch) | {"cuda": cuda, "device": lambda *_: cpu})
+    torch = SimpleNamespace(**vars(timing.torch) | {"cuda": cuda, "device": lambda *_: cpu})
     for name, value in {"torch": torch, "COPY_BYTES": 1024, "MATRIX_SIDE": 8, "upload_speed": no_room}.items():
-        monkeypatch.setattr(trial, name, value)
-    found = amiss(trial.time_card(0, Gpu(0)))
+        monkeypatch.setattr(timing, name, value)
+    found = amiss(timing.time_card(0, Gpu(0)))
     assert found == {"memory_bandwidth": "fail", "matmul": "fail", "host_to_device": "unknown"}
 
 
@@ -163,3 +171,18 @@ def test_disks_and_shared_memory_are_judged_by_their_room(monkeypatch, tmp_path)
     assert with_free(1 << 20, gpus=2) == {"disk": "fail", "shared_memory": "warn"}
     (tmp_path / "file").touch()
     assert "cannot be written" in host.disk(tmp_path / "file" / "cache").detail
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"PATH": "/nowhere", "CC": ""}, "neither gcc nor clang is on the PATH; install one"),
+        ({"CC": "no-such-cc"}, "no-such-cc is not on the PATH"),
+        ({"CC": "false"}, "python3-dev"),
+    ],
+)
+def test_a_missing_or_broken_compiler_is_named_with_its_remedy(monkeypatch, variables, words):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    finding = host.compiler()
+    assert finding.status == "fail" and words in f"{finding.detail}; {finding.remedy}"

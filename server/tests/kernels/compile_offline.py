@@ -1,4 +1,4 @@
-"""`compile_offline.py MODEL CAPABILITY [quantised]`: compiles all that a server would, for a GPU that is not here."""
+"""`compile_offline.py MODEL CAPABILITY [quantised|awq]`: compiles all that a server would, for an absent GPU."""
 
 import sys
 from dataclasses import replace
@@ -8,7 +8,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from world import gemma_spec, gpt2_spec, llama_spec
 
-from lorax_server.kernels.batch import SPARE_COLUMNS, BatchLayout, Limits, Shape, max_cells
+from lorax_server.extras import SPARE_COLUMNS
+from lorax_server.kernels.batch import BatchLayout, Limits, Shape, max_cells
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.launch import Chip
 from lorax_server.kernels.operands import Pool
@@ -28,6 +29,7 @@ MODELS = {
     "smollm2": llama_spec(hidden=576, mlp=1536, heads=9, kv_heads=3, head_size=64, layers=1, vocab=49152),
     "qwen2-7b": llama_spec(hidden=3584, mlp=18944, heads=28, kv_heads=4, head_size=128, layers=1, vocab=152064),
     "llama3-8b": llama_spec(hidden=4096, mlp=14336, heads=32, kv_heads=8, head_size=128, layers=1, vocab=128256),
+    "half-70b": llama_spec(hidden=8192, mlp=14336, heads=32, kv_heads=4, head_size=128, layers=1, vocab=128256),
 }
 
 
@@ -45,26 +47,30 @@ class AbsentDriver:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def quantise(weights):
-    """Three linears each take another coding, and one has its inputs out of order. The last stays dense."""
+def quantise(weights, kind):
+    """But for AWQ, three linears each take another coding, one has its inputs out of order, and the last is dense."""
 
     def packed(linear, coding, group, shuffled=False):
         order = torch.arange(linear.inputs) if shuffled else None
         return replace(linear, weight=Packed.empty(*linear.weight.shape, coding, group, order, weights.device))
 
     (layer,) = weights.layers
+    if kind == "awq":
+        linears = {name: packed(getattr(layer, name), "int4", 128) for name in ("qkv", "out", "gate_up", "down")}
+        weights.layers = [replace(layer, **linears)]
+        return
     qkv, out = packed(layer.qkv, "int8", 32, shuffled=True), packed(layer.out, "fp8", 0)
     weights.layers = [replace(layer, qkv=qkv, out=out, gate_up=packed(layer.gate_up, "int4", 128))]
 
 
-def compile_decoder(spec, chip, quantised):
+def compile_decoder(spec, chip, quantised=None):
     """No tensor is ever filled, so this takes little memory."""
     triton.runtime.driver.set_active(AbsentDriver(chip.capability))
     limits, device = Limits(8192, 256, 512, 16, len(spec.projections)), torch.device("cpu")
     dtype = torch.bfloat16 if chip.tensor_cores else torch.float16
     kernels, weights = TritonKernels(chip, dtype, max_cells(limits), device), Weights(Part(spec), dtype, device)
     if quantised:
-        quantise(weights)
+        quantise(weights, quantised)
     decoder, buffer = Decoder(weights, kernels, 1024), torch.empty(BatchLayout(limits.rows, limits).size).int()
     pool = Pool(torch.empty(1, spec.page_elements, dtype=dtype), spec.block_tokens)
     state = State(pool, torch.empty(limits.slots).int(), torch.empty(limits.rows, spec.hidden, dtype=dtype))
@@ -84,5 +90,5 @@ def compile_decoder(spec, chip, quantised):
 
 if __name__ == "__main__":
     chip = CHIPS[int(sys.argv[2])]
-    for kernel in compile_decoder(MODELS[sys.argv[1]], chip, "quantised" in sys.argv):
+    for kernel in compile_decoder(MODELS[sys.argv[1]], chip, *sys.argv[3:]):
         print(kernel.name, chip.shared_bytes - kernel.metadata.shared)

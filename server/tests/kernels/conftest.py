@@ -3,10 +3,11 @@
 On the GPU it runs a second time in float16, with the tiles and products that would be chosen for Turing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from triton.runtime.interpreter import interpreter_builder
 
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.launch import Chip
@@ -14,6 +15,9 @@ from lorax_server.kernels.launch import Chip
 from .world import World
 
 INTERPRETED_CHIP = Chip(capability=80, processors=8, shared_bytes=240_000)  # the interpreter has no overlapped launches
+
+# The interpreter would spend a fifth of its time on overflow checks, whose results it reads only in debug mode.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=interpreter_builder.options.debug)
 
 
 @dataclass(frozen=True)

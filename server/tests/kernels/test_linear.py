@@ -89,10 +89,10 @@ def test_packed_weights_give_the_product_of_what_their_codes_mean(target, coding
         assert torch.equal(unpack.dense(kernels.launch, linear.weight, x.dtype), linear.weight.dense(x.dtype))
 
 
-@pytest.mark.parametrize("rows", [70, 260])
-def test_a_large_step_multiplies_by_packed_weights_too(target, rows):
+@pytest.mark.parametrize(("rows", "rank"), [(12, 8), (70, 24), (260, 24)])
+def test_other_steps_multiply_by_packed_weights_too(target, rows, rank):
     world, kernels = target.world(AWKWARD)
-    runs, dense = mixed_runs(world, [rows - 3, 3], ranks=[24]), world.weights.layers[1].out
+    runs, dense = mixed_runs(world, [rows - 3, 3], ranks=[rank]), world.weights.layers[1].out
     (linear, meant), x = with_packed_weight(dense, "int4", 32, True), world.randn(rows, dense.inputs)
     got = kernels.linear(x, linear, world.pool, world.batch(runs))
     assert worst_row_error(got, exact(world, x, replace(dense, weight=meant), runs)) < target.tolerance
@@ -137,7 +137,7 @@ def test_a_row_has_the_same_bits_in_any_step(gpu, packed):
         linears, weights = zip(*(with_packed_weight(linear, "int4", 128) for linear in linears), strict=True)
         meant = [replace(linear, weight=weight) for linear, weight in zip(linears, weights, strict=True)]
     adapter_of = [adapter for _, _, length, adapter in runs for _ in range(length)]
-    windows = [(5, 1), (1000, 1), (4000, 3), (1590, 30), (2870, 64), (1850, 128), (600, 512), (1500, 2048)]
+    windows = [(5, 1), (1000, 1), (4000, 3), (1595, 12), (1590, 30), (2870, 64), (1850, 128), (600, 512), (1500, 2048)]
     inputs = [world.randn(4096, linear.inputs) for linear in linears]
     steps = []
     for first, rows in windows:

@@ -65,7 +65,7 @@ class World:
     def __init__(self, spec, dtype, device, pages=600, rows=512, slots=64, blocks=64):
         torch.manual_seed(0)
         self.spec, self.dtype, self.device = spec, dtype, torch.device(device)
-        self.limits = Limits(rows, slots, 2 * slots, blocks, spec.layers * len(spec.projections))
+        self.limits = Limits(rows, slots, 2 * slots, blocks, spec.modules)
         self.cells = max_cells(self.limits)
         self.pool = Pool(
             torch.full((pages, spec.page_elements), torch.nan, dtype=dtype, device=device), spec.block_tokens
@@ -110,7 +110,7 @@ class World:
         self.adapters.append(Adapter(factors, vocab, pairs, rows))
 
         packed = Layout(spec, self.adapters[-1]).pack(self.dtype)
-        pieces = packed.elements.split(spec.page_elements)
+        pieces = packed.finish().split(spec.page_elements)
         pages = self.take(len(pieces))
         for page, piece in zip(pages, pieces, strict=True):
             self.pool.pages[page, : len(piece)] = piece

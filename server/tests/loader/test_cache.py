@@ -215,6 +215,15 @@ def test_eviction_takes_the_least_recently_used_and_skips_locked_images(start_lo
     assert set(locked.parent.glob("*.image")) == {reused, newest, last}
 
 
+def test_an_adapter_that_is_refused_as_it_is_packed_evicts_nothing(start_loader, work, monkeypatch):
+    monkeypatch.setattr(cache, "GRACE_SECONDS", 0)
+    loader = start_loader(disk_cache_bytes=25_000)  # one image
+    kept = Path(loader.resolve(write_adapter(work / "a")).image_path)
+    diverged = {name: tensor * torch.nan for name, tensor in lora().items()}
+    assert "NaN" in refusal(loader.resolve, write_adapter(work / "b", diverged))
+    assert {path.name for path in kept.parent.iterdir()} == {kept.name, "lock"}
+
+
 def test_an_image_just_handed_out_is_spared_until_its_user_can_lock_it(start_loader, work, monkeypatch):
     monkeypatch.setattr(cache, "GRACE_SECONDS", 600)
     loader = start_loader(disk_cache_bytes=25_000)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lorax_server.adapters import image as images
 from lorax_server.adapters.adapter import Adapter, Factors, Rows
 from lorax_server.adapters.image import FORMAT, DamagedImage, Image
 from lorax_server.adapters.packing import Layout
 from lorax_server.model.spec import Projection
 
+from ..images import write_image as write_adapter_image
 from .support import read_factors
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -18,7 +18,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 def write_image(path, spec, factors, dtype, **extras):
     by_path = {spec.path(layer, spec.projections[index].name): pair for (layer, index), pair in factors.items()}
-    images.write_image(path, spec, Adapter(by_path, spec.vocab, **extras), dtype)
+    write_adapter_image(path, spec, Adapter(by_path, spec.vocab, **extras), dtype)
 
 
 def random_factors(spec, dtype=torch.float32):
@@ -109,13 +109,12 @@ def test_the_parts_of_a_fused_module_share_their_a_and_a_tied_head_shares_its_ro
     assert Layout(spec, Adapter({}, 8, rows=rows)).elements == 8 * 128 + 2 * 64
 
 
-def test_a_text_file_is_read_back_unless_it_is_corrupt(spec, path):
-    write_image(path, spec, random_factors(spec), torch.float32, text={"a": b"first", "b": b"second"})
-    path.write_bytes(path.read_bytes()[:-1] + b"D")
+def test_text_files_lie_where_the_header_says(spec, path):
+    text = {"a": b"first", "b": b"second"}
+    write_image(path, spec, random_factors(spec), torch.float32, text=text)
     with Image(path) as image:
-        assert (image.text_file("a"), image.text_file("c")) == (b"first", None)
-        with pytest.raises(DamagedImage, match="corrupt in b"):
-            image.text_file("b")
+        found = {it.name: (path.read_bytes()[it.offset :][: it.length], it.checksum) for it in image.text_files}
+    assert found == {name: (content, zlib.crc32(content)) for name, content in text.items()}
 
 
 def test_the_bytes_of_an_image_change_only_with_its_format_number(spec, tmp_path):

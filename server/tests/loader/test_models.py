@@ -72,11 +72,10 @@ def test_a_restricted_model_needs_a_token(loader, hub, gated):
     assert loader.fetch("org/base", token="hf_allowed")[-1].HasField("ready")
 
 
-def test_a_revision_is_given_either_way_but_not_both(loader, hub):
+def test_the_revision_that_is_asked_for_is_fetched(loader, hub):
     hub.push("org/base", base_files())
     sha = hub.push("org/base", base_files(vocab_size=9), branch="v2")
-    assert loader.fetch("org/base@v2")[-1].ready.sha == loader.fetch("org/base", revision="v2")[-1].ready.sha == sha
-    assert "give it once" in refusal(loader.fetch, "org/base@v2", revision="main")
+    assert loader.fetch("org/base", revision="v2")[-1].ready.sha == sha
 
 
 @pytest.mark.parametrize("fault", ["offline", "stalled"])

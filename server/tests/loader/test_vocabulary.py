@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 @torch.no_grad()
-def train(home, tied, vocab, target_modules, **options):
+def train(home, tied, vocab, target_modules, save_tables=True, **options):
     """In float32 on a bfloat16 base, after giving a reserved token a new row. Returns the two layers' matrices."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**BASE_CONFIG | {"tie_word_embeddings": tied})
@@ -30,7 +30,7 @@ def train(home, tied, vocab, target_modules, **options):
     trained = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=target_modules, **options)).eval()
     for weight in filter(lambda it: it.requires_grad, trained.parameters()):
         weight += 0.3 * torch.randn_like(weight)
-    trained.save_pretrained(home / "adapter", save_embedding_layers=True)
+    trained.save_pretrained(home / "adapter", save_embedding_layers=save_tables)
     return model.model.embed_tokens(torch.arange(vocab)), model.lm_head(torch.eye(HIDDEN)).T
 
 
@@ -74,4 +74,18 @@ def test_both_layers_are_as_trained(tmp_path, tied, vocab, targets, options):
 def test_new_tokens_that_peft_saves_for_one_untied_layer_only_are_refused(tmp_path):
     train(tmp_path, False, VOCAB + 2, [EMBEDDING])
     with pytest.raises(UserError, match="each of the two in target_modules or modules_to_save"):
+        served(tmp_path)
+
+
+@pytest.mark.parametrize("vocab", [VOCAB - 2, VOCAB + 2])
+@pytest.mark.parametrize(
+    ("targets", "options", "remedy"),
+    [
+        ([HEAD], {"trainable_token_indices": [4, 2]}, "train without lm_head in target_modules"),
+        ([EMBEDDING], {"save_tables": False}, "save_embedding_layers=True"),
+    ],
+)
+def test_a_resize_whose_table_was_not_saved_is_refused_with_its_remedy(tmp_path, vocab, targets, options, remedy):
+    train(tmp_path, True, vocab, targets, **options)
+    with pytest.raises(UserError, match=f"for {vocab} tokens and the base has {VOCAB}, .*{remedy}"):
         served(tmp_path)

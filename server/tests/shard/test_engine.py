@@ -1,5 +1,6 @@
 import copy
 from contextlib import contextmanager
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 
@@ -7,11 +8,13 @@ import pytest
 import torch
 
 from lorax_server.adapters.adapter import Adapter, Factors
-from lorax_server.adapters.image import Image, write_image
+from lorax_server.adapters.image import Image
 from lorax_server.kernels.plan import Chunks
 from lorax_server.model.config import read_spec
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.shard.startup import start
+
+from ..images import write_image
 
 PROMPT = [5, 9, 2, 77, 31, 8, 8, 60, 1, 44, 3, 90, 17, 21, 6, 70, 12, 13]  # two blocks at most
 FIRST_ADAPTER_PAGE = 10
@@ -41,7 +44,7 @@ def adapt(model, path, rank):
     """Writes an adapter on the first layer's v_proj, and returns its pages and the model with it merged in."""
     spec = read_spec(model.folder)
     factors = Factors(torch.randn(rank, 72) / 72**0.5, torch.randn(24, rank) / rank**0.5)
-    write_image(path, spec, Adapter({"model.layers.0.self_attn.v_proj": factors}, spec.vocab), torch.float32)
+    write_image(Path(path), spec, Adapter({"model.layers.0.self_attn.v_proj": factors}, spec.vocab), torch.float32)
     merged = copy.deepcopy(model)
     merged.model.layers[0].self_attn.v_proj.weight += factors.b @ factors.a
     with Image(path) as image:

@@ -12,7 +12,7 @@ from lorax_server.model.config import read_spec
 from lorax_server.model.parts import Part
 from lorax_server.model.weights import Weights
 from lorax_server.pb import shard_pb2 as pb
-from lorax_server.shard.startup import start
+from lorax_server.shard.startup import GIB, fit_steps, settle, start
 
 
 def started(folder, events=None, **fields):
@@ -46,6 +46,34 @@ def test_a_small_pool_limits_the_context_and_says_so(model):
     info = started(model.folder, events, pool_bytes=2 * page_bytes + 5)
     assert (info.device_pages, info.max_total_tokens) == (2, 2 * info.block_tokens)
     assert any("not the model's 256" in event.notice for event in events)
+
+
+@pytest.mark.parametrize(
+    ("spare_gib", "fields", "rows"),
+    [(60, {}, 8192), (4, {}, 2048), (4, {"max_step_tokens": 4096}, 4096), (4, {"max_running_requests": 3000}, 3000)],
+)
+def test_a_gpu_that_the_weights_nearly_fill_gets_smaller_steps_by_default(model, monkeypatch, spare_gib, fields, rows):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    setup = settle(pb.StartRequest(model_path=str(model.folder), **fields), "cuda", print)
+    assert fit_steps(setup, spare_gib * GIB).limits.rows == rows
+
+
+@pytest.mark.parametrize(
+    ("family", "has_bfloat16", "dtype", "warned"),
+    [
+        ("llama", True, torch.float16, False),
+        ("gemma3_text", True, torch.bfloat16, False),
+        ("gemma3_text", False, torch.float16, True),
+    ],
+)
+def test_a_config_saved_in_float16_is_followed_unless_the_family_overflows_it(
+    tmp_path, monkeypatch, family, has_bfloat16, dtype, warned
+):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "torch_dtype": "float16"}))
+    events = []
+    assert settle(pb.StartRequest(model_path=str(tmp_path)), "cuda", events.append).dtype == dtype
+    assert any("overflow float16" in event.notice for event in events) == warned
 
 
 @pytest.mark.parametrize(
@@ -87,6 +115,7 @@ def test_a_setting_that_cannot_be_met_names_its_flag(model, fields, words):
         (edit_config(num_hidden_layers=0), "above zero"),
         (edit_config(num_hidden_layers=1), "a tensor model.layers.1.* no place"),
         (edit_config(is_causal=False), "is_causal"),
+        (edit_tensors({"model.layers.0.mlp.up_proj.qweight": torch.ones(1)}), "qweight.*`quantization_config`"),
         (edit_tensors({"model.norm.weight": None}), "no tensor model.norm.weight"),
         (edit_tensors({"model.norm.weight": torch.ones(72, dtype=torch.int8)}), "is torch.int8"),
         (truncate, "cannot read .*model.safetensors"),

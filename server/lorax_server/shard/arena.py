@@ -1,27 +1,15 @@
-"""Host memory: how much there is, and the arena that holds staged adapters."""
+"""The host tier's memory, which holds staged adapters."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lorax_server.adapters.files import size_text
 from lorax_server.errors import UserError
+from lorax_server.sizes import size_text
 
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 OS_PAGE = 4096
-
-
-def host_memory_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 def host_arena(pages: int, page_bytes: int, pinned: bool) -> Tensor:
