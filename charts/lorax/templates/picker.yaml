@@ -69,10 +69,10 @@ spec:
             - {name: grpc-health, containerPort: 9003}
             - {name: metrics, containerPort: 9090}
           readinessProbe:
-            grpc: {port: 9003, service: inference-extension}
+            grpc: {port: 9003, service: readiness}
             periodSeconds: 2
           livenessProbe:
-            grpc: {port: 9003, service: inference-extension}
+            grpc: {port: 9003, service: liveness}
             periodSeconds: 10
             failureThreshold: 6
           resources: {{- toYaml $picker.resources | nindent 12 }}
@@ -92,7 +92,7 @@ kind: Service
 spec:
   selector: {{- include "lorax.pickerSelector" . | nindent 4 }}
   ports:
-    - {name: grpc, port: 9002}
+    - {name: grpc, port: 9002, appProtocol: kubernetes.io/h2c}
 ---
 apiVersion: v1
 kind: ServiceAccount
