@@ -27,9 +27,8 @@ from lorax.types import (
 
 T = TypeVar("T")
 
-PUSH_SECONDS: Final = (
-    600  # the server answers a push only after checking and packing it, which takes long for gigabytes
-)
+# The server answers a push only after checking and packing it, which takes long for gigabytes.
+PUSH_SECONDS: Final = 600
 
 
 @dataclass(frozen=True)
