@@ -12,7 +12,7 @@ PACKAGE_SOURCES := pyproject.toml $(SDK)/pyproject.toml constraints.txt Cargo.to
 CHECKERS := integration-tests/heavy/checkers.txt
 HEAVY_TOOLS := $(TOOLS)/minio/bin/minio $(TOOLS)/checkers/.installed $(TOOLS)/lorax-client/.installed chromium \
 	$(TOOLS)/kubernetes/bin/helm $(TOOLS)/prometheus/usr/bin/promtool $(TOOLS)/hadolint/bin/hadolint \
-	$(TOOLS)/quantisers/.installed
+	$(TOOLS)/quantisers/.installed $(TOOLS)/llama/bin/llama-server $(TOOLS)/gguf/.installed
 IMAGE ?= lorax-server:$(shell sed -n 's/^appVersion: //p' charts/lorax/Chart.yaml)
 DOCKER ?= docker
 SHOW_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
@@ -30,9 +30,10 @@ serve: install ## Serve SmolLM2 and the example adapters. ARGS="--port 8080" add
 		--preloaded-adapter-ids ./examples/adapters/pirate ./examples/adapters/json \
 		--example-prompt '<|im_start|>user\nWhat is the capital of Japan?<|im_end|>\n<|im_start|>assistant\n' $(ARGS)
 
+# A file's tests may share a server and depend on their order, so each file goes to one worker.
 test: lint ## Lint, then run every test. Those that need a GPU are skipped without one
 	cargo test --workspace
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder
 
 lint: rust-tools $(VENV)/.installed-dev ## Check formatting, lints and types
 	cargo fmt --all --check
@@ -59,8 +60,9 @@ format: rust-tools $(VENV)/.installed-dev ## Format both languages
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-docs: ## Regenerate docs/flags.md
-	UPDATE_DOCS=1 cargo test -p lorax-launcher manual
+docs: $(VENV)/.installed-dev ## Regenerate docs/flags.md and the snapshots of the interface
+	UPDATE_DOCS=1 cargo test --workspace --bin lorax-launcher snapshots
+	UPDATE_DOCS=1 $(BIN)/python -m pytest clients/python/tests/test_interface.py
 
 # Stubs from this old generator load on protobuf 4 to 7. It needs an old protobuf itself, so it gets its own
 # environment, and it has wheels up to Python 3.12.
@@ -77,7 +79,8 @@ constraints: $(BIN)/python ## Pin new dependencies in constraints.txt, keeping t
 
 $(TOOLS)/minio/bin/minio: PACKAGES := minio-server
 $(TOOLS)/kubernetes/bin/helm: PACKAGES := kubernetes-helm=4 kubernetes-server kubernetes-client etcd
-$(TOOLS)/minio/bin/minio $(TOOLS)/kubernetes/bin/helm: | $(BIN)/python
+$(TOOLS)/llama/bin/llama-server: PACKAGES := 'llama.cpp=*=cpu*'
+$(TOOLS)/minio/bin/minio $(TOOLS)/kubernetes/bin/helm $(TOOLS)/llama/bin/llama-server: | $(BIN)/python
 	@micromamba --version >/dev/null || { echo "micromamba is needed: see https://mamba.readthedocs.io" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix $(abspath $(@D)/..) --override-channels --channel conda-forge $(PACKAGES)
 
@@ -109,6 +112,10 @@ $(TOOLS)/lorax-client/.installed: constraints.txt | $(BIN)/python
 $(TOOLS)/quantisers/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --only-binary :all: \
 		--python-version 3.11 autoawq==0.2.7.post3 auto-gptq==0.7.1 compressed-tensors==0.21.0 loguru==0.7.3
+	@touch $@
+
+$(TOOLS)/gguf/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) gguf==0.19.0
 	@touch $@
 
 chromium:

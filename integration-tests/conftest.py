@@ -4,6 +4,7 @@ LORAX_LAUNCHER  the binary to test; by default the one beside this Python
 LORAX_CASES     a folder that adapter_cases.py has already filled; by default it is built once per run
 """
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from .harness import Cases, serve
+from .harness import OFFLINE, Cases, serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPOSITORY = Path(__file__).parent.parent
@@ -21,9 +22,19 @@ REPOSITORY = Path(__file__).parent.parent
 def cases(tmp_path_factory) -> Cases:
     if prebuilt := os.environ.get("LORAX_CASES"):
         return Cases(Path(prebuilt).resolve())
-    folder = tmp_path_factory.mktemp("cases")
-    subprocess.run([sys.executable, Path(__file__).with_name("adapter_cases.py"), folder], check=True)
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # workers share what the first of them builds
+    folder = run / "cases"
+    with (run / "cases.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "cases.json").exists():
+            subprocess.run([sys.executable, Path(__file__).with_name("adapter_cases.py"), folder], check=True)
     return Cases(folder)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -37,7 +48,7 @@ def server(cases, scratch, tmp_path_factory):
     """The tiny Llama on the CPU, with room for every case at once."""
     flags = ["--adapter-root", cases.folder, "--adapter-root", scratch, "--pool-memory", "128MiB"]
     flags += ["--host-cache-size", "64MiB"]
-    with serve(cases.base(), tmp_path_factory.mktemp("cache"), *flags, env={"HF_HUB_OFFLINE": "1"}) as running:
+    with serve(cases.base(), tmp_path_factory.mktemp("cache"), *flags, env=OFFLINE) as running:
         yield running
 
 

@@ -17,6 +17,8 @@ import httpx
 START_SECONDS = 400
 READY = re.compile(r"Ready at (http://[\w.\[\]:]+:\d+)")
 DEVICE_FLAGS = {"cpu": ["--device", "cpu"], "cuda": ["--device", "cuda", "--dtype", "bfloat16"]}
+SMALL = ["--pool-memory", "32MiB", "--host-cache-size", "16MiB"]
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 def launcher_path() -> Path:

@@ -9,17 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from .adapter_cases import BASES
-from .harness import logprobs, serve, token_ids
+from .harness import OFFLINE, logprobs, serve, token_ids
 
 LONG = 100  # tokens: enough for running requests to outgrow the cramped pool
 # Of the tiny Llama. Its rank-256 case takes 256 pages, and a request of LONG tokens about 9.
 PAGE_ELEMENTS, CRAMPED_POOL_PAGES, CRAMPED_HOST_PAGES = 6144, 280, 200
-OFFLINE = {"HF_HUB_OFFLINE": "1"}
-
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+PEFT_TOLERANCE = {"cpu": 1e-3, "cuda": 0.25}  # bfloat16 on a CPU moves the cases' logprobs by up to 0.12
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +61,7 @@ def assert_matches_peft(answer, case, device="cpu"):
     length = len(case.tokens)
     assert answer["details"]["prompt_tokens"] == len(case.prompt_ids), case.name
     assert token_ids(answer)[:length] == case.tokens, case.name
-    if device == "cpu":
-        assert logprobs(answer)[:length] == pytest.approx(case.logprobs, abs=1e-3), case.name
+    assert logprobs(answer)[:length] == pytest.approx(case.logprobs, abs=PEFT_TOLERANCE[device]), case.name
 
 
 def assert_same_as_alone(answer, expected, case, device):

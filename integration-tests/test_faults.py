@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from .harness import START_SECONDS, serve, token_ids, wait_for
+from .harness import OFFLINE, START_SECONDS, serve, token_ids, wait_for
 from .load import under_load
-from .test_launcher import OFFLINE, assert_all_end, child, descendants
+from .processes import assert_all_end, child, descendants
 
-H100 = runpy.run_path(str(Path(__file__).parents[1] / "server/tests/doctor/nvml_stand_in.py"))["H100"]
+NVML = runpy.run_path(str(Path(__file__).parents[1] / "server/tests/doctor/nvml_stand_in.py"))
+H100 = NVML["H100"]
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,7 @@ def faults(tmp_path_factory):
 def server(cases, faults):
     flags = ["--adapter-root", cases.folder, "--adapter-root", faults, "--hang-timeout", "5"]
     flags += ["--pool-memory", "128MiB", "--host-cache-size", "64MiB"]
+    flags += ["--allow-adapter-updates", "--state-dir", faults / "state"]
     env = OFFLINE | {"LORAX_PYTHON": str(faults / "python"), "FAULTS": str(faults), "CUDA_VISIBLE_DEVICES": "0"}
     with serve(cases.base(), faults / "cache", *flags, env=env) as running:
         yield running
@@ -49,6 +51,12 @@ def findings(server):
     return server.http.get("/diagnostics").json()["findings"]
 
 
+def test_the_monitor_checks_each_folder_that_the_server_writes_to(server, faults):
+    wait_for(lambda: any(finding["check"] == "disk" for finding in findings(server)), 60, server)
+    folders = [finding["detail"].split()[0] for finding in findings(server) if finding["check"] == "disk"]
+    assert sorted(folders) == [str(faults / "cache"), str(faults / "state")]
+
+
 def test_logits_that_are_not_finite_fail_that_request_alone(server, cases, faults):
     case = cases["rank-16"]
     wild = shutil.copytree(case.adapter, faults / "wild")
@@ -64,7 +72,7 @@ def test_logits_that_are_not_finite_fail_that_request_alone(server, cases, fault
 
 
 def test_a_gpu_that_needs_a_reset_fails_readiness_within_a_minute_and_a_slow_one_is_blamed_on_it(server, cases, faults):
-    show_card(faults, H100 | {"FieldValues": {"230": 1}, "TotalEccErrors": [2]})
+    show_card(faults, NVML["with_fields"]({230: 1}) | {"TotalEccErrors": [2]})
     (faults / "slow").touch()
     try:
         answer = server.generate("Hello", max_new_tokens=12, ignore_eos_token=True)  # at 0.8 tokens a second

@@ -10,14 +10,11 @@ import subprocess
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 
-from .harness import START_SECONDS, Server, serve, token_ids, wait_for
+from .harness import OFFLINE, SMALL, START_SECONDS, Server, serve, token_ids, wait_for
 from .load import under_load
-
-SMALL = ["--pool-memory", "32MiB", "--host-cache-size", "16MiB"]
-OFFLINE = {"HF_HUB_OFFLINE": "1"}
+from .processes import assert_all_end, child, descendants
 
 
 @pytest.fixture
@@ -53,27 +50,6 @@ def exit_status(server):
     status = server.process.wait(START_SECONDS)
     server.stop()  # reads the rest of the output
     return status
-
-
-def descendants(server, at_least=3):
-    launcher = psutil.Process(server.process.pid)
-    wait_for(lambda: len(launcher.children(recursive=True)) >= at_least, 30, server)
-    return launcher.children(recursive=True)
-
-
-def child(server, role):
-    (process,) = [p for p in psutil.Process(server.process.pid).children() if f"lorax_server.{role}" in p.cmdline()]
-    return process
-
-
-def assert_all_end(processes):
-    def alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    wait_for(lambda: not any(map(alive, processes)), 30, processes)
 
 
 def test_the_printed_curl_line_works(server):

@@ -10,10 +10,8 @@ import grpc
 import pytest
 import torch
 
-from .harness import launcher_path, serve, wait_for
+from .harness import OFFLINE, SMALL, launcher_path, serve, wait_for
 
-OFFLINE = {"HF_HUB_OFFLINE": "1"}
-SMALL = ["--pool-memory", "32MiB", "--host-cache-size", "16MiB"]
 TIMED = ["memory_bandwidth", "matmul"]
 
 

@@ -43,11 +43,6 @@ SCHEMAS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
 def served(device, cases, scratch, request, tmp_path_factory):
     if device == "cpu":

@@ -3,11 +3,11 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
-from .harness import serve, wait_for
-from .test_adapters import OFFLINE, all_at_once, ask, assert_matches_peft, assert_same_as_alone, served
+from .harness import OFFLINE, serve, wait_for
+from .processes import children
+from .test_adapters import all_at_once, ask, assert_matches_peft, assert_same_as_alone, served
 
 SPLITS = [("llama", 2), ("llama", 4), ("awq", 2), ("awq", 4), ("gpt2", 2)]
 
@@ -16,10 +16,6 @@ def split(cases, cache, base, count, device="cpu"):
     flags = ["--num-shard", count, "--collectives", "gloo", "--max-batch-prefill-tokens", "64"]
     flags += ["--pool-memory", "16MiB", "--host-cache-size", "4MiB"]
     return serve(cases.base(base), cache, *flags, device=device, cwd=cases.folder, env=OFFLINE)
-
-
-def shards_of(server):
-    return [it for it in psutil.Process(server.process.pid).children() if "lorax_server.shard" in it.cmdline()]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +28,7 @@ def shards_of(server):
 def test_every_case_matches_peft_in_one_batch_and_alone(cases, tmp_path, base, count, device):
     chosen = served(cases, base)
     with split(cases, tmp_path, base, count, device) as server:
-        assert len(shards_of(server)) == count
+        assert len(children(server, "shard")) == count
         together = all_at_once(lambda case: ask(server, case), chosen)
         alone = [ask(server, case) for case in chosen[-3:]]
     for case, answer in zip(chosen, together, strict=True):
@@ -49,7 +45,7 @@ def test_ranks_share_grammars_and_damaged_images_and_are_restarted_together(case
         assert json.loads(answer["generated_text"]) in ("north", "south")
         assert_matches_peft(ask(server, case), case)
 
-        before = shards_of(server)
+        before = children(server, "shard")
         with ThreadPoolExecutor(1) as pool:
             before[1].suspend()  # the other is then left waiting in a collective
             running = pool.submit(server.post, case.prompt, max_new_tokens=400, ignore_eos_token=True)

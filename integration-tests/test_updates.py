@@ -21,7 +21,8 @@ from safetensors.torch import load_file, save
 
 from lorax import Client
 
-from .harness import logprobs, serve, token_ids, wait_for
+from .harness import OFFLINE, logprobs, serve, token_ids, wait_for
+from .processes import child
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Over two blocks long, so that KV which an old version left in the prefix cache would be found.
@@ -75,7 +76,7 @@ def home(tmp_path_factory):
 
 def replica(cases, home, name, *flags):
     shared = ["--allow-adapter-updates", "--state-dir", home / "state", "--adapter-root", home / "trainer"]
-    return serve(cases.base(), home / name, *shared, *flags, env={"HF_HUB_OFFLINE": "1"})
+    return serve(cases.base(), home / name, *shared, *flags, env=OFFLINE)
 
 
 @pytest.fixture(scope="module")
@@ -133,14 +134,9 @@ def held(server, cache):
     return (*pages, server.metric("lorax_host_cache_pages"), len(list(cache.glob("images/*.image"))))
 
 
-def processes(server):
-    launcher = psutil.Process(server.process.pid)
-    return [launcher, *launcher.children()]
-
-
 @contextmanager
 def paused(server, role):
-    [process] = [process for process in processes(server) if f"lorax_server.{role}" in process.cmdline()]
+    process = child(server, role)
     process.suspend()
     try:
         yield
@@ -159,7 +155,8 @@ def test_200_pushes_under_load_on_two_launchers(roomy, small, versions, home):
             answers.append((newest, *ask(server, "policy", lengths.choice([1, 3, 12]))))
 
     def footprint():
-        family = processes(roomy)
+        launcher = psutil.Process(roomy.process.pid)
+        family = [launcher, *launcher.children()]
         return sum(it.memory_info().rss for it in family), sum(it.num_fds() for it in family)
 
     with ThreadPoolExecutor(4) as pool:
@@ -185,13 +182,7 @@ def test_200_pushes_under_load_on_two_launchers(roomy, small, versions, home):
 
     def only_the_last_is_left():
         adapter_pages, kv, _, host_pages, images = held(roomy, home / "roomy")
-        return (adapter_pages, kv, host_pages, images, len(stored_folders(home))) == (
-            ADAPTER_PAGES,
-            0,
-            ADAPTER_PAGES,
-            1,
-            1,
-        )
+        return adapter_pages == host_pages == ADAPTER_PAGES and kv == 0 and images == len(stored_folders(home)) == 1
 
     wait_for(only_the_last_is_left, PATIENCE, roomy)
     memory, files = footprint()

@@ -1,11 +1,13 @@
 """What each rank holds of a checkpoint: quantised in any format, or saved under other names."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from lorax_server.errors import UserError
 from lorax_server.kernels.packed import Packed
@@ -89,6 +91,32 @@ def test_a_bias_of_zeros_that_the_model_lacks_is_passed_over(tmp_path):
     assert load_and_compare(tmp_path).layers[0].out.bias is None
 
 
+@pytest.mark.parametrize("index", [torch.zeros(128), -torch.ones(128), torch.zeros(0)], ids=["0", "-1", "empty"])
+def test_a_placeholder_for_the_order_of_inputs_means_their_own(tmp_path, index):
+    saved_model(tmp_path, layers_only("gptq-8-bit"))
+    edited(tmp_path / "quantised", g_idx=lambda _: index.int())
+    load_and_compare(tmp_path)
+
+
+def test_the_early_name_of_compressed_tensors_settings_is_read(tmp_path):
+    saved_model(tmp_path, layers_only("w4a16"))
+    file = tmp_path / "quantised/config.json"
+    file.write_text(file.read_text().replace("quantization_config", "compression_config"))
+    assert len(load_and_compare(tmp_path).packed) == 8
+
+
+@pytest.mark.parametrize("block", [None, (64, 32)])
+def test_fp8_is_read_as_transformers_writes_it(tmp_path, block):
+    settings = transformers.FineGrainedFP8Config(weight_block_size=block)
+    fields = {"model_type": "llama", "quantization_config": settings.to_dict(), **SHAPE}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    path, weight = "model.layers.0.mlp.up_proj", torch.randn(320, 128) * torch.rand(5, 4).kron(torch.ones(64, 32))
+    tensors = Fp8Quantize(SimpleNamespace(quantization_config=settings)).convert({f"{path}.weight": weight})
+    save_file(tensors, tmp_path / "model.safetensors")
+    # Three bits of mantissa round by a sixteenth at most.
+    torch.testing.assert_close(Checkpoint(read_spec(tmp_path), tmp_path).weight(path), weight, rtol=0.063, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -96,6 +124,7 @@ def test_a_bias_of_zeros_that_the_model_lacks_is_passed_over(tmp_path):
         ({"qweight": lambda it: it[:12]}, "3 bits a weight"),
         ({"qweight": lambda it: it.short()}, "qweight is torch.int16"),
         ({"scales": lambda it: it[:, :64]}, r"scales is .* of shape \[4, 64\]"),
+        ({"scales": lambda it: it.to(torch.uint8)}, "scales is torch.uint8"),
         ({"g_idx": lambda it: it + 1}, "groups that have no scale"),
         ({"bias": lambda _: torch.ones(128)}, "o_proj.bias, for which its config.json has no place"),
     ],

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from ..harness import serve, wait_for
+from ..harness import OFFLINE, serve, wait_for
 
 API_KEY, ADMIN_KEY = "a-key", "an-admin-key"
 LIMIT = 4
@@ -22,7 +22,7 @@ def server(cases, tmp_path_factory):
     flags = ["--adapter-root", cases.folder, "--pool-memory", "128MiB", "--host-cache-size", "64MiB"]
     flags += ["--api-key", API_KEY, "--admin-key", ADMIN_KEY, "--max-concurrent-requests", LIMIT]
     flags += ["--allow-adapter-updates", "--state-dir", tmp_path_factory.mktemp("state"), "--served-model-name", "tiny"]
-    with serve(base, tmp_path_factory.mktemp("cache"), *flags, env={"HF_HUB_OFFLINE": "1"}) as running:
+    with serve(base, tmp_path_factory.mktemp("cache"), *flags, env=OFFLINE) as running:
         running.api_key, running.admin_key = API_KEY, ADMIN_KEY
         running.http.headers["Authorization"] = f"Bearer {API_KEY}"
         yield running

@@ -12,10 +12,12 @@ COMPILER = Path(__file__).parents[2] / "server/tests/kernels/compile_offline.py"
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("capability", ["75", "80", "89"])
-def test_every_kernel_compiles_within_the_chips_shared_memory(capability):
+@pytest.mark.parametrize(("model", "weights"), [("gemma", "quantised"), ("half-70b", "awq")])
+def test_every_kernel_compiles_within_the_chips_shared_memory(capability, model, weights):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, COMPILER, "gemma", capability, "quantised"]
+    command = [sys.executable, COMPILER, model, capability, weights]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     kernels = [line.split() for line in output.splitlines()]
-    assert {"matmul_kernel", "dense_kernel", "prompt_kernel", "cap_kernel"} <= {name for name, _ in kernels}
+    assert {"matmul_kernel", "dense_kernel", "prompt_kernel"} <= {name for name, _ in kernels}
+    assert any(name == "cap_kernel" for name, _ in kernels) == (model == "gemma")
     assert [name for name, spare_bytes in kernels if int(spare_bytes) < 0] == []
