@@ -17,6 +17,8 @@ from lorax_server.adapters.checks import is_finite
 from lorax_server.adapters.parts import part_of
 from lorax_server.adapters.scratch import Allocate, fresh
 from lorax_server.adapters.workers import in_order
+from lorax_server.errors import UserError
+from lorax_server.kernels.batch import MAX_BANDS, MAX_EXTRAS_INTS
 from lorax_server.model.parts import Part
 from lorax_server.model.spec import ModelSpec
 from lorax_server.tiles import TILE_ELEMENTS, TILE_RANKS, TILE_WIDTH, strip_count, strip_tiles
@@ -78,6 +80,7 @@ class Layout:
         self._page, each = parts[0].spec.page_elements, self._ranks[0].elements
         self._stride = -(-each // self._page) * self._page
         self.elements = self._stride * (ranks - 1) + each
+        _check_fits_a_step(self._ranks[0].directory, self._stride // self._page)
 
     def pack(self, dtype: torch.dtype, allocate: Allocate = fresh) -> Pages:
         elements = torch.frombuffer(allocate(self.elements * dtype.itemsize), dtype=dtype)
@@ -179,6 +182,13 @@ class RankLayout:
             lines.zero_()[:, : extras.LINE_IDS] = padded
         elements[self.elements :] = 0
         yield len(elements)
+
+
+def _check_fits_a_step(directory: Directory, pages: int) -> None:
+    if directory.strips[:, 2].max() > MAX_BANDS:
+        raise UserError(f"it has rank {directory.rank:,}; use one of rank {MAX_BANDS * TILE_RANKS:,} at most")
+    if pages - directory.extras_page + len(directory.record) > MAX_EXTRAS_INTS:
+        raise UserError("its vocabulary layers take too many of this model's pages; merge it into its base")
 
 
 def _no_deeper_than_wide(pair: Factors) -> Factors:

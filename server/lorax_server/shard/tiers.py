@@ -12,13 +12,11 @@ from torch import Tensor
 from lorax_server.adapters.image import DamagedImage, Image
 from lorax_server.adapters.packing import Directory
 from lorax_server.errors import UserError
-from lorax_server.kernels.batch import MAX_BANDS, MAX_EXTRAS_INTS
 from lorax_server.kernels.operands import Pool
 from lorax_server.kernels.plan import Resident
 from lorax_server.model.parts import Part
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.shard.residents import resident_in
-from lorax_server.tiles import TILE_RANKS
 
 COPIERS = 2  # for each tier, so that a small adapter need not wait for a large one
 READERS = 8
@@ -108,17 +106,13 @@ class Tiers:
 
     def open(self, path: str, pages: int) -> Image:
         image, expected = Image(path), (pages, self.host_pages.shape[1], self.spec.modules)
-        directory = image.directory
-        if (image.pages, image.page_bytes, len(directory.strips)) != expected:
-            problem = "was prepared for a model of another shape; give the weights and the model the same config.json"
-        elif directory.strips[:, 2].max() > MAX_BANDS:
-            problem = f"has rank {directory.rank}; use one of rank {MAX_BANDS * TILE_RANKS} at most"
-        elif pages - directory.extras_page + len(directory.record) > MAX_EXTRAS_INTS:
-            problem = "has vocabulary layers that take too many of this model's pages; merge it into its base"
-        else:
-            return image
-        image.close()
-        raise UserError(f"the adapter {problem}")
+        if (image.pages, image.page_bytes, len(image.directory.strips)) != expected:
+            image.close()
+            raise UserError(
+                "the adapter was prepared for a model of another shape; "
+                "give the weights and the model the same config.json"
+            )
+        return image
 
     def bursts(self, pages: int) -> Iterator[slice]:
         return (slice(first, first + self.burst_pages) for first in range(0, pages, self.burst_pages))

@@ -5,10 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lorax_server.adapters import packing
 from lorax_server.adapters.adapter import Adapter, Factors, Rows
 from lorax_server.adapters.image import FORMAT, DamagedImage, Image
 from lorax_server.adapters.packing import Layout
+from lorax_server.errors import UserError
+from lorax_server.model.parts import Part
 from lorax_server.model.spec import Projection
+from lorax_server.shard.residents import resident_in
 
 from ..images import write_image as write_adapter_image
 from .support import read_factors
@@ -107,6 +111,22 @@ def test_the_parts_of_a_fused_module_share_their_a_and_a_tied_head_shares_its_ro
     assert Layout(fused, Adapter(factors, 8)).elements == 16 * (128 + 192)
     rows = dict.fromkeys(["model.embed_tokens", "lm_head"], Rows(torch.arange(8), torch.ones(8, 96)))
     assert Layout(spec, Adapter({}, 8, rows=rows)).elements == 8 * 128 + 2 * 64
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_extras_are_refused_just_when_a_step_could_not_list_their_pages(spec, monkeypatch, ranks):
+    rows = Rows(torch.arange(900), torch.ones(900, 96))
+    adapter = Adapter({}, 900, rows={"model.embed_tokens": rows})
+    packed = Layout(spec, adapter, ranks).pack(torch.float32)
+    pages = range(-(-len(packed.elements) // packed.page_elements) // ranks)
+    listed = len(resident_in(pages, packed.directory, Part(spec, 0, ranks).spec).extras)
+    assert len(pages) > 1
+
+    monkeypatch.setattr(packing, "MAX_EXTRAS_INTS", listed)
+    Layout(spec, adapter, ranks)
+    monkeypatch.setattr(packing, "MAX_EXTRAS_INTS", listed - 1)
+    with pytest.raises(UserError, match="too many of this model's pages; merge it into its base"):
+        Layout(spec, adapter, ranks)
 
 
 def test_text_files_lie_where_the_header_says(spec, path):

@@ -5,7 +5,7 @@ import torch
 
 from lorax_server import inspection
 
-from .support import CONFIG, WEIGHTS, Q, adapter_files, base_files, lora, write_adapter
+from .support import CONFIG, WEIGHTS, Q, adapter_files, base_files, lora, refusal, write_adapter
 
 
 @pytest.fixture
@@ -80,3 +80,12 @@ def test_it_does_not_cost_a_server_its_cached_model(run, loader, hub, work):
     assert run(write_adapter(work / "a"))[0] == 0
     hub.repos["org/base"].statuses = [500] * 3
     assert loader.fetch("org/base")[-1].ready.path == whole
+
+
+def test_a_rank_that_no_step_can_hold_is_refused_before_it_is_stored(run, loader, work):
+    highest, higher = (write_adapter(work / str(rank), lora(rank=rank), r=rank) for rank in (65_536, 65_537))
+    assert (run(highest)[0], loader.resolve(highest).rank) == (0, 65_536)
+    status, report = run(higher)
+    assert (status, report["problem"]) == (1, refusal(loader.resolve, higher))
+    assert "rank 65,537" in report["problem"]
+    assert "65,536 at most" in report["problem"]
