@@ -268,10 +268,17 @@ def test_a_pushed_folder_keeps_its_tokenizer_and_a_merge_follows_its_pushed_part
 
 
 def test_vllms_load_takes_a_folder_as_it_is_at_that_moment(roomy, small, cases, home):
-    checkpoint = home / "trainer/latest"
-    for case in (cases["added-tokens"], cases["saved-bin"]):
+    checkpoint, latest = home / "trainer/checkpoint-5", home / "trainer/latest"
+    latest.parent.mkdir(exist_ok=True)
+    latest.symlink_to(checkpoint.name)
+    for name, path in [
+        ("added-tokens", checkpoint),
+        ("rank-3", latest),
+        ("saved-bin", checkpoint / ".." / checkpoint.name),
+    ]:
+        case = cases[name]
         shutil.copytree(case.adapter, checkpoint)
-        body = {"lora_name": "policy", "lora_path": str(checkpoint), "load_inplace": True}
+        body = {"lora_name": "policy", "lora_path": str(path), "load_inplace": True}
         assert roomy.http.post("/v1/load_lora_adapter", json=body).text.startswith("Success")
         shutil.rmtree(checkpoint)
         assert_answers_as(case, small, adapter_id="policy")

@@ -43,7 +43,7 @@ pub async fn run(config: &Config, console: &Console) -> anyhow::Result<()> {
 }
 
 async fn serve(config: &Config, console: &Console, stop: &mut StopSignals) -> anyhow::Result<()> {
-    lorax_router::check_state_dir(&config.router).map_err(anyhow::Error::msg)?;
+    lorax_router::prepare_state_dir(&config.router).map_err(anyhow::Error::msg)?;
     let listener = listen::bind(&config.hostname, config.port).await?;
     let address = listener.local_addr()?;
     let server = Server::start(listener, config.router.clone());
@@ -168,7 +168,7 @@ impl Supervisor<'_> {
         started.unwrap_or_else(|_| Err(shards.obituary(&format!("did not start in {} s", settled.patience.as_secs()))))
     }
 
-    /// Never gives up: adapters that are loaded go on being served, and one bad adapter must not end the server.
+    /// Never gives up: streams and the base model do not need it, and one bad adapter must not end the server.
     async fn keep_loader(&self, loader: &mut Child, settled: &Settled) -> Infallible {
         let (mut backoff, patience) = (Backoff::default(), self.config.hang_timeout);
         loop {

@@ -32,7 +32,7 @@ pub mod pb {
     tonic::include_proto!("lorax");
 }
 
-pub use adapters::check_state_dir;
+pub use adapters::prepare_state_dir;
 pub use health::{Diagnosis, Examiner, Finding, Pace, Status};
 pub use http::{Cors, CorsFlags};
 pub use keys::Keys;

@@ -49,7 +49,7 @@ impl Service {
         let base = blocking::run(move || Base::read(&folder, config_path.as_deref(), info.vocab_size)).await?;
         base.announce();
 
-        let adapters = Adapters::open(settings.clone(), loader, info.clone()).await?;
+        let adapters = Adapters::new(settings.clone(), loader, info.clone());
         let engine = Engine::spawn(scheduler_config(&settings, &info), shards, pace.clone());
         adapters.keep_tidy(engine.clone());
         let (texts, renderer, workers) = (Texts::new(base), Renderer::new(), Workers::new());

@@ -46,9 +46,10 @@ pub struct Adapters {
     store: Option<Store>,
 }
 
-/// Finds a fault in the state directory before the model is loaded. Blocks on the file system.
-pub fn check_state_dir(settings: &Settings) -> Result<(), String> {
-    open_store(settings).map(drop)
+/// Comes once, before the model is loaded. A later fault in the directory fails only the requests that need it.
+/// Blocks on the file system.
+pub fn prepare_state_dir(settings: &Settings) -> Result<(), String> {
+    settings.state_dir.as_deref().map_or(Ok(()), |path| Store::at(path).prepare(settings.allow_adapter_updates))
 }
 
 pub fn too_large(name: &str, pages: u32, shard: &pb::ShardInfo) -> Error {
@@ -63,24 +64,15 @@ pub fn too_large(name: &str, pages: u32, shard: &pb::ShardInfo) -> Error {
     Error::new(Kind::AdapterFailed, message)
 }
 
-fn open_store(settings: &Settings) -> Result<Option<Store>, String> {
-    settings.state_dir.as_ref().map(|path| Store::open(path, settings.allow_adapter_updates)).transpose()
-}
-
 fn unix_seconds() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 impl Adapters {
-    pub async fn open(
-        settings: Arc<Settings>,
-        loader: LoaderClient,
-        shard: pb::ShardInfo,
-    ) -> Result<Arc<Self>, String> {
+    pub fn new(settings: Arc<Settings>, loader: LoaderClient, shard: pb::ShardInfo) -> Arc<Self> {
         let resolver = Resolver::new(loader, settings.max_concurrent_requests);
-        let shared = settings.clone();
-        let store = blocking::run(move || open_store(&shared)).await?;
-        Ok(Arc::new(Self { started: unix_seconds(), settings, shard, resolver, store }))
+        let store = settings.state_dir.as_deref().map(Store::at);
+        Arc::new(Self { started: unix_seconds(), settings, shard, resolver, store })
     }
 
     /// `None` is the base model. `bearer` is from the `Authorization` header.

@@ -105,9 +105,7 @@ impl Resolver {
     }
 
     pub fn forget(&self, reference: &Arc<Reference>) {
-        let mut state = self.state.lock().unwrap();
-        let forgotten = state.answers.pop(reference);
-        state.orphans.extend(forgotten.map(|answer| answer.version.clone()));
+        self.state.lock().unwrap().forget(reference);
     }
 
     /// Versions that have lost a name since the last call. They may have others.
@@ -174,10 +172,18 @@ impl Resolver {
 
         let mut state = self.state.lock().unwrap();
         state.calls.remove(&reference);
-        let old = state.answers.pop(&reference);
-        let resolved = response.map_err(|status| explain(&status, &reference))?.into_inner();
+        let resolved = match response.map_err(|status| explain(&status, &reference)) {
+            Ok(resolved) => resolved.into_inner(),
+            Err(error) => {
+                // Other faults may pass. The old answer is checked before any use, and the next one replaces it.
+                if matches!(error.kind, Kind::AdapterNotFound | Kind::AdapterDenied) {
+                    state.forget(&reference);
+                }
+                return Err(error);
+            }
+        };
         state.call_times.observe(asked_at.elapsed().as_secs_f64());
-        let version = state.versions.intern(&resolved);
+        let (old, version) = (state.answers.pop(&reference), state.versions.intern(&resolved));
         state.orphans.extend(old.map(|old| old.version.clone()).filter(|old| old.hash != version.hash));
         // The loader does not trust the stamps of files that were written a moment ago, as a push's always are.
         let (stamps, reuse_seconds) =
@@ -185,6 +191,13 @@ impl Resolver {
         let answer = Arc::new(Answer { version, stamps, asked_at, reuse_seconds });
         state.answers.put(reference, answer.clone());
         Ok(answer)
+    }
+}
+
+impl State {
+    fn forget(&mut self, reference: &Arc<Reference>) {
+        let forgotten = self.answers.pop(reference);
+        self.orphans.extend(forgotten.map(|answer| answer.version.clone()));
     }
 }
 

@@ -149,8 +149,9 @@ impl Checked {
 
 /// Returns false if one of them has gone.
 fn copy_files(files: &[PathBuf], draft: &Draft) -> io::Result<bool> {
-    let Some((folder, files)) = files.split_first() else { return Ok(false) };
-    for path in files.iter().filter(|path| !path.is_dir()) {
+    // The folder comes as it was named, perhaps through a link that has moved since. The config says where that led.
+    let Some(folder) = files.get(1).and_then(|config| config.parent()) else { return Ok(false) };
+    for path in &files[1..] {
         let (Ok(name), Ok(mut original)): (Result<&Path, _>, _) = (path.strip_prefix(folder), File::open(path)) else {
             return Ok(false);
         };

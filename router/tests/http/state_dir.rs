@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
+use lorax_router::{Settings, prepare_state_dir};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
@@ -43,16 +44,14 @@ async fn format_1_is_listed_unread_and_served_and_is_still_what_is_written() {
     assert_eq!((path, new), (old_path, old));
 }
 
-#[tokio::test]
-async fn a_newer_format_stops_the_start_and_is_left_alone() {
+#[test]
+fn a_newer_format_stops_the_start_and_is_left_alone() {
     let state = copy_of_format_1();
     fs::write(state.path().join("format.json"), r#"{"format": 2, "more": []}"#).unwrap();
     let before = files_under(state.path());
-    let mut harness = Harness::unattached(|settings, _| {
-        (settings.state_dir, settings.allow_adapter_updates) = (Some(state.path().to_owned()), true);
-    })
-    .await;
-    let message = harness.attach().await.unwrap_err().to_string();
+    let mut settings = Settings::new("org/base");
+    (settings.state_dir, settings.allow_adapter_updates) = (Some(state.path().to_owned()), true);
+    let message = prepare_state_dir(&settings).unwrap_err();
     assert!(message.contains("has format 2") && message.contains("upgrade"), "{message}");
     assert_eq!(files_under(state.path()), before);
 }
@@ -171,4 +170,14 @@ async fn a_directory_that_cannot_be_written_fails_the_push_with_the_cause() {
     fs::rename(state.path().join("folders"), state.path().join("moved")).unwrap();
     let reply = Reply::to(harness.upload("policy", &[("config", "{}"), ("weights", "A")])).await;
     reply.assert_error(500, "No such file or directory");
+}
+
+#[tokio::test]
+async fn a_directory_that_has_failed_does_not_keep_a_new_shard_from_taking_over() {
+    let state = tempdir().unwrap();
+    let mut harness = Harness::on_state(state.path()).await;
+    fs::rename(state.path().join("folders"), state.path().join("moved")).unwrap();
+    fs::write(state.path().join("folders"), "").unwrap();
+    harness.attach().await.unwrap();
+    assert_eq!(harness.ask("org/A").await.text(), "A");
 }

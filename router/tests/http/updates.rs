@@ -119,6 +119,21 @@ async fn a_folder_that_is_rewritten_in_place_frees_its_old_version() {
 }
 
 #[tokio::test]
+async fn a_request_that_fails_in_between_does_not_keep_the_old_version() {
+    let harness = Harness::ready().await;
+    let path = save(&harness, "A");
+    assert_eq!(harness.ask(&path).await.text(), "A");
+    harness.write("out/adapter_config.json", "dora");
+    harness.ask(&path).await.assert_error(424, "`use_dora`");
+    assert_eq!(harness.ask(&save(&harness, "B")).await.text(), "B");
+    harness.until_metric(r#"lorax_pool_pages{holds="adapter"}"#, 2.0).await;
+
+    fs::remove_dir_all(&path).unwrap();
+    harness.ask(&path).await.assert_error(424, "no adapter");
+    harness.until_metric(r#"lorax_pool_pages{holds="adapter"}"#, 0.0).await;
+}
+
+#[tokio::test]
 async fn any_text_is_a_name_and_stays_inside_the_state_directory() {
     let outer = tempdir().unwrap();
     let harness = Harness::on_state(&outer.path().join("a/b/state")).await;

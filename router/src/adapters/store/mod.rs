@@ -75,31 +75,41 @@ struct Versioned<T> {
 struct Nothing {}
 
 impl Store {
-    /// Unless `writable`, it changes nothing, and a directory that is not there yet counts as empty.
-    pub fn open(path: &Path, writable: bool) -> Result<Self, String> {
-        let open = || {
-            let store = Self { root: std::path::absolute(path)?.into(), changed: Arc::default() };
-            let marker = store.root.join("format.json");
+    /// Touches nothing, and a directory that is not there counts as empty.
+    pub fn at(path: &Path) -> Self {
+        Self { root: std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).into(), changed: Arc::default() }
+    }
+
+    /// Checks the directory's format. If `writable`, it also creates the directory and tries it.
+    pub fn prepare(&self, writable: bool) -> Result<(), String> {
+        let prepare = || {
+            let marker = self.root.join("format.json");
             let is_new = read_json::<Nothing>(&marker)?.is_none();
-            if writable {
-                fs::create_dir_all(store.names())?;
-                fs::create_dir_all(store.folders())?;
-                // Also shows, before anyone pushes, that the directory takes files and locks.
-                let draft = store.draft("")?;
-                if is_new {
-                    fs::rename(draft.write_json(Nothing {})?, marker)?;
-                    sync_folder(&store.root)?;
-                    // The server may be unable to read the folder above, and then it did not create this one.
-                    let _ = store.root.parent().map(sync_folder);
-                }
+            if !writable {
+                return Ok(());
             }
-            Ok(store)
+            fs::create_dir_all(self.names())?;
+            fs::create_dir_all(self.folders())?;
+            // Also shows, before anyone pushes, that the directory takes files and locks.
+            match self.draft("") {
+                Ok(draft) if is_new => {
+                    fs::rename(draft.write_json(Nothing {})?, marker)?;
+                    sync_folder(&self.root)?;
+                    // The server may be unable to read the folder above, and then it did not create this one.
+                    let _ = self.root.parent().map(sync_folder);
+                }
+                Ok(_) => {}
+                // What is stored can still be served, and deleted to make room.
+                Err(error) if !is_new && is_full(&error) => tracing::warn!("{}", self.failure(&error)),
+                Err(error) => return Err(error),
+            }
+            Ok(())
         };
-        open().map_err(|error: io::Error| {
+        prepare().map_err(|error: io::Error| {
             // Our own errors end in their remedy.
             let remedy =
                 error.raw_os_error().map_or("", |_| "; point `--state-dir` at a folder that the server may use");
-            format!("cannot use the state directory {}: {error}{remedy}", path.display())
+            format!("cannot use the state directory {}: {error}{remedy}", self.root.display())
         })
     }
 
@@ -131,7 +141,7 @@ impl Store {
 
     pub fn failure(&self, error: &io::Error) -> Error {
         let root = self.root.display();
-        if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+        if is_full(error) {
             let message = format!("the disk that holds {root} is full; delete some adapters, or free other space");
             return Error::new(Kind::StorageFull, message);
         }
@@ -165,6 +175,10 @@ impl Store {
     fn folders(&self) -> PathBuf {
         self.root.join("folders")
     }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 fn key_of(name: &str) -> String {
@@ -209,7 +223,7 @@ mod tests {
 
     #[test]
     fn a_full_disk_is_named_as_the_cause() {
-        let store = Store::open(Path::new("/missing/state"), false).unwrap();
+        let store = Store::at(Path::new("/missing/state"));
         let error = store.failure(&rustix::io::Errno::NOSPC.into());
         assert!(error.kind == Kind::StorageFull && error.message.contains("/missing/state is full"), "{error}");
     }

@@ -7,7 +7,7 @@ mod shard;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use lorax_router::{AttachError, Backend, Server, Settings, connect_loader, connect_shard, pb};
+use lorax_router::{AttachError, Backend, Server, Settings, connect_loader, connect_shard, pb, prepare_state_dir};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 use tokio::net::{TcpListener, UnixListener};
@@ -70,6 +70,7 @@ impl Harness {
             short_positions: None,
         };
         adjust(&mut settings, &mut info);
+        prepare_state_dir(&settings).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let folder = tempfile::Builder::new().prefix("lorax é ").tempdir().unwrap();
         let harness = Self {
