@@ -130,9 +130,11 @@ impl Store {
 
     /// Returns whether there was such a name.
     pub fn remove(&self, name: &str) -> io::Result<bool> {
-        self.mark_deleted(name)?;
+        let unmarked = self.mark_deleted(name)?;
         let removed = unless_missing(fs::remove_file(self.record_path(&key_of(name))))?.is_some();
         if removed {
+            // The record has left room for a mark. A folder that still gets none is reported as a stray.
+            unmarked.iter().for_each(|folder| drop(sweep::mark_unwanted(folder)));
             sync_folder(&self.names())?;
             self.changed.notify_one();
         }

@@ -65,15 +65,15 @@ impl Store {
         }
     }
 
-    /// Comes before the record is removed, and covers older updates that are still being read.
-    pub(super) fn mark_deleted(&self, name: &str) -> io::Result<()> {
+    /// Comes before the record is removed, and covers older updates that are still being read. Returns the folders
+    /// that could not be marked, since a full disk must not stop a delete.
+    pub(super) fn mark_deleted(&self, name: &str) -> io::Result<Vec<PathBuf>> {
         let key = key_of(name);
-        let is_its_own = |folder: &PathBuf| key_and_update(folder).is_some_and(|(other, _)| other == key);
-        if self.record_path(&key).exists() {
-            // A full disk must not stop a delete. A folder left without its mark is reported as a stray.
-            self.all_folders()?.into_iter().filter(is_its_own).for_each(|folder| drop(mark_unwanted(&folder)));
+        if !self.record_path(&key).exists() {
+            return Ok(Vec::new());
         }
-        Ok(())
+        let is_its_own = |folder: &PathBuf| key_and_update(folder).is_some_and(|(other, _)| other == key);
+        Ok(self.all_folders()?.into_iter().filter(is_its_own).filter(|folder| mark_unwanted(folder).is_err()).collect())
     }
 
     /// Returns whether it is gone, which it is not while it is being written or read.
