@@ -105,6 +105,8 @@ class Folder:
 
             digests = spread(read_chunk, range(0, len(weights), HASH_CHUNK_BYTES))
         digests += [name.encode() + hashlib.sha256(content).digest() for name, content in text.items()]
+        if self.weights_name != SAFETENSORS:  # the name says how the bytes are read, and so whether they are refused
+            digests.append(self.weights_name.encode())
         version = hashlib.sha256(b"".join([hashlib.sha256(config).digest(), *digests])).hexdigest()
         return Content(version, config, weights, text)
 

@@ -14,6 +14,7 @@ from lorax_server.model.files import refuse_lfs_pointer
 
 SAFETENSORS: Final = "adapter_model.safetensors"
 PICKLE: Final = "adapter_model.bin"
+ZIP_MAGIC: Final = b"PK\x03\x04"
 MAX_HEADER_BYTES: Final = 100_000_000  # the format's own limit
 FLOAT_TYPES: Final = {
     "F64": torch.float64,
@@ -40,6 +41,8 @@ def parse_weights(name: str, content: memoryview) -> dict[str, Tensor]:
 
 def _parse_safetensors(content: memoryview) -> dict[str, Tensor]:
     """Views into `content`. The library would copy every tensor, or map a file that a trainer may truncate."""
+    if bytes(content[:4]) == ZIP_MAGIC and bytes(content[8:9]) != b"{":
+        raise UserError(f"{SAFETENSORS} was written by torch.save, as an {PICKLE} is; save it as safetensors")
     header_bytes = int.from_bytes(content[:8], "little")
     if header_bytes > MAX_HEADER_BYTES or 8 + header_bytes > len(content):
         raise _unreadable("its header is cut short or is not a safetensors header")
@@ -92,7 +95,7 @@ def _parse_pickle(content: memoryview) -> dict[str, Tensor]:
 def _inflates(file: io.BytesIO, size: int) -> bool:
     """Whether it is an archive that unpacks to more than `size`, which `torch.save` never writes."""
     unpacked = 0
-    if file.read(4) == b"PK\x03\x04":
+    if file.read(4) == ZIP_MAGIC:
         with zipfile.ZipFile(file) as archive:
             unpacked = sum(entry.file_size for entry in archive.infolist())
     file.seek(0)

@@ -64,6 +64,17 @@ def test_the_version_follows_the_content_and_not_the_path(loader, work, monkeypa
         versions.add(version)
 
 
+def test_a_file_under_the_other_formats_name_is_refused_even_if_its_bytes_are_cached(loader, work):
+    safe, pickled = write_adapter(work / "safe"), write_adapter(work / "pickled")
+    (pickled / WEIGHTS).unlink()
+    torch.save(lora(), pickled / "adapter_model.bin")
+    assert loader.resolve(safe).rank == loader.resolve(pickled).rank == 4
+    (safe / WEIGHTS).rename(safe / "adapter_model.bin")
+    (pickled / "adapter_model.bin").rename(pickled / WEIGHTS)
+    assert "adapter_model.bin is damaged" in refusal(loader.resolve, safe)
+    assert "written by torch.save" in refusal(loader.resolve, pickled)
+
+
 def test_an_unchanged_folder_is_not_read_again(loader, work, monkeypatch, settled):
     reads = count_calls(monkeypatch, Folder, "read")
     first = loader.resolve(write_adapter(work / "a"))
