@@ -23,7 +23,7 @@ from lorax_server.kernels.packed import Packed
 from lorax_server.kernels.paged import Extras, extras_of
 from lorax_server.kernels.shrink import shrink
 from lorax_server.kernels.strips import Bands
-from lorax_server.kernels.tuning import PACKED_ROW_TILES, Tuning
+from lorax_server.kernels.tuning import PACKED_ROW_TILES, ROW_TILES, Tuning
 from lorax_server.kernels.unpack import dense, reorder
 from lorax_server.tiles import TILE_RANKS
 
@@ -59,13 +59,11 @@ class TritonKernels:
             weight = torch.randn(linear.weight.shape, dtype=self.dtype, device=self.tickets.device)
             bias = None if linear.bias is None else torch.randn_like(linear.bias)
             x = weight.new_empty(max(large), linear.inputs).normal_(0, linear.inputs**-0.5)
-            ours, few = self.own_product(x, weight, bias), self.own_product(x[:16], weight, bias)
-            self.deterministic &= self.launch.compiling or torch.equal(few, ours[:16])
+            ours = self.own_product(x, weight, bias)
+            self.compare_tiles(x, weight, bias, ours, ROW_TILES)
             if isinstance(linear.weight, Packed):
-                apart = self.own_product(x[:16], dense(self.launch, linear.weight, self.dtype), bias)
-                for rows in PACKED_ROW_TILES:
-                    fused = self.own_product(x[:rows], linear.weight, bias)
-                    self.deterministic &= self.launch.compiling or torch.equal(fused, apart[:rows])
+                apart = self.own_product(x[: ROW_TILES[-1]], dense(self.launch, linear.weight, self.dtype), bias)
+                self.compare_tiles(x, linear.weight, bias, apart, {*PACKED_ROW_TILES, *ROW_TILES})
             for rows in large:
                 if self.launch.compiling or torch.equal(F.linear(x[:rows], weight, bias), ours[:rows]):
                     self.library_products.add(product_of(linear, rows))
@@ -73,6 +71,13 @@ class TritonKernels:
                     refused.append(product_of(linear, rows))
         self.library_products.difference_update(refused)
         return refused
+
+    def compare_tiles(
+        self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None, expected: Tensor, tiles: Iterable[int]
+    ) -> None:
+        for rows in tiles:
+            small = self.own_product(x[:rows], weight, bias)
+            self.deterministic &= self.launch.compiling or torch.equal(small, expected[:rows])
 
     def embed(self, embedding: Embedding, last_tokens: Tensor, pool: Pool, batch: Batch) -> Tensor:
         return embed(self.launch, embedding, batch.rows, last_tokens, extras_of(pool, batch.buffer))

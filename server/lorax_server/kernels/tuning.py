@@ -19,6 +19,7 @@ from lorax_server.kernels.strips import Walk
 from lorax_server.tiles import TILE_RANKS
 
 SMALL_ROWS = 64  # above it the library's product is faster than ours
+ROW_TILES = 16, 32, SMALL_ROWS
 PACKED_ROWS = 256  # up to here, unpacking a weight for each tile of rows beats writing it out for the library
 PACKED_ROW_TILES = 8, 16  # of the narrow products, which use other instructions than wide ones
 # Without tensor cores our product is slow beyond a few rows. The library's then takes blocks of one size, so that a
@@ -30,7 +31,7 @@ SPARE_SHARED_BYTES = 8192  # for barriers, indices and changes of layout
 
 
 def row_tile(rows: int) -> int:
-    return min(max(triton.next_power_of_2(rows), 16), SMALL_ROWS)
+    return next((tile for tile in ROW_TILES if rows <= tile), SMALL_ROWS)
 
 
 class Tuning:

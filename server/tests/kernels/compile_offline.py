@@ -64,7 +64,7 @@ def quantise(weights, kind):
 
 
 def compile_decoder(spec, chip, quantised=None):
-    """No tensor is ever filled, so this takes little memory."""
+    """No weight is ever filled, so this takes little memory."""
     triton.runtime.driver.set_active(AbsentDriver(chip.capability))
     limits, device = Limits(8192, 256, 512, 16, len(spec.projections)), torch.device("cpu")
     dtype = torch.bfloat16 if chip.tensor_cores else torch.float16
@@ -77,6 +77,8 @@ def compile_decoder(spec, chip, quantised=None):
     tables = Tables.new(state.last_tokens, limits.slots, spec.vocab + SPARE_COLUMNS)
 
     def work():
+        if chip.tensor_cores:
+            kernels.admit_library(weights.layers[0].linears, [128])
         for shape in graph_shapes(limits):
             if isinstance(shape, Shape):
                 decoder.forward(BatchLayout(shape.rows, limits).batch(buffer, shape), state)

@@ -48,3 +48,8 @@ def target(request):
 @pytest.fixture(params=[GPU])
 def gpu(request):
     return request.param
+
+
+@pytest.fixture(params=[INTERPRETER])
+def interpreter(request):
+    return request.param

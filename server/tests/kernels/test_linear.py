@@ -127,6 +127,24 @@ def test_a_row_that_overflows_harms_no_other(target):
     assert changed.nonzero().flatten().tolist() == [4]
 
 
+@pytest.mark.parametrize(
+    ("packed", "odd_rows"), [(packed, rows) for packed in (False, True) for rows in (None, *[8] * packed, 16, 32, 64)]
+)
+def test_the_check_at_the_start_finds_any_one_tile_that_rounds_differently(interpreter, monkeypatch, packed, odd_rows):
+    world, kernels = interpreter.world(llama_spec(hidden=128, mlp=128, heads=2, kv_heads=1, head_size=64))
+    linear = world.weights.layers[0].qkv
+    if packed:
+        linear, _ = with_packed_weight(linear, "int4", 128)
+
+    def own_product(x, weight, bias):
+        return x[:, :1] + (len(x) == odd_rows and torch.is_tensor(weight) != packed)
+
+    monkeypatch.setattr(kernels, "own_product", own_product)
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda: "Cublaslt")
+    kernels.admit_library([linear], [16, 128])
+    assert kernels.deterministic == (odd_rows is None)
+
+
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "int4"])
 def test_a_row_has_the_same_bits_in_any_step(gpu, packed):
     world, kernels = gpu.world(LLAMA_8B, pages=2000, rows=4096, blocks=256)
