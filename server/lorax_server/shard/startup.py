@@ -253,7 +253,12 @@ def context_limit(setup: Setup, pages: int) -> int:
 
 def cpu_runner(setup: Setup, weights: Weights) -> Runner:
     state = new_state(setup, pool_pages(setup, CPU_POOL_BYTES, host_memory_bytes()))
-    return CpuRunner(Decoder(weights, CpuKernels(), setup.positions), state, setup.limits)
+    kernels = CpuKernels()
+    if setup.dtype != torch.float32:
+        kernels.deterministic = False
+        notice = "in 16 bits on a CPU, an answer may vary with the load; pass `--dtype float32` if it must not"
+        setup.send(pb.StartEvent(notice=notice))
+    return CpuRunner(Decoder(weights, kernels, setup.positions), state, setup.limits)
 
 
 def gpu_runner(setup: Setup, weights: Weights) -> Runner:

@@ -48,6 +48,13 @@ def test_a_small_pool_limits_the_context_and_says_so(model):
     assert any("not the model's 256" in event.notice for event in events)
 
 
+@pytest.mark.parametrize(("dtype", "promised"), [("", True), ("bfloat16", False), ("float16", False)])
+def test_on_a_cpu_the_same_answer_is_promised_in_float32_alone(model, dtype, promised):
+    events = []
+    assert started(model.folder, events, dtype=dtype).deterministic == promised
+    assert any("may vary" in event.notice for event in events) != promised
+
+
 @pytest.mark.parametrize(
     ("spare_gib", "fields", "rows"),
     [(60, {}, 8192), (4, {}, 2048), (4, {"max_step_tokens": 4096}, 4096), (4, {"max_running_requests": 3000}, 3000)],
