@@ -105,6 +105,9 @@ class BatchError(LoraxError):
     `results` has, for each prompt, its answer, its error, or None if it was never sent.
     """
 
+    index: int
+    results: list[Response | LoraxError | None]
+
     def __init__(self, index: int, results: list[Response | LoraxError | None]) -> None:
         answered = sum(not (result is None or isinstance(result, LoraxError)) for result in results)
         super().__init__(

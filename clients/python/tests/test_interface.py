@@ -61,6 +61,8 @@ def member_lines(kind):
     else:
         if kind in (lorax.Client, lorax.AsyncClient):
             yield f"attributes: {', '.join(sorted(filter(is_public, vars(kind('http://localhost')))))}"
+        declared = inspect.get_annotations(kind).items()
+        yield from (f"{name}: {spelt(it)}" for name, it in declared if is_public(name) and name not in vars(kind))
         for name, member in sorted(vars(kind).items()):
             if is_public(name) or name in PROTOCOLS:
                 yield from function_lines(name, member) if callable(member) else [f"{name} = {member!r}"]

@@ -121,3 +121,40 @@ fn openai_type(status: StatusCode) -> &'static str {
         _ => "invalid_request_error",
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Clients choose their exceptions and their retries by these, so none may change.
+    #[test]
+    fn each_kind_keeps_its_status_and_its_word() {
+        let invalid = "invalid_request_error";
+        for (kind, native, openai) in [
+            (Kind::Malformed, (400, "validation"), (400, invalid)),
+            (Kind::BodyTooLarge, (413, "validation"), (413, invalid)),
+            (Kind::TimedOut, (408, "validation"), (408, invalid)),
+            (Kind::WrongContentType, (415, "validation"), (415, invalid)),
+            (Kind::NoRoute, (404, "not_found"), (404, "not_found_error")),
+            (Kind::WrongMethod, (405, "method_not_allowed"), (405, invalid)),
+            (Kind::Invalid, (422, "validation"), (400, invalid)),
+            (Kind::Unauthorized, (401, "unauthorized"), (401, "authentication_error")),
+            (Kind::Forbidden, (403, "forbidden"), (403, "permission_error")),
+            (Kind::NoSuchName, (404, "not_found"), (404, "not_found_error")),
+            (Kind::StorageFailed, (500, "storage"), (500, "server_error")),
+            (Kind::StorageFull, (507, "storage"), (507, "server_error")),
+            (Kind::AdapterDenied, (403, "generation"), (403, "permission_error")),
+            (Kind::AdapterNotFound, (424, "generation"), (404, "not_found_error")),
+            (Kind::AdapterFailed, (424, "generation"), (424, invalid)),
+            (Kind::Overloaded, (429, "overloaded"), (429, "rate_limit_error")),
+            (Kind::Unavailable, (503, "healthcheck"), (503, "server_error")),
+            (Kind::ShardFailed, (424, "generation"), (500, "server_error")),
+        ] {
+            let error = Error::new(kind, "why");
+            let shown = |api: Api| (api.respond(&error).status().as_u16(), api.body(&error));
+            assert_eq!(shown(Api::Native), (native.0, json!({"error": "why", "error_type": native.1})), "{kind:?}");
+            let cause = json!({"message": "why", "type": openai.1, "param": null, "code": openai.0});
+            assert_eq!(shown(Api::OpenAi), (openai.0, json!({"error": cause})), "{kind:?}");
+        }
+    }
+}

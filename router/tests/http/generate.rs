@@ -32,6 +32,10 @@ async fn an_answer_has_its_details_and_headers() {
     let milliseconds = |name: &str| reply.header(&format!("x-{name}")).parse::<u64>().unwrap();
     let parts = milliseconds("validation-time") + milliseconds("queue-time") + milliseconds("inference-time");
     assert!(parts <= milliseconds("total-time"));
+    assert_eq!(milliseconds("compute-time"), milliseconds("total-time"));
+    for part in ["time-per-token", "time-to-first-token", "time-per-output-token"] {
+        assert!(milliseconds(part) <= milliseconds("inference-time"));
+    }
     assert!(!reply.headers.contains_key("x-adapter-id"));
 }
 
