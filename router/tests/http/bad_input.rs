@@ -134,3 +134,33 @@ async fn logits_that_are_not_finite_fail_that_request_alone() {
     harness.generate("!", Value::Null).await.assert_error(424, "not finite");
     assert_eq!(neighbour.await.unwrap().text(), "ab".repeat(100));
 }
+
+#[tokio::test]
+async fn on_v1_a_setting_under_another_routes_name_is_refused_unless_it_also_has_ours() {
+    let harness = Harness::ready().await;
+    let (completions, chat) = ("/v1/completions", "/v1/chat/completions");
+    for (path, theirs, value, ours, our_value) in [
+        (completions, "max_new_tokens", json!(2), "max_tokens", json!(2)),
+        (completions, "max_completion_tokens", json!(2), "max_tokens", json!(2)),
+        (completions, "stop_sequences", json!(["x"]), "stop", json!(["x"])),
+        (completions, "truncate", json!(1), "truncate_prompt_tokens", json!(1)),
+        (completions, "do_sample", json!(false), "temperature", json!(0)),
+        (completions, "return_full_text", json!(true), "echo", json!(true)),
+        (chat, "max_new_tokens", json!(2), "max_completion_tokens", json!(2)),
+        (chat, "stop_sequences", json!(["x"]), "stop", json!(["x"])),
+    ] {
+        let mut body = json!({"prompt": "a", "messages": [{"role": "user", "content": "a"}], theirs: value});
+        let words = format!("`{theirs}` does nothing on this route; use `{ours}`");
+        harness.post(path, body.clone()).await.assert_error(400, &words);
+        body[ours] = our_value;
+        let reply = harness.post(path, body).await;
+        match path == chat {
+            true => reply.assert_error(400, "chat template"),
+            false => assert_eq!(reply.status, 200, "{theirs}"),
+        }
+    }
+    let neutral = json!({"prompt": "a", "do_sample": true, "stop_sequences": [], "max_new_tokens": null});
+    assert_eq!(harness.post(completions, neutral).await.status, 200);
+    let templated = json!({"prompt": "a", "apply_chat_template": true});
+    harness.post(completions, templated).await.assert_error(400, "`apply_chat_template` is not supported");
+}

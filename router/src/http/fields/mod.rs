@@ -63,6 +63,11 @@ impl Fields {
         self.values.get(name).is_some_and(|value| !value.is_null())
     }
 
+    /// Whether it `has` the field, with a value other than the neutral one.
+    pub fn asks_for_something(&self, name: &str, neutral: Neutral) -> bool {
+        self.has(name) && !neutral.matches(&self.values[name])
+    }
+
     /// Whether the field is there and null. Ask before taking it.
     pub fn is_null(&self, name: &str) -> bool {
         self.values.get(name).is_some_and(Value::is_null)

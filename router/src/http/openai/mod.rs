@@ -8,6 +8,7 @@ mod common;
 mod completions;
 mod envelope;
 mod job;
+mod misnamed;
 
 pub use self::chat::conversation;
 pub use self::common::{model, refuse_leftovers};

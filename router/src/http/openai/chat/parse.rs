@@ -8,6 +8,7 @@ use super::tools;
 use crate::error::Result;
 use crate::http::fields::{Fields, Neutral};
 use crate::http::openai::common::{Common, refuse_leftovers};
+use crate::http::openai::misnamed::{Misnamed, refuse_misnamed};
 use crate::text::Chat;
 use crate::tools::Expect;
 
@@ -17,8 +18,10 @@ const UNSUPPORTED: &[(&str, Neutral)] = &[
     ("echo", Neutral::Bool(false)),
     ("function_call", Neutral::Absent),
     ("functions", Neutral::Empty),
+    ("return_full_text", Neutral::Bool(false)),
     ("web_search_options", Neutral::Absent),
 ];
+const MISNAMED: &[Misnamed] = &[("max_new_tokens", Neutral::Absent, &["max_completion_tokens", "max_tokens"])];
 
 pub struct Body {
     pub common: Common,
@@ -31,6 +34,7 @@ pub struct Body {
 }
 
 pub fn parse(mut fields: Fields) -> Result<Body> {
+    refuse_misnamed(&fields, MISNAMED)?;
     let conversation = conversation_and_functions(&mut fields)?;
     let (mut chat, functions) = fields.required("messages", conversation, MESSAGES)?;
     let newer = fields.count("max_completion_tokens", "By default, as many as fit.")?;

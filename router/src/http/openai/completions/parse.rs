@@ -7,11 +7,17 @@ use crate::error::{Error, Result};
 use crate::http::choices::MAX_N;
 use crate::http::fields::{Fields, Neutral};
 use crate::http::openai::common::{Common, refuse_leftovers};
+use crate::http::openai::misnamed::{Misnamed, refuse_misnamed};
 use crate::request::Prompt;
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 /// Prompts times samples.
 const MAX_SAMPLES: usize = 16_384;
+const MISNAMED: &[Misnamed] = &[
+    ("max_completion_tokens", Neutral::Absent, &["max_tokens"]),
+    ("max_new_tokens", Neutral::Absent, &["max_tokens"]),
+    ("return_full_text", Neutral::Bool(false), &["echo"]),
+];
 
 pub struct Body {
     pub common: Common,
@@ -26,6 +32,7 @@ pub struct Body {
 }
 
 pub fn parse(mut fields: Fields) -> Result<Body> {
+    refuse_misnamed(&fields, MISNAMED)?;
     let schema = || {
         let text = json!({"type": "string", "minLength": 1});
         let ids = json!({"type": "array", "minItems": 1, "items": {"type": "integer", "minimum": 0}});
@@ -38,7 +45,7 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
     let logprobs = fields.whole("logprobs", 0..=Sampling::MAX_ALTERNATIVES, about)?;
     let common = Common::parse(&mut fields)?;
     let best_of = best_of(&mut fields, &common)?;
-    fields.refuse_unsupported(&[("suffix", Neutral::Empty)])?;
+    fields.refuse_unsupported(&[("apply_chat_template", Neutral::Bool(false)), ("suffix", Neutral::Empty)])?;
     refuse_leftovers(&fields)?;
 
     let prompts = prompts(prompt, common.add_special_tokens.unwrap_or(true), MAX_SAMPLES / best_of)?;
