@@ -161,6 +161,16 @@ def test_sigterm_fails_readiness_lets_running_requests_finish_and_exits_0(launch
     assert_all_end(children)
 
 
+def test_a_cap_on_the_batch_lowers_the_limit_that_clients_are_told(launch):
+    server = launch("--max-batch-total-tokens", 40)
+    server.wait_until_ready()
+    [model] = server.http.get("/v1/models").json()["data"]
+    assert (server.http.get("/info").json()["max_total_tokens"], model["max_model_len"]) == (40, 40)
+    for tokens, status in [(39, 200), (40, 400)]:
+        body = {"prompt": [5], "max_tokens": tokens, "ignore_eos": True}
+        assert server.http.post("/v1/completions", json=body).status_code == status
+
+
 def test_overriding_weights_are_the_ones_served(launch, cases, tmp_path):
     shutil.copytree(cases.base(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     root = ["--adapter-root", cases.folder]

@@ -68,7 +68,13 @@ impl Startup<'_> {
         (self.set_phase)("loading the model");
         let infos =
             try_join_all(ranks.iter().map(|(shard, rank)| self.start_shard(shard.clone(), rank, model))).await?;
-        let info = infos.into_iter().reduce(least_of).expect("there is a shard");
+        let mut info = infos.into_iter().reduce(least_of).expect("there is a shard");
+        if let Some(cap) = self.config.router.max_kv_tokens.filter(|&cap| cap < info.max_total_tokens) {
+            let wanted = std::mem::replace(&mut info.max_total_tokens, cap);
+            tracing::warn!(
+                "`--max-batch-total-tokens` limits requests to {cap} tokens, not {wanted}; remove it for more"
+            );
+        }
         log_capacity(&info);
         (self.set_phase)("timing a step");
         let shards: Vec<_> = ranks.into_iter().map(|(shard, _)| shard).collect();

@@ -16,6 +16,7 @@ const COUNTED_BYTES: usize = 1024;
 const PART_BYTES: usize = 256 << 10;
 /// More than a tokenizer puts around a text.
 const SPECIAL_TOKENS: usize = 8;
+const WHOSE_LIMIT: &str = "The limit is the model's context, unless `--max-total-tokens` or memory lowers it";
 
 /// With its place in the request's list.
 type Placed = (usize, Prompt);
@@ -48,7 +49,7 @@ impl Encoder {
         if let Some(new) = self.max_new_tokens.filter(|&new| new >= limit && size > COUNTED_BYTES) {
             return Err(Error::invalid(format!(
                 "the request is too long: {new} new tokens leave no room for a prompt within the limit of {limit}; \
-                 ask for fewer, or raise `--max-total-tokens`"
+                 ask for fewer. {WHOSE_LIMIT}"
             )));
         }
         let is_list = prompts.len() > 1;
@@ -171,7 +172,7 @@ impl Encoder {
         let (new, limit) = (self.max_new_tokens.unwrap_or(1), self.service.shard.max_total_tokens);
         Error::invalid(format!(
             "the request is too long: {prompt} prompt tokens plus {new} new tokens is over the limit of {limit}; \
-             ask for fewer, shorten the prompt, or raise `--max-total-tokens`"
+             ask for fewer, or shorten the prompt. {WHOSE_LIMIT}"
         ))
     }
 }

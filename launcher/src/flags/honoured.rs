@@ -56,7 +56,7 @@ struct Model {
     #[arg(long, visible_alias = "enforce-eager")]
     eager: bool,
     /// Where models, and public adapters from the Hub, are downloaded to [default: huggingface_hub's]
-    #[arg(long, value_name = "DIR", value_parser = NonEmpty::new())]
+    #[arg(long, visible_alias = "download-dir", value_name = "DIR", value_parser = NonEmpty::new())]
     huggingface_hub_cache: Option<String>,
     /// A folder with config.json and safetensors weights, to load instead of downloading the model's own
     #[arg(long, value_name = "DIR", value_parser = NonEmpty::new())]
@@ -87,7 +87,7 @@ struct Limits {
     #[arg(long, visible_alias = "max-num-batched-tokens", value_name = "N", value_parser = values::positive())]
     max_batch_prefill_tokens: Option<u32>,
     /// An upper bound on the tokens of KV that running requests hold [default: the whole pool]
-    #[arg(long, value_name = "N", value_parser = values::positive())]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
     max_batch_total_tokens: Option<u32>,
     /// The most text in a list of prompts that must be tokenised to see if it fits [default: 4MiB for byte-level
     /// tokenizers such as Llama 3's and Qwen's, else 1MiB]

@@ -90,6 +90,10 @@ pub const NOTICED: &[Group] = &[
 
 pub const REFUSED: &[Group] = &[
     Group { flags: &[Switch("no-enable-prefix-caching")], reason: "pass `--prefix-caching false` in its place" },
+    Group {
+        flags: &[Value("chat-template")],
+        reason: "put the template in a JSON file as `chat_template`, and give that to `--tokenizer-config-path`",
+    },
     Group { flags: &[Value("embedding-dim")], reason: "embedding models are not supported; remove it" },
     Group {
         flags: &[Switch("ngrok"), Value("ngrok-authtoken"), Value("ngrok-edge")],

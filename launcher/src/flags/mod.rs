@@ -90,8 +90,8 @@ pub fn command() -> Command {
 
 /// The environment variable that stands in for a flag.
 fn variable(arg: &Arg) -> Option<String> {
-    // Containers set HOSTNAME to their own name, and shells give ENV another meaning.
-    arg.get_long().filter(|long| !["hostname", "env"].contains(long)).map(variable_name)
+    // Containers set HOSTNAME to their own name, and shells give ENV another meaning. vLLM reads no CHAT_TEMPLATE.
+    arg.get_long().filter(|long| !["hostname", "env", "chat-template"].contains(long)).map(variable_name)
 }
 
 fn variable_name(long: &str) -> String {

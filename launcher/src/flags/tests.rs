@@ -181,7 +181,7 @@ fn every_flag_of_lorax_and_those_that_vllm_users_bring_is_known() {
     let vllm = "model host max-model-len gpu-memory-utilization tensor-parallel-size max-num-seqs \
         max-num-batched-tokens enforce-eager served-model-name quantization lora-modules api-key enable-lora \
         max-loras max-lora-rank max-cpu-loras fully-sharded-loras max-seq-len-to-capture enable-prefix-caching \
-        enable-chunked-prefill";
+        enable-chunked-prefill chat-template download-dir";
     let command = command();
     let known: Vec<_> = command.get_arguments().filter_map(Arg::get_long_and_visible_aliases).flatten().collect();
     for name in lorax.split(' ').chain(vllm.split(' ')) {
