@@ -112,26 +112,48 @@ impl Adapters {
     /// `source` is the one that the request gave.
     async fn lease_current(&self, asked: Reference, source: Option<AdapterSource>) -> Result<Lease> {
         let asked = Arc::new(asked);
-        let Some(store) = &self.store else { return self.resolver.resolve(asked).await };
-        let look_up = || {
-            let (asked, store, settings) = (asked.clone(), store.clone(), self.settings.clone());
-            blocking::run(move || asked.as_stored(&store, source, &settings).map(Arc::new))
-        };
-        let mut reference = look_up().await?;
+        let mut reference = self.look_up(&asked, source).await?;
         loop {
             let mut error = match self.resolver.resolve(reference.clone()).await {
                 Ok(lease) => return Ok(lease),
                 Err(error) => error,
             };
             // An update may have removed the folder after its record was read.
-            let failed = std::mem::replace(&mut reference, look_up().await?);
+            let failed = std::mem::replace(&mut reference, self.look_up(&asked, source).await?);
             if failed == reference {
-                if error.kind == Kind::AdapterNotFound && reference == asked && source.is_none() {
-                    error.message += ". No adapter is stored under that name either";
+                if reference == asked {
+                    error.message += self.hint(&asked, source, error.kind).await.unwrap_or_default();
                 }
                 return Err(error);
             }
         }
+    }
+
+    async fn look_up(&self, asked: &Arc<Reference>, source: Option<AdapterSource>) -> Result<Arc<Reference>> {
+        let Some(store) = self.store.clone() else { return Ok(asked.clone()) };
+        let (asked, settings) = (asked.clone(), self.settings.clone());
+        blocking::run(move || asked.as_stored(&store, source, &settings).map(Arc::new)).await
+    }
+
+    /// What the loader, which knows no names, cannot say about an id that failed.
+    async fn hint(&self, asked: &Arc<Reference>, source: Option<AdapterSource>, kind: Kind) -> Option<&'static str> {
+        if self.settings.names_base_model(&asked.name) {
+            return Some(". That is this server's base model, which answers to the id `__base_model__`");
+        }
+        if !matches!(kind, Kind::AdapterNotFound | Kind::AdapterDenied) {
+            return None;
+        }
+        if source.is_none() {
+            let is_unknown = kind == Kind::AdapterNotFound && self.store.is_some();
+            return is_unknown.then_some(". No adapter is stored under that name either");
+        }
+        let is_in_flags = asked.parts.iter().any(|part| !part.trusted && self.is_in_flags(&part.name));
+        let is_named = is_in_flags || self.look_up(asked, None).await.is_ok_and(|stored| stored != *asked);
+        is_named.then_some(". The server has an adapter of that name from another source; leave out `adapter_source`")
+    }
+
+    fn is_in_flags(&self, name: &str) -> bool {
+        self.settings.operator_adapters().any(|adapter| adapter.name == name)
     }
 
     fn fits(&self, lease: &Lease) -> Result<()> {

@@ -126,10 +126,6 @@ impl Adapters {
         let store = self.store.clone().ok_or_else(|| Error::new(Kind::Forbidden, "there is no `--state-dir`"))?;
         blocking::run(move || work(&store, &name).map_err(|error| store.failure(&error))).await
     }
-
-    fn is_in_flags(&self, name: &str) -> bool {
-        self.settings.operator_adapters().any(|adapter| adapter.name == name)
-    }
 }
 
 impl Checked {

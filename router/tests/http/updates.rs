@@ -72,6 +72,28 @@ async fn a_pushed_name_hides_a_hub_id_unless_the_request_gives_that_source() {
 }
 
 #[tokio::test]
+async fn an_id_that_fails_is_told_what_else_it_names() {
+    let (state, file) = (tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&file, "F").unwrap();
+    let flagged = OperatorAdapter { name: "flagged".into(), id: file.path().display().to_string(), source: None };
+    let harness = Harness::on_state_with(state.path(), |settings| {
+        (settings.preloaded_adapters, settings.served_model_names) = (vec![flagged], vec!["base".into()]);
+    })
+    .await;
+    harness.push("pushed", "P").await;
+    for (id, source, ending) in [
+        ("flagged", Some("hub"), "leave out `adapter_source`"),
+        ("pushed", Some("hub"), "leave out `adapter_source`"),
+        ("other", Some("hub"), "no adapter `other`"),
+        ("other", None, "stored under that name either"),
+        ("base", None, "`__base_model__`"),
+    ] {
+        let reply = harness.generate("*</s>", json!({"adapter_id": id, "adapter_source": source})).await;
+        assert!(reply.status == 424 && reply.body["error"].as_str().unwrap().ends_with(ending), "{}", reply.body);
+    }
+}
+
+#[tokio::test]
 async fn a_running_request_keeps_its_version_and_then_everything_is_freed() {
     let state = tempdir().unwrap();
     let harness = Harness::on_state(state.path()).await;

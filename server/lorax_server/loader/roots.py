@@ -1,5 +1,6 @@
 """Decides which local paths and buckets a request may read. Links are resolved first."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from lorax_server.errors import UserError
 from lorax_server.loader.address import Address, is_bucket_url
 from lorax_server.loader.errors import NotFoundError, OutsideRootsError
+
+log = logging.getLogger(__name__)
 
 REMEDY = "move the adapter under one of them, or start the server with --adapter-root for its folder"
 
@@ -25,6 +28,8 @@ class Roots:
         except UserError as error:
             raise UserError(f"--adapter-root: {error}") from None
         folders = [Path(root).expanduser() for root in roots if not is_bucket_url(root)]
+        for missing in (folder for folder in folders if not os.path.isdir(folder)):
+            log.warning("the --adapter-root %r is not a folder yet; check the path if it should be", str(missing))
         return cls(folders or [Path.cwd(), hub_cache], buckets, hub_cache)
 
     def check_bucket(self, address: Address) -> None:

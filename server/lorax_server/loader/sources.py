@@ -77,19 +77,18 @@ class Sources:
         try:
             return self._on_hub(request)
         except NotFoundError as error:
-            if not roots.has_folder(f"./{request.id}"):
+            if not roots.has_folder(request.id):
                 raise
-            raise NotFoundError(f"{error}. For the server's folder of that name, start the id with `./`") from None
+            is_path = request.id.startswith(("/", "."))
+            remedy = "set `adapter_source` to `local`" if is_path else "start the id with `./`"
+            raise NotFoundError(f"{error}. For the server's folder of that name, {remedy}") from None
 
     def _on_hub(self, request: pb.ResolveRequest) -> Located:
         """The id is `owner/name`, then optionally `/subfolder`, then optionally `@revision`."""
         path, at, revision = request.id.partition("@")
         parts = path.rstrip("/").split("/")
         if len(parts) < 2:
-            raise NotFoundError(
-                "no adapter has that name, and it is not a Hub id such as `owner/name`; "
-                "a local path starts with `/` or `.`"
-            )
+            raise NotFoundError("it is not a Hub id such as `owner/name`, and a local path starts with `/` or `.`")
         repo = Repo(
             id="/".join(parts[:2]),
             revision=revision if at else "main",

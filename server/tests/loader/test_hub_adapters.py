@@ -67,7 +67,7 @@ def test_a_wrong_id_says_which_part_is_wrong(loader, hub, adapter, words):
 
 
 def test_a_name_without_an_owner_is_not_found_without_asking_the_hub(loader, hub):
-    assert "no adapter has that name" in not_found(loader, "policy")
+    assert "not a Hub id" in not_found(loader, "policy")
     assert not hub.authorisations
 
 
@@ -75,6 +75,8 @@ def test_a_folder_named_without_its_dot_gets_directions_if_it_is_under_a_root(st
     write_files(work / "adapters" / "a", adapter_files())
     loader = start_loader()
     assert "start the id with `./`" in not_found(loader, "adapters/a")
+    for path in ("./adapters/a", work / "adapters" / "a"):
+        assert "set `adapter_source` to `local`" in not_found(loader, path)
     assert "./" not in not_found(loader, "adapters/b")
     assert "./" not in not_found(start_loader(adapter_roots=[str(tmp_path / "elsewhere")]), "adapters/a")
 

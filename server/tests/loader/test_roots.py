@@ -41,6 +41,13 @@ def test_given_roots_replace_the_defaults_and_may_be_links(start_loader, work, t
     denial(loader, write_adapter(work / "a"))
 
 
+def test_a_root_that_is_missing_gets_a_warning_and_works_once_it_is_there(start_loader, work, tmp_path, caplog):
+    loader = start_loader(adapter_roots=[str(work), str(tmp_path / "later")])
+    [warning] = (record.getMessage() for record in caplog.records if "--adapter-root" in record.getMessage())
+    assert "later" in warning
+    assert loader.resolve(write_adapter(tmp_path / "later" / "a")).rank == 4
+
+
 def test_the_operators_adapters_may_be_anywhere(loader, tmp_path):
     assert loader.resolve(write_adapter(tmp_path / "outside"), trusted=True).rank == 4
     denial(loader, tmp_path / "outside")
