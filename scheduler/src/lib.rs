@@ -20,7 +20,7 @@ mod stats;
 
 pub use config::Config;
 pub use protocol::{Action, Admission, CopyError, Event, PageId, Scoring, Slot, Step, StepId, Tier};
-pub use request::{Adapter, AdapterId, CacheSalt, Failure, FinishReason, Refusal, Request, RequestId};
+pub use request::{Adapter, AdapterHandle, CacheSalt, Failure, FinishReason, Refusal, Request, RequestId};
 pub use sampling::{GrammarId, Sampling, Scored};
 pub use scheduler::Scheduler;
 pub use stats::{AdapterStatus, Counters, Gauges};

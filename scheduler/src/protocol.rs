@@ -1,6 +1,6 @@
 //! What goes into the scheduler and what comes out. The shard's part mirrors `proto/shard.proto`.
 
-use crate::{AdapterId, Failure, FinishReason, GrammarId, RequestId, Sampling, Scored};
+use crate::{AdapterHandle, Failure, FinishReason, GrammarId, RequestId, Sampling, Scored};
 
 // These are bare integers so that the arrays of a step move into its message without a copy.
 pub type PageId = u32;
@@ -26,13 +26,13 @@ pub enum Event {
     /// An error says why a grammar could not go on. Steps finish in the order sent.
     StepFinished { id: StepId, entries: Vec<Result<Scored, String>> },
     /// The shard's `CopyResult`, which ends a stage (host) or an upload (device).
-    CopyFinished { adapter: AdapterId, tier: Tier, error: Option<CopyError> },
+    CopyFinished { adapter: AdapterHandle, tier: Tier, error: Option<CopyError> },
     /// The client left or a stop string matched. Harmless if the request has ended. Actions for it that were
     /// already waiting to be polled still come out.
     Cancel(RequestId),
     /// No name leads to this version any more, so its pages and cached prefixes are freed before they are needed.
     /// Ignored while a request needs it.
-    Retire(AdapterId),
+    Retire(AdapterHandle),
 }
 
 /// The driver's next job. Commands must reach the shard in the order polled.
@@ -41,15 +41,15 @@ pub enum Event {
 pub enum Action {
     Step(Step),
     Stage {
-        adapter: AdapterId,
+        adapter: AdapterHandle,
         host_pages: Vec<PageId>,
     },
     Upload {
-        adapter: AdapterId,
+        adapter: AdapterHandle,
         device_pages: Vec<PageId>,
     },
     Evict {
-        adapter: AdapterId,
+        adapter: AdapterHandle,
         tier: Tier,
     },
     /// Device pages that nothing reads any more, ahead of any command that reuses them: send `Poison`.
@@ -78,10 +78,10 @@ pub enum Action {
     },
 
     /// No request or copy needs the adapter's image until it is submitted again, so it may leave the disk.
-    AdapterUnused(AdapterId),
+    AdapterUnused(AdapterHandle),
     /// The adapter is unused and in no tier, so the router may drop its record. Its cached prefixes can outlive
     /// this, and are found again if the same version comes back under the same handle.
-    AdapterForgotten(AdapterId),
+    AdapterForgotten(AdapterHandle),
 }
 
 /// One forward pass, field for field the shard's `Step`.
@@ -108,7 +108,7 @@ impl Step {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Admission {
     pub slot: Slot,
-    pub adapter: Option<AdapterId>,
+    pub adapter: Option<AdapterHandle>,
     pub prompt_tokens: u32,
     /// Whether the sequence is past [`Config::short_positions`](crate::Config::short_positions).
     pub long_rope: bool,

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::memory::Demand;
-use crate::{AdapterId, RequestId, StepId};
+use crate::{AdapterHandle, RequestId, StepId};
 
 /// `None` is the base model.
-pub(crate) type QueueId = Option<AdapterId>;
+pub(crate) type QueueId = Option<AdapterHandle>;
 
 /// Waiting queues are kept apart by where their adapter is, so that a limit on copies passes over many at once.
 #[derive(Clone, Copy, PartialEq, Eq)]

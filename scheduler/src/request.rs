@@ -8,7 +8,7 @@ pub struct RequestId(pub u64);
 
 /// The router's handle for one version of an adapter. A handle must never come to mean other weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct AdapterId(pub u64);
+pub struct AdapterHandle(pub u64);
 
 /// The hash of a secret, by which a caller keeps others from learning its prompts through the time that theirs take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,8 +16,8 @@ pub struct CacheSalt(pub [u8; 16]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Adapter {
-    pub id: AdapterId,
-    /// Its size, on the device and on the host alike. The same in every request that names `id`.
+    pub handle: AdapterHandle,
+    /// Its size, on the device and on the host alike. The same in every request that has this handle.
     pub pages: u32,
 }
 

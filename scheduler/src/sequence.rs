@@ -72,7 +72,7 @@ impl Sequence {
     }
 
     pub fn queue(&self) -> QueueId {
-        self.adapter.map(|adapter| adapter.id)
+        self.adapter.map(|adapter| adapter.handle)
     }
 
     pub fn prefix(&self) -> Prefix<'_> {

@@ -1,6 +1,6 @@
 //! What the scheduler tells metrics and status pages.
 
-use crate::{AdapterId, Tier};
+use crate::{AdapterHandle, Tier};
 
 /// Totals since the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,7 +38,7 @@ pub struct Gauges {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AdapterStatus {
-    pub id: AdapterId,
+    pub handle: AdapterHandle,
     pub pages: u32,
     /// The fastest tier that holds all of it. `None` means only the disk.
     pub tier: Option<Tier>,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use lorax_scheduler::{AdapterId, Tier};
+use lorax_scheduler::{AdapterHandle, Tier};
 
 use super::naming::Part;
 use super::store::Record;
@@ -37,13 +37,13 @@ pub struct Named {
 
 impl Adapters {
     /// The stored adapters, and the others that have been used and are still cached, in order of name.
-    pub fn list(&self, audience: Audience, tiers: &HashMap<AdapterId, Tier>) -> Result<Vec<Listed>> {
+    pub fn list(&self, audience: Audience, tiers: &HashMap<AdapterHandle, Tier>) -> Result<Vec<Listed>> {
         let listed = |reference: &Reference, version: &Version| Listed {
             name: reference.name.clone(),
             version: version.hash.clone(),
             rank: version.rank,
             bytes: self.pool_bytes(version),
-            tier: tiers.get(&version.adapter.id).copied(),
+            tier: tiers.get(&version.adapter.handle).copied(),
             is_merge: reference.is_merge(),
         };
         let records = self.records()?;

@@ -15,7 +15,7 @@ mod versions;
 
 use std::sync::Arc;
 
-use lorax_scheduler::AdapterId;
+use lorax_scheduler::AdapterHandle;
 
 pub use self::listing::{Audience, Listed};
 pub use self::merge::{Merge, Recipe, SignMethod, Strategy};
@@ -100,7 +100,7 @@ impl Adapters {
     }
 
     /// The names that lead to these versions, the most recently used first.
-    pub fn names_of(&self, wanted: impl Fn(AdapterId) -> bool) -> Vec<(Arc<Reference>, AdapterId)> {
+    pub fn names_of(&self, wanted: impl Fn(AdapterHandle) -> bool) -> Vec<(Arc<Reference>, AdapterHandle)> {
         self.resolver.names_of(wanted)
     }
 

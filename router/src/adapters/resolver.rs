@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use lorax_scheduler::AdapterId;
+use lorax_scheduler::AdapterHandle;
 use lru::LruCache;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tonic::{Code, Status};
@@ -94,9 +94,9 @@ impl Resolver {
         state.answers.iter().map(|(reference, answer)| (reference.clone(), answer.version.clone())).collect()
     }
 
-    pub fn names_of(&self, wanted: impl Fn(AdapterId) -> bool) -> Vec<(Arc<Reference>, AdapterId)> {
+    pub fn names_of(&self, wanted: impl Fn(AdapterHandle) -> bool) -> Vec<(Arc<Reference>, AdapterHandle)> {
         let state = self.state.lock().unwrap();
-        let names = state.answers.iter().map(|(reference, answer)| (reference, answer.version.adapter.id));
+        let names = state.answers.iter().map(|(reference, answer)| (reference, answer.version.adapter.handle));
         names.filter(|&(_, id)| wanted(id)).map(|(reference, id)| (reference.clone(), id)).collect()
     }
 

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use lorax_scheduler::AdapterId;
+use lorax_scheduler::AdapterHandle;
 use tokio::time::{sleep, timeout};
 
 use super::store::{Standing, Store};
@@ -28,7 +28,7 @@ struct Tidier {
     adapters: Arc<Adapters>,
     engine: Engine,
     /// Versions that have lost a name.
-    orphans: HashMap<AdapterId, Arc<Version>>,
+    orphans: HashMap<AdapterHandle, Arc<Version>>,
     /// How the store last looked, and since when.
     seen: ([Option<SystemTime>; 2], Instant),
     /// Whether the store needs no look until it changes.
@@ -140,11 +140,11 @@ impl Tidier {
 
     fn retire_orphans(&mut self) {
         let resolver = &self.adapters.resolver;
-        self.orphans.extend(resolver.take_orphans().into_iter().map(|version| (version.adapter.id, version)));
+        self.orphans.extend(resolver.take_orphans().into_iter().map(|version| (version.adapter.handle, version)));
         if self.orphans.is_empty() {
             return;
         }
-        let named: HashSet<_> = resolver.answers().iter().map(|(_, version)| version.adapter.id).collect();
+        let named: HashSet<_> = resolver.answers().iter().map(|(_, version)| version.adapter.handle).collect();
         self.orphans.retain(|id, _| !named.contains(id));
         for (id, version) in self.orphans.extract_if(|_, version| !version.is_held()) {
             self.engine.retire(id);

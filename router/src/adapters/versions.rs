@@ -6,7 +6,7 @@ use std::io;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
-use lorax_scheduler::{Adapter, AdapterId};
+use lorax_scheduler::{Adapter, AdapterHandle};
 use rustix::fs::FlockOperation;
 
 use super::files::{leads_to, lock, unless_missing};
@@ -102,7 +102,7 @@ impl Versions {
         self.handles_issued += 1;
         let version = Arc::new(Version {
             hash: resolved.version.clone(),
-            adapter: Adapter { id: AdapterId(self.handles_issued), pages: resolved.pages },
+            adapter: Adapter { handle: AdapterHandle(self.handles_issued), pages: resolved.pages },
             rank: resolved.rank,
             vocab_size: resolved.vocab_size,
             text_files: resolved.text_files.clone(),
@@ -124,9 +124,9 @@ mod tests {
         let mut versions = Versions::default();
         let held = versions.intern(&resolved(0));
         for hash in 1..1000 {
-            assert_eq!(versions.intern(&resolved(hash)).adapter.id, AdapterId(u64::from(hash) + 1));
+            assert_eq!(versions.intern(&resolved(hash)).adapter.handle, AdapterHandle(u64::from(hash) + 1));
         }
-        assert_eq!(versions.intern(&resolved(0)).adapter.id, held.adapter.id);
+        assert_eq!(versions.intern(&resolved(0)).adapter.handle, held.adapter.handle);
         assert!(versions.by_hash.len() <= 4);
     }
 }

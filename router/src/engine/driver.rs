@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use futures_util::{FutureExt, StreamExt};
-use lorax_scheduler::{Action, AdapterId, Config, Event, Request, RequestId, Scheduler};
+use lorax_scheduler::{Action, AdapterHandle, Config, Event, Request, RequestId, Scheduler};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::log::Log;
@@ -53,16 +53,16 @@ struct Driver {
     scheduler: Scheduler,
     commands: UnboundedSender<Command>,
     clients: HashMap<RequestId, Client>,
-    adapters: HashMap<AdapterId, KnownAdapter>,
+    adapters: HashMap<AdapterHandle, KnownAdapter>,
     /// These two wait until the commands are sent.
     updates: Vec<(RequestId, Update)>,
-    releases: Vec<(AdapterId, Release)>,
+    releases: Vec<(AdapterHandle, Release)>,
     log: Arc<Mutex<Log>>,
 }
 
 struct Client {
     updates: UnboundedSender<Update>,
-    adapter: Option<AdapterId>,
+    adapter: Option<AdapterHandle>,
     /// Keeps it in the shard, for an admission after a preemption.
     _grammar: Option<Arc<Grammar>>,
 }
@@ -182,13 +182,13 @@ impl Driver {
             }
         };
         shared_id.get_or_init(|| id);
-        self.clients.insert(id, Client { updates, adapter: adapter.map(|adapter| adapter.id), _grammar: grammar });
+        self.clients.insert(id, Client { updates, adapter: adapter.map(|adapter| adapter.handle), _grammar: grammar });
         if let Some(image) = image {
             let new = || KnownAdapter { version: image.version.clone(), image: None, clients: 0 };
-            let known = self.adapters.entry(image.version.adapter.id).or_insert_with(new);
+            let known = self.adapters.entry(image.version.adapter.handle).or_insert_with(new);
             known.image = Some(image);
             known.clients += 1;
-            self.log.lock().unwrap().copies.wanted(known.version.adapter.id.0);
+            self.log.lock().unwrap().copies.wanted(known.version.adapter.handle.0);
         }
     }
 

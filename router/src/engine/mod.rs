@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
 use lorax_scheduler::{
-    AdapterId, AdapterStatus, CacheSalt, Config, Counters, Failure, FinishReason, Gauges, Refusal, RequestId, Sampling,
-    Scored,
+    AdapterHandle, AdapterStatus, CacheSalt, Config, Counters, Failure, FinishReason, Gauges, Refusal, RequestId,
+    Sampling, Scored,
 };
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
@@ -91,7 +91,7 @@ enum Message {
     Adapters(oneshot::Sender<Vec<AdapterStatus>>),
     /// Nothing needs this vocabulary or grammar any more.
     Forget(u64),
-    Retire(AdapterId),
+    Retire(AdapterHandle),
     End(Ending),
 }
 
@@ -146,7 +146,7 @@ impl Engine {
     }
 
     /// Frees the memory of a version that no name leads to and no request holds.
-    pub fn retire(&self, adapter: AdapterId) {
+    pub fn retire(&self, adapter: AdapterHandle) {
         self.send(Message::Retire(adapter));
     }
 

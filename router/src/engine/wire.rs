@@ -1,7 +1,7 @@
 //! The scheduler's types to and from the shard's messages.
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use lorax_scheduler::{AdapterId, Admission, CopyError, Event, Sampling, Scored, Scoring, Step, Tier};
+use lorax_scheduler::{AdapterHandle, Admission, CopyError, Event, Sampling, Scored, Scoring, Step, Tier};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
@@ -86,7 +86,7 @@ pub fn step_finished(result: pb::StepResult) -> Event {
     Event::StepFinished { id: result.id, entries }
 }
 
-pub fn evict(adapter: AdapterId, tier: Tier) -> Command {
+pub fn evict(adapter: AdapterHandle, tier: Tier) -> Command {
     let tier = match tier {
         Tier::Host => pb::Tier::Host,
         Tier::Device => pb::Tier::Device,
@@ -100,5 +100,5 @@ pub fn copy_finished(result: pb::CopyResult) -> Event {
         pb::Tier::Device => Tier::Device,
     };
     let error = result.error.map(|message| CopyError { message, damaged: result.damaged });
-    Event::CopyFinished { adapter: AdapterId(result.adapter), tier, error }
+    Event::CopyFinished { adapter: AdapterHandle(result.adapter), tier, error }
 }

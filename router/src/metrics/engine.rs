@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::UNIX_EPOCH;
 
-use lorax_scheduler::{AdapterId, AdapterStatus, Tier};
+use lorax_scheduler::{AdapterHandle, AdapterStatus, Tier};
 
 use super::adapters::public_name;
 use super::{Histogram, Page};
@@ -18,7 +18,7 @@ pub struct Snapshot {
     stats: Stats,
     adapters: Vec<AdapterStatus>,
     /// The public names of those adapters.
-    names: Vec<(String, AdapterId)>,
+    names: Vec<(String, AdapterHandle)>,
     fetches: Histogram,
     block_tokens: u32,
     device_pages: u32,
@@ -30,7 +30,7 @@ pub struct Snapshot {
 impl Snapshot {
     pub async fn of(service: &Service) -> Option<Self> {
         let (stats, adapters) = tokio::join!(service.engine.stats(), service.engine.adapters());
-        let known: BTreeSet<_> = adapters.iter().map(|adapter| adapter.id.0).collect();
+        let known: BTreeSet<_> = adapters.iter().map(|adapter| adapter.handle.0).collect();
         let names = service.adapters.names_of(|id| known.contains(&id.0));
         let names = names.iter().filter_map(|(reference, id)| Some((public_name(reference)?.to_owned(), *id)));
         Some(Self {
@@ -156,8 +156,8 @@ impl Snapshot {
 
     /// The most recently used names, sorted so that the label changes only when they do.
     fn list(&self, wanted: impl Fn(&AdapterStatus) -> bool) -> Vec<&str> {
-        let by_id: HashMap<_, _> = self.adapters.iter().map(|adapter| (adapter.id, adapter)).collect();
-        let names = self.names.iter().filter(|(name, id)| wanted(by_id[id]) && !name.contains(','));
+        let by_handle: HashMap<_, _> = self.adapters.iter().map(|adapter| (adapter.handle, adapter)).collect();
+        let names = self.names.iter().filter(|(name, handle)| wanted(by_handle[handle]) && !name.contains(','));
         BTreeSet::from_iter(names.map(|(name, _)| name.as_str()).take(MAX_LISTED)).into_iter().collect()
     }
 }

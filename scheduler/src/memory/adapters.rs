@@ -8,7 +8,7 @@ use super::pool::Idle;
 use super::residency::{Demand, Presence, Residency};
 use crate::outbox::Outbox;
 use crate::queue::Lane;
-use crate::{Action, Adapter, AdapterId, AdapterStatus, StepId, Tier};
+use crate::{Action, Adapter, AdapterHandle, AdapterStatus, StepId, Tier};
 
 /// Copies share a disk or a bus, so more at once would only make each one late. The limits are separate so that a
 /// slow disk never delays an adapter that is on the host.
@@ -17,13 +17,13 @@ const MAX_COPIES_FROM_HOST: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct Adapters {
-    known: BTreeMap<AdapterId, Residency>,
+    known: BTreeMap<AdapterHandle, Residency>,
     /// Those that are `Reserved` on the device, oldest first.
-    reserved: VecDeque<AdapterId>,
+    reserved: VecDeque<AdapterHandle>,
     /// Those whose lane has changed since the queue was last told.
-    moved: Vec<AdapterId>,
+    moved: Vec<AdapterHandle>,
     /// Those to free once no step in flight names them.
-    retired: Vec<AdapterId>,
+    retired: Vec<AdapterHandle>,
     pub totals: Totals,
 }
 
@@ -47,12 +47,12 @@ impl Totals {
 }
 
 impl Memory {
-    pub fn tier(&self, id: AdapterId) -> Option<Tier> {
-        self.adapters.known.get(&id)?.tier()
+    pub fn tier(&self, handle: AdapterHandle) -> Option<Tier> {
+        self.adapters.known.get(&handle)?.tier()
     }
 
-    pub fn lane(&self, id: Option<AdapterId>) -> Option<Lane> {
-        id.map_or(Some(Lane::Device), |id| self.adapters.known.get(&id)?.lane())
+    pub fn lane(&self, handle: Option<AdapterHandle>) -> Option<Lane> {
+        handle.map_or(Some(Lane::Device), |handle| self.adapters.known.get(&handle)?.lane())
     }
 
     /// The lanes whose requests can be admitted without going over a limit on copies.
@@ -61,52 +61,52 @@ impl Memory {
         [true, totals.copies_from_host < MAX_COPIES_FROM_HOST, totals.copies_from_disk < MAX_COPIES_FROM_DISK]
     }
 
-    pub fn pop_moved(&mut self) -> Option<AdapterId> {
+    pub fn pop_moved(&mut self) -> Option<AdapterHandle> {
         self.adapters.moved.pop()
     }
 
-    pub fn knows(&self, id: AdapterId) -> bool {
-        self.adapters.known.contains_key(&id)
+    pub fn knows(&self, handle: AdapterHandle) -> bool {
+        self.adapters.known.contains_key(&handle)
     }
 
-    pub fn in_use(&self, id: AdapterId) -> bool {
-        self.adapters.known.get(&id).is_some_and(Residency::in_use)
+    pub fn in_use(&self, handle: AdapterHandle) -> bool {
+        self.adapters.known.get(&handle).is_some_and(Residency::in_use)
     }
 
     pub fn statuses(&self) -> Vec<AdapterStatus> {
-        let status = |(&id, adapter): (&AdapterId, &Residency)| {
+        let status = |(&handle, adapter): (&AdapterHandle, &Residency)| {
             let Demand { waiting, live, .. } = adapter.demand;
-            AdapterStatus { id, pages: adapter.pages, tier: adapter.tier(), waiting, running: live - waiting }
+            AdapterStatus { handle, pages: adapter.pages, tier: adapter.tier(), waiting, running: live - waiting }
         };
         self.adapters.known.iter().map(status).collect()
     }
 
     /// The pages that running one more request on this adapter would pin.
-    pub fn pages_to_pin(&self, id: AdapterId) -> u32 {
-        let adapter = &self.adapters.known[&id];
+    pub fn pages_to_pin(&self, handle: AdapterHandle) -> u32 {
+        let adapter = &self.adapters.known[&handle];
         adapter.pages - adapter.pinned_device_pages()
     }
 
     /// Records a change in an adapter's requests, one of which last ran in `last_step`. Its first running request
     /// reserves its pages, and its last releases them.
     pub fn set_demand(&mut self, adapter: Adapter, demand: Demand, last_step: StepId, out: &mut Outbox) {
-        self.adapters.known.entry(adapter.id).or_insert(Residency { pages: adapter.pages, ..Residency::default() });
-        self.update(adapter.id, out, |memory, residency, out| {
+        self.adapters.known.entry(adapter.handle).or_insert(Residency { pages: adapter.pages, ..Residency::default() });
+        self.update(adapter.handle, out, |memory, residency, out| {
             residency.demand = demand;
             residency.last_step = residency.last_step.max(last_step);
             if residency.device == Presence::Absent && demand.running > 0 {
                 residency.device = Presence::Reserved;
-                memory.adapters.reserved.push_back(adapter.id);
+                memory.adapters.reserved.push_back(adapter.handle);
             } else if residency.device == Presence::Reserved && demand.running == 0 {
-                memory.adapters.reserved.retain(|&id| id != adapter.id);
+                memory.adapters.reserved.retain(|&handle| handle != adapter.handle);
                 memory.clear_device(residency, out);
             }
         });
     }
 
     /// Starts a copy from disk to the host, unless that would push out an adapter that is itself awaited.
-    pub fn try_stage(&mut self, id: AdapterId, out: &mut Outbox) -> bool {
-        let count = self.adapters.known[&id].pages;
+    pub fn try_stage(&mut self, handle: AdapterHandle, out: &mut Outbox) -> bool {
+        let count = self.adapters.known[&handle].pages;
         if !self.open_lanes()[Lane::Disk as usize] || !self.host.has_room_for(count) {
             return false;
         }
@@ -114,32 +114,32 @@ impl Memory {
             if let Some(pages) = self.host.take_free(count) {
                 break pages;
             }
-            let evicted = self.host.least_recently_used().expect("idle adapters make up the room").id;
+            let evicted = self.host.least_recently_used().expect("idle adapters make up the room").handle;
             out.counters.host_evictions += 1;
             out.push(Action::Evict { adapter: evicted, tier: Tier::Host });
             self.update(evicted, out, |memory, residency, _| memory.clear_host(residency));
         };
-        self.update(id, out, |_, residency, _| {
+        self.update(handle, out, |_, residency, _| {
             residency.host = Presence::Copying;
             residency.host_pages.clone_from(&host_pages);
         });
-        out.push(Action::Stage { adapter: id, host_pages });
+        out.push(Action::Stage { adapter: handle, host_pages });
         true
     }
 
     /// Gathers pages for reserved adapters, and uploads each one that has them all.
     pub fn start_uploads(&mut self, out: &mut Outbox) {
-        while let Some(&id) = self.adapters.reserved.front() {
-            let residency = &self.adapters.known[&id];
+        while let Some(&handle) = self.adapters.reserved.front() {
+            let residency = &self.adapters.known[&handle];
             let missing = residency.pages as usize - residency.device_pages.len();
             let pages: Vec<_> = (0..missing).map_while(|_| self.take_page(out)).collect();
             let complete = pages.len() == missing;
-            self.update(id, out, |_, residency, out| {
+            self.update(handle, out, |_, residency, out| {
                 residency.device_pages.extend(pages);
                 if complete {
                     residency.device = Presence::Copying;
                     residency.device_pages.sort_unstable();
-                    out.push(Action::Upload { adapter: id, device_pages: residency.device_pages.clone() });
+                    out.push(Action::Upload { adapter: handle, device_pages: residency.device_pages.clone() });
                 }
             });
             if !complete {
@@ -149,13 +149,13 @@ impl Memory {
         }
     }
 
-    pub fn is_copying(&self, id: AdapterId, tier: Tier) -> bool {
+    pub fn is_copying(&self, handle: AdapterHandle, tier: Tier) -> bool {
         let presence = |residency: &Residency| if tier == Tier::Host { residency.host } else { residency.device };
-        self.adapters.known.get(&id).map(presence) == Some(Presence::Copying)
+        self.adapters.known.get(&handle).map(presence) == Some(Presence::Copying)
     }
 
-    pub fn copy_succeeded(&mut self, id: AdapterId, tier: Tier, out: &mut Outbox) {
-        self.update(id, out, |_, residency, out| {
+    pub fn copy_succeeded(&mut self, handle: AdapterHandle, tier: Tier, out: &mut Outbox) {
+        self.update(handle, out, |_, residency, out| {
             match residency.copying_from() {
                 Some(Lane::Host) => out.counters.loads_from_host += 1,
                 _ => out.counters.loads_from_disk += 1,
@@ -167,45 +167,45 @@ impl Memory {
         });
     }
 
-    pub fn copy_failed(&mut self, id: AdapterId, tier: Tier, out: &mut Outbox) {
-        self.update(id, out, |memory, residency, out| match tier {
+    pub fn copy_failed(&mut self, handle: AdapterHandle, tier: Tier, out: &mut Outbox) {
+        self.update(handle, out, |memory, residency, out| match tier {
             Tier::Host => memory.clear_host(residency),
             Tier::Device => memory.clear_device(residency, out),
         });
     }
 
-    pub fn retire(&mut self, id: AdapterId) {
-        self.adapters.retired.push(id);
+    pub fn retire(&mut self, handle: AdapterHandle) {
+        self.adapters.retired.push(handle);
     }
 
     /// These do not count as evictions, which are a sign of too little memory.
     pub fn free_retired(&mut self, out: &mut Outbox) {
-        for id in mem::take(&mut self.adapters.retired) {
-            let (device, host) = match self.adapters.known.get(&id) {
+        for handle in mem::take(&mut self.adapters.retired) {
+            let (device, host) = match self.adapters.known.get(&handle) {
                 Some(residency) if residency.in_use() => continue,
                 Some(residency) if !self.pool.has_finished(residency.last_step) => {
-                    self.adapters.retired.push(id);
+                    self.adapters.retired.push(handle);
                     continue;
                 }
                 Some(residency) => (residency.device, residency.host),
                 None => (Presence::Absent, Presence::Absent),
             };
-            self.prefixes.evict_all_of(id, &mut self.pool, out);
+            self.prefixes.evict_all_of(handle, &mut self.pool, out);
             if device == Presence::Present {
-                out.push(Action::Evict { adapter: id, tier: Tier::Device });
-                self.update(id, out, Self::clear_device);
+                out.push(Action::Evict { adapter: handle, tier: Tier::Device });
+                self.update(handle, out, Self::clear_device);
             }
             if host == Presence::Present {
-                out.push(Action::Evict { adapter: id, tier: Tier::Host });
-                self.update(id, out, |memory, residency, _| memory.clear_host(residency));
+                out.push(Action::Evict { adapter: handle, tier: Tier::Host });
+                self.update(handle, out, |memory, residency, _| memory.clear_host(residency));
             }
         }
     }
 
-    pub(super) fn evict_from_device(&mut self, id: AdapterId, out: &mut Outbox) {
+    pub(super) fn evict_from_device(&mut self, handle: AdapterHandle, out: &mut Outbox) {
         out.counters.device_evictions += 1;
-        out.push(Action::Evict { adapter: id, tier: Tier::Device });
-        self.update(id, out, Self::clear_device);
+        out.push(Action::Evict { adapter: handle, tier: Tier::Device });
+        self.update(handle, out, Self::clear_device);
     }
 
     fn clear_device(&mut self, residency: &mut Residency, out: &mut Outbox) {
@@ -220,8 +220,13 @@ impl Memory {
 
     /// Every change to an adapter passes through here, so that all that is derived from its state stays true.
     /// A change counts as a use in both tiers.
-    fn update(&mut self, id: AdapterId, out: &mut Outbox, change: impl FnOnce(&mut Self, &mut Residency, &mut Outbox)) {
-        let mut residency = self.adapters.known.remove(&id).expect("only known adapters change");
+    fn update(
+        &mut self,
+        handle: AdapterHandle,
+        out: &mut Outbox,
+        change: impl FnOnce(&mut Self, &mut Residency, &mut Outbox),
+    ) {
+        let mut residency = self.adapters.known.remove(&handle).expect("only known adapters change");
         let (lane, was_in_use) = (residency.lane(), residency.in_use());
         self.adapters.totals.tally(&residency, |total, part| total - part);
         if let Some(recency) = residency.device_recency.take() {
@@ -235,21 +240,21 @@ impl Memory {
 
         self.adapters.totals.tally(&residency, |total, part| total + part);
         if residency.idle_on_device() {
-            residency.device_recency = Some(self.pool.park(Idle::Adapter(id), residency.last_step));
+            residency.device_recency = Some(self.pool.park(Idle::Adapter(handle), residency.last_step));
         }
         if residency.idle_on_host() {
-            residency.host_recency = Some(self.host.park(Adapter { id, pages: residency.pages }));
+            residency.host_recency = Some(self.host.park(Adapter { handle, pages: residency.pages }));
         }
         if residency.lane() != lane {
-            self.adapters.moved.push(id);
+            self.adapters.moved.push(handle);
         }
         if was_in_use && !residency.in_use() {
-            out.push(Action::AdapterUnused(id));
+            out.push(Action::AdapterUnused(handle));
         }
         if residency.in_use() || residency.tier().is_some() {
-            self.adapters.known.insert(id, residency);
+            self.adapters.known.insert(handle, residency);
         } else {
-            out.push(Action::AdapterForgotten(id));
+            out.push(Action::AdapterForgotten(handle));
         }
     }
 }

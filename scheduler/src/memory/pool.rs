@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 
 use super::prefix::NodeId;
 use crate::outbox::Outbox;
-use crate::{AdapterId, PageId, StepId};
+use crate::{AdapterHandle, PageId, StepId};
 
 /// Something worth keeping until its pages are needed.
 #[derive(Clone, Copy)]
 pub(super) enum Idle {
     Block(NodeId),
-    Adapter(AdapterId),
+    Adapter(AdapterHandle),
 }
 
 /// A place in the order of eviction.

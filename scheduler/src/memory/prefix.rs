@@ -11,7 +11,7 @@ use std::collections::HashMap;
 
 use super::pool::{Idle, Pool, Recency};
 use crate::outbox::Outbox;
-use crate::{AdapterId, CacheSalt, PageId, StepId};
+use crate::{AdapterHandle, CacheSalt, PageId, StepId};
 
 /// Nodes are stored by `index`, which is reused. `serial` is not, so a stale id can be recognised.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -22,7 +22,7 @@ pub(crate) struct NodeId {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Parent {
-    Root { adapter: Option<AdapterId>, long_rope: bool, salt: Option<CacheSalt> },
+    Root { adapter: Option<AdapterHandle>, long_rope: bool, salt: Option<CacheSalt> },
     Node(NodeId),
 }
 
@@ -35,7 +35,7 @@ struct Key {
 pub(super) struct Node {
     key: Key,
     /// That of its root.
-    adapter: Option<AdapterId>,
+    adapter: Option<AdapterHandle>,
     serial: u64,
     holders: u32,
     /// It can no longer be found, and goes when its last holder does.
@@ -52,7 +52,7 @@ pub(super) struct Node {
 /// The part of a prompt that may be shared, and whose KV it is.
 #[derive(Clone, Copy)]
 pub(crate) struct Prefix<'a> {
-    pub adapter: Option<AdapterId>,
+    pub adapter: Option<AdapterHandle>,
     pub long_rope: bool,
     pub salt: Option<CacheSalt>,
     /// Whole blocks only.
@@ -161,7 +161,7 @@ impl PrefixCache {
     }
 
     /// Drops the blocks of an adapter that no request holds and no step in flight names.
-    pub fn evict_all_of(&mut self, adapter: AdapterId, pool: &mut Pool, out: &mut Outbox) {
+    pub fn evict_all_of(&mut self, adapter: AdapterHandle, pool: &mut Pool, out: &mut Outbox) {
         for index in 0..self.nodes.len() {
             if let Some(node) = self.nodes[index].as_ref().filter(|node| node.adapter == Some(adapter))
                 && let Some(recency) = node.parked
@@ -179,7 +179,7 @@ impl PrefixCache {
         Some(Key { parent, tokens: tokens.into() })
     }
 
-    fn insert(&mut self, key: Key, adapter: Option<AdapterId>) -> NodeId {
+    fn insert(&mut self, key: Key, adapter: Option<AdapterHandle>) -> NodeId {
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.nodes.push(None);
             self.nodes.len() - 1

@@ -1,7 +1,7 @@
 //! Records what the shard and the clients report.
 
 use super::Scheduler;
-use crate::{Action, AdapterId, CopyError, Event, Failure, RequestId, Scored, StepId, Tier};
+use crate::{Action, AdapterHandle, CopyError, Event, Failure, RequestId, Scored, StepId, Tier};
 
 impl Scheduler {
     /// Records a fact: a step finished, a copy finished, a client left.
@@ -73,7 +73,7 @@ impl Scheduler {
         self.fail(request, Failure::NonFiniteLogits);
     }
 
-    fn copy_finished(&mut self, adapter: AdapterId, tier: Tier, error: Option<CopyError>) {
+    fn copy_finished(&mut self, adapter: AdapterHandle, tier: Tier, error: Option<CopyError>) {
         assert!(self.memory.is_copying(adapter, tier), "the shard reported no known copy: {adapter:?} to {tier:?}");
         let Some(error) = error else {
             return self.memory.copy_succeeded(adapter, tier, &mut self.out);

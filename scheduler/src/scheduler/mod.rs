@@ -92,7 +92,7 @@ impl Scheduler {
         Gauges { waiting: self.waiting, running: self.sequences.len() as u32 - self.waiting, ..self.memory.gauges() }
     }
 
-    /// Every adapter that is in use or in a tier, in order of id.
+    /// Every adapter that is in use or in a tier, in order of handle.
     pub fn adapters(&self) -> Vec<AdapterStatus> {
         self.memory.statuses()
     }

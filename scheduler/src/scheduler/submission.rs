@@ -9,7 +9,7 @@ impl Scheduler {
     /// Queues a request, or refuses it now if it could never fit or the server is full.
     pub fn submit(&mut self, request: Request) -> Result<RequestId, Refusal> {
         self.check_fit(&request)?;
-        let place = self.queues.get(request.adapter.map(|adapter| adapter.id)).map_or(0, |queue| queue.live) + 1;
+        let place = self.queues.get(request.adapter.map(|adapter| adapter.handle)).map_or(0, |queue| queue.live) + 1;
         if self.sequences.len() >= self.config.max_concurrent_requests as usize {
             let displaced = self.displaceable(place).ok_or(Refusal::Overloaded)?;
             self.fail(displaced, Failure::Displaced);

@@ -1,6 +1,6 @@
 //! How adapters move between disk, host and device.
 
-use lorax_scheduler::{Action, AdapterId, Config, CopyError, Failure, Tier};
+use lorax_scheduler::{Action, AdapterHandle, Config, CopyError, Failure, Tier};
 
 use crate::sim::{Outcome, Sim, adapter, prompt, request, roomy};
 
@@ -11,7 +11,7 @@ fn loads(sim: &Sim) -> (u64, u64) {
 #[test]
 fn a_cold_adapter_delays_nobody_else() {
     let mut sim = Sim::new(Config { slots: 1, ..roomy() });
-    sim.slow.insert(AdapterId(1), 10_000_000);
+    sim.slow.insert(AdapterHandle(1), 10_000_000);
     let ids = [adapter(1, 4), None, adapter(2, 4)].map(|adapter| sim.submit(request(adapter, prompt(0, 8), 8)));
     sim.run_for(150_000);
     assert_eq!(ids.map(|id| sim.finished(id)), [false, true, true]);
@@ -25,7 +25,7 @@ fn a_stuck_disk_does_not_delay_an_adapter_on_the_host() {
     sim.serve(request(adapter(0, 4), prompt(0, 8), 1));
     sim.serve(request(None, prompt(0, 159), 1));
     for id in 1..20 {
-        sim.slow.insert(AdapterId(id), 10_000_000);
+        sim.slow.insert(AdapterHandle(id), 10_000_000);
         sim.submit(request(adapter(id, 2), prompt(0, 8), 1));
     }
     assert_eq!(sim.tier(0), Some(Tier::Host));
@@ -82,7 +82,7 @@ fn a_failed_load_fails_the_requests_of_that_adapter_and_the_next_one_tries_again
     for host_pages in [0, 64] {
         let mut sim = Sim::new(Config { host_pages, ..roomy() });
         let error = CopyError { message: "the image is cut short".into(), damaged: true };
-        sim.failing.insert(AdapterId(1), error.clone());
+        sim.failing.insert(AdapterHandle(1), error.clone());
         let [first, second, other] = [1, 1, 2].map(|id| sim.submit(request(adapter(id, 4), prompt(0, 8), 8)));
         sim.finish();
         for id in [first, second] {
@@ -96,7 +96,7 @@ fn a_failed_load_fails_the_requests_of_that_adapter_and_the_next_one_tries_again
 #[test]
 fn an_upload_keeps_its_pages_after_its_request_has_left() {
     let mut sim = Sim::new(Config { device_pages: 10, host_pages: 0, ..roomy() });
-    sim.slow.insert(AdapterId(1), 1_000_000);
+    sim.slow.insert(AdapterHandle(1), 1_000_000);
     let stream = sim.submit(request(None, prompt(0, 4), 30));
     let cold = sim.submit(request(adapter(1, 6), prompt(0, 4), 1));
     sim.cancel(cold);
@@ -112,7 +112,7 @@ fn an_adapter_is_forgotten_once_no_tier_holds_it() {
     sim.serve(request(adapter(1, 6), prompt(0, 4), 1));
     sim.scheduler.submit(request(None, prompt(0, 30), 1)).unwrap();
     let actions: Vec<_> = std::iter::from_fn(|| sim.scheduler.poll_action()).collect();
-    assert!(actions.contains(&Action::AdapterForgotten(AdapterId(1))));
+    assert!(actions.contains(&Action::AdapterForgotten(AdapterHandle(1))));
     assert_eq!(sim.scheduler.adapters(), []);
 }
 

@@ -1,6 +1,6 @@
 //! Plants one fault at a time between the scheduler and the shard, to show that the simulation notices.
 
-use lorax_scheduler::{Action, AdapterId, Config, Step};
+use lorax_scheduler::{Action, AdapterHandle, Config, Step};
 
 use crate::sim::{Sim, adapter, prompt, request, roomy};
 
@@ -51,7 +51,7 @@ fn a_wrong_placeholder_is_caught() {
 #[test]
 #[should_panic(expected = "wrong token")]
 fn the_wrong_adapter_is_caught() {
-    run_with_steps(|step| step.admissions.iter_mut().for_each(|admission| admission.adapter = Some(AdapterId(1))));
+    run_with_steps(|step| step.admissions.iter_mut().for_each(|admission| admission.adapter = Some(AdapterHandle(1))));
 }
 
 #[test]

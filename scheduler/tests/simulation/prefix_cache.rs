@@ -1,6 +1,6 @@
 //! Which KV is shared, and with whom.
 
-use lorax_scheduler::{AdapterId, CacheSalt, Config, Failure, Request};
+use lorax_scheduler::{AdapterHandle, CacheSalt, Config, Failure, Request};
 
 use crate::sim::{Outcome, Sim, adapter, prompt, request, roomy};
 
@@ -108,7 +108,7 @@ fn the_blocks_of_a_request_with_non_finite_logits_leave_the_cache() {
         let mut sim = Sim::new(roomy());
         let of_topic = |topic| request(adapter(1, 2), prompt(topic, 30), new_tokens);
         sim.serve(of_topic(1));
-        sim.shard.diverged = Some(AdapterId(1));
+        sim.shard.diverged = Some(AdapterHandle(1));
         assert_eq!(sim.serve(of_topic(0)).outcome, Some(Outcome::Failed(Failure::NonFiniteLogits)));
         assert_eq!(sim.scheduler.gauges().cached_pages, 7);
         sim.shard.diverged = None;

@@ -1,6 +1,8 @@
 //! Seeded random servers and traffic: arrivals, cancels, slow and failed loads, full memory and shared prefixes.
 
-use lorax_scheduler::{AdapterId, CacheSalt, Config, CopyError, Counters, Event, Failure, Refusal, Request, Sampling};
+use lorax_scheduler::{
+    AdapterHandle, CacheSalt, Config, CopyError, Counters, Event, Failure, Refusal, Request, Sampling,
+};
 
 use crate::sim::{Outcome, Rng, Sim, adapter, request, roomy};
 
@@ -53,7 +55,7 @@ fn simulate(seed: u64) -> Sim {
             Ok(_) => tokens += length,
             Err(refusal) => assert!(matches!(refusal, Refusal::TooLong { .. } | Refusal::Overloaded), "{refusal:?}"),
         }
-        let unlucky = AdapterId(rng.between(0, adapters).into());
+        let unlucky = AdapterHandle(rng.between(0, adapters).into());
         match rng.between(0, 29) {
             0 => drop(sim.failing.insert(unlucky, CopyError { message: "no".into(), damaged: rng.one_in(2) })),
             1 => drop(sim.slow.insert(unlucky, rng.pick(&[0, 30_000, 300_000]))),

@@ -1,6 +1,6 @@
 //! How requests are refused, and how they end.
 
-use lorax_scheduler::{AdapterId, Config, Failure, FinishReason, Refusal, Request};
+use lorax_scheduler::{AdapterHandle, Config, Failure, FinishReason, Refusal, Request};
 
 use crate::sim::{Outcome, Sim, adapter, prompt, request, roomy};
 
@@ -41,7 +41,7 @@ fn a_cancelled_request_gets_no_more_tokens_and_frees_its_slot() {
 #[test]
 fn non_finite_logits_fail_that_request_alone() {
     let mut sim = Sim::new(roomy());
-    sim.shard.diverged = Some(AdapterId(1));
+    sim.shard.diverged = Some(AdapterHandle(1));
     let [bad, good] = [1, 2].map(|id| sim.submit(request(adapter(id, 2), prompt(0, 10), 10)));
     sim.finish();
     assert_eq!(sim.clients[&bad].outcome, Some(Outcome::Failed(Failure::NonFiniteLogits)));

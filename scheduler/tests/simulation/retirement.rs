@@ -1,10 +1,10 @@
 //! A version that was overwritten or deleted gives back all that it held.
 
-use lorax_scheduler::{AdapterId, Event, Tier};
+use lorax_scheduler::{AdapterHandle, Event, Tier};
 
 use crate::sim::{Sim, adapter, prompt, request, roomy};
 
-const RETIRE: Event = Event::Retire(AdapterId(1));
+const RETIRE: Event = Event::Retire(AdapterHandle(1));
 
 #[test]
 fn its_pages_and_prefixes_come_back_and_no_others() {

@@ -87,7 +87,7 @@ async fn list(State(app): State<Arc<App>>, headers: HeaderMap) -> Result<Json<Ad
     let service = app.service()?;
     let audience = if access::is_admin(&app.settings, &headers) { Audience::Admin } else { Audience::Anyone };
     let tiers: HashMap<_, _> =
-        service.engine.adapters().await.iter().filter_map(|it| Some((it.id, it.tier?))).collect();
+        service.engine.adapters().await.iter().filter_map(|it| Some((it.handle, it.tier?))).collect();
     let listed = blocking::run(move || service.adapters.list(audience, &tiers)).await?;
     let entry = |Listed { name, version, rank, bytes, tier, is_merge }| {
         let tier = match tier {

@@ -2,17 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 
-use lorax_scheduler::{Action, AdapterId, Admission, Config, Gauges, PageId, Step, StepId, Tier};
+use lorax_scheduler::{Action, AdapterHandle, Admission, Config, Gauges, PageId, Step, StepId, Tier};
 
 use super::shard::{Slots, chunks};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Owner {
     Nobody,
-    Adapter(AdapterId),
+    Adapter(AdapterHandle),
     /// Several slots may map it, but all as the same block of the same adapter, and each row is written once.
     Kv {
-        adapter: Option<AdapterId>,
+        adapter: Option<AdapterHandle>,
         index: u32,
         rows: u32,
     },
@@ -30,7 +30,7 @@ pub struct Audit {
     last_named: Vec<StepId>,
     owned_pages: u32,
     host_pages: HashSet<PageId>,
-    placements: HashMap<(AdapterId, Tier), Placement>,
+    placements: HashMap<(AdapterHandle, Tier), Placement>,
     slots: Slots,
     sent: StepId,
     finished: StepId,
@@ -51,11 +51,11 @@ impl Audit {
         }
     }
 
-    pub fn holds(&self, adapter: AdapterId, tier: Tier) -> bool {
+    pub fn holds(&self, adapter: AdapterHandle, tier: Tier) -> bool {
         self.placements.get(&(adapter, tier)).is_some_and(|placement| !placement.copying)
     }
 
-    fn copying(&self, adapter: AdapterId, tier: Tier) -> bool {
+    fn copying(&self, adapter: AdapterHandle, tier: Tier) -> bool {
         self.placements.get(&(adapter, tier)).is_some_and(|placement| placement.copying)
     }
 
@@ -95,7 +95,7 @@ impl Audit {
         self.finished = step;
     }
 
-    pub fn copy_finished(&mut self, adapter: AdapterId, tier: Tier, succeeded: bool) {
+    pub fn copy_finished(&mut self, adapter: AdapterHandle, tier: Tier, succeeded: bool) {
         self.placements.get_mut(&(adapter, tier)).expect("the copy was placed").copying = false;
         if !succeeded {
             self.remove(adapter, tier);
@@ -180,13 +180,13 @@ impl Audit {
         self.owned_pages -= 1;
     }
 
-    fn place(&mut self, adapter: AdapterId, tier: Tier, pages: &[PageId]) {
+    fn place(&mut self, adapter: AdapterHandle, tier: Tier, pages: &[PageId]) {
         assert!(!self.copying(adapter, Tier::Host) && !self.copying(adapter, Tier::Device), "its copies overlap");
         let placement = Placement { pages: pages.to_vec(), copying: true, last_step: 0 };
         assert!(self.placements.insert((adapter, tier), placement).is_none(), "{adapter:?} is already in {tier:?}");
     }
 
-    fn remove(&mut self, adapter: AdapterId, tier: Tier) {
+    fn remove(&mut self, adapter: AdapterHandle, tier: Tier) {
         let placement = self.placements.remove(&(adapter, tier)).expect("the adapter was placed");
         assert!(placement.last_step <= self.finished, "{adapter:?} is evicted while a step in flight names it");
         if tier == Tier::Host {

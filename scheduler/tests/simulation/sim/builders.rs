@@ -1,6 +1,6 @@
 //! Short ways to write a configuration or a request.
 
-use lorax_scheduler::{Adapter, AdapterId, Config, Request, Sampling};
+use lorax_scheduler::{Adapter, AdapterHandle, Config, Request, Sampling};
 
 use super::Rng;
 
@@ -25,7 +25,7 @@ pub fn roomy() -> Config {
 }
 
 pub fn adapter(id: u64, pages: u32) -> Option<Adapter> {
-    Some(Adapter { id: AdapterId(id), pages })
+    Some(Adapter { handle: AdapterHandle(id), pages })
 }
 
 /// Prompts of one `topic` begin alike. Those of different topics do not.

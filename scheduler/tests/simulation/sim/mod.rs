@@ -9,8 +9,8 @@ mod shard;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use lorax_scheduler::{
-    Action, AdapterId, Config, CopyError, Event, Failure, FinishReason, Refusal, Request, RequestId, Scheduler, Scored,
-    Step, Tier,
+    Action, AdapterHandle, Config, CopyError, Event, Failure, FinishReason, Refusal, Request, RequestId, Scheduler,
+    Scored, Step, Tier,
 };
 
 use audit::Audit;
@@ -29,7 +29,7 @@ pub enum Outcome {
 
 /// What one client has seen.
 pub struct Client {
-    adapter: Option<AdapterId>,
+    adapter: Option<AdapterHandle>,
     pub answer: Vec<(u32, f32)>,
     /// Those that it is still owed.
     prompt_scores: Option<Vec<Scored>>,
@@ -47,17 +47,17 @@ pub struct Sim {
     vocabulary: u32,
     pub now: Micros,
     steps_in_flight: VecDeque<(Micros, Step)>,
-    copies_in_flight: Vec<(Micros, AdapterId, Tier)>,
+    copies_in_flight: Vec<(Micros, AdapterHandle, Tier)>,
     /// Adapters whose image the router would be keeping on disk.
-    in_use: HashSet<AdapterId>,
+    in_use: HashSet<AdapterHandle>,
     pub clients: BTreeMap<RequestId, Client>,
     pub live: Vec<RequestId>,
     /// Every step sent.
     pub steps: Vec<Step>,
     /// Extra time for an adapter's copies.
-    pub slow: HashMap<AdapterId, Micros>,
+    pub slow: HashMap<AdapterHandle, Micros>,
     /// The next copy of each of these fails.
-    pub failing: HashMap<AdapterId, CopyError>,
+    pub failing: HashMap<AdapterHandle, CopyError>,
     /// Changes actions on their way from the scheduler, to plant faults.
     pub tamper: Box<dyn FnMut(&mut Action)>,
 }
@@ -99,7 +99,7 @@ impl Sim {
     /// Does not poll, so requests submitted in a row arrive together.
     pub fn try_submit(&mut self, request: Request) -> Result<RequestId, Refusal> {
         let id = self.scheduler.submit(request.clone())?;
-        let adapter = request.adapter.map(|adapter| adapter.id);
+        let adapter = request.adapter.map(|adapter| adapter.handle);
         let answer = model::answer(&request, &self.config, self.vocabulary);
         let prompt_scores = request.prompt_logprobs.map(|_| model::prompt_scores(&request, &self.config));
         let client = Client {
@@ -194,7 +194,7 @@ impl Sim {
         self.audit.check_at_rest(self.scheduler.gauges());
         assert!(self.in_use.is_empty(), "never reported unused: {:?}", self.in_use);
         for status in self.scheduler.adapters() {
-            let tier = [Tier::Device, Tier::Host].into_iter().find(|&tier| self.audit.holds(status.id, tier));
+            let tier = [Tier::Device, Tier::Host].into_iter().find(|&tier| self.audit.holds(status.handle, tier));
             assert!(tier.is_some() && tier == status.tier, "{status:?} is in {tier:?}");
         }
     }
@@ -249,7 +249,7 @@ impl Sim {
     }
 
     /// Pages of 2 MiB, at 2 GB/s from disk and 25 GB/s from the host.
-    fn begin_copy(&mut self, adapter: AdapterId, tier: Tier, pages: usize) {
+    fn begin_copy(&mut self, adapter: AdapterHandle, tier: Tier, pages: usize) {
         assert!(self.in_use.contains(&adapter), "the image of {adapter:?} may have left the disk");
         let pages = pages as u64;
         let time = if self.audit.holds(adapter, Tier::Host) { 500 + 80 * pages } else { 5_000 + 1_000 * pages };
@@ -268,7 +268,7 @@ impl Sim {
     }
 
     pub fn tier(&self, adapter: u64) -> Option<Tier> {
-        self.scheduler.adapters().into_iter().find(|status| status.id == AdapterId(adapter))?.tier
+        self.scheduler.adapters().into_iter().find(|status| status.handle == AdapterHandle(adapter))?.tier
     }
 
     pub fn steps_finished(&self) -> u64 {

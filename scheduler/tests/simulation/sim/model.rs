@@ -1,6 +1,6 @@
 //! A stand-in for the model, in which every token depends on the whole context and on the adapter's weights.
 
-use lorax_scheduler::{Adapter, AdapterId, Config, Request, Scored};
+use lorax_scheduler::{Adapter, AdapterHandle, Config, Request, Scored};
 
 pub fn mix(a: u64, b: u64) -> u64 {
     let x = (a.rotate_left(23) ^ b).wrapping_add(0x9e37_79b9_7f4a_7c15).wrapping_mul(0xd6e8_feb8_6659_fd93);
@@ -8,7 +8,7 @@ pub fn mix(a: u64, b: u64) -> u64 {
 }
 
 /// The content of one page of an adapter.
-pub fn weights_page(adapter: AdapterId, index: usize) -> u64 {
+pub fn weights_page(adapter: AdapterHandle, index: usize) -> u64 {
     mix(adapter.0, index as u64)
 }
 
@@ -36,7 +36,8 @@ pub fn penalise(seed: u64, history: impl Iterator<Item = u32>) -> u64 {
 
 /// Of a sequence of this length. A long one turns by other angles, which here are one more weight.
 fn weights(request: &Request, length: usize, config: &Config) -> u64 {
-    let fold = |adapter: Adapter| (0..adapter.pages as usize).map(|index| weights_page(adapter.id, index)).fold(0, mix);
+    let fold =
+        |adapter: Adapter| (0..adapter.pages as usize).map(|index| weights_page(adapter.handle, index)).fold(0, mix);
     let long_rope = config.short_positions.is_some_and(|short| length > short as usize);
     mix(request.adapter.map_or(0, fold), long_rope.into())
 }

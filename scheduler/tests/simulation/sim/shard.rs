@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use lorax_scheduler::{AdapterId, Admission, Event, PageId, Scored, Slot, Step};
+use lorax_scheduler::{AdapterHandle, Admission, Event, PageId, Scored, Slot, Step};
 
 use super::model::{kv_row, mix, penalise, sample, score, weights_page};
 
@@ -62,12 +62,12 @@ pub struct Shard {
     vocabulary: u32,
     /// A page has a word for each row of KV. An adapter's page has its content in every word.
     words: Vec<u64>,
-    adapters: HashMap<AdapterId, Vec<PageId>>,
+    adapters: HashMap<AdapterHandle, Vec<PageId>>,
     slots: Slots,
     last_sampled: HashMap<Slot, u32>,
     histories: HashMap<Slot, Vec<u32>>,
     /// Requests with this adapter get logits that are not finite.
-    pub diverged: Option<AdapterId>,
+    pub diverged: Option<AdapterHandle>,
 }
 
 impl Shard {
@@ -90,12 +90,12 @@ impl Shard {
         }
     }
 
-    pub fn begin_upload(&mut self, adapter: AdapterId, pages: &[PageId]) {
+    pub fn begin_upload(&mut self, adapter: AdapterHandle, pages: &[PageId]) {
         self.poison(pages);
         self.adapters.insert(adapter, pages.to_vec());
     }
 
-    pub fn finish_upload(&mut self, adapter: AdapterId) {
+    pub fn finish_upload(&mut self, adapter: AdapterHandle) {
         for (index, page) in self.adapters[&adapter].clone().into_iter().enumerate() {
             self.fill(page, weights_page(adapter, index));
         }
