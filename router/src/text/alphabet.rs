@@ -1,5 +1,8 @@
 //! How vocabularies write bytes.
 
+/// SentencePiece writes a space so.
+pub const SPACE_MARK: &str = "▁";
+
 /// GPT-2's alphabet: printable bytes stand for themselves, and the rest take the letters from U+0100 on, in order.
 pub fn letter_of_byte(byte: u8) -> char {
     let code = match u32::from(byte) {

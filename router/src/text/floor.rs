@@ -6,9 +6,7 @@
 use serde_json::{Value, json};
 use tokenizers::ModelWrapper;
 
-use super::alphabet::{byte_of_letter, fallback_byte};
-
-const SPACE_MARK: &str = "▁";
+use super::alphabet::{SPACE_MARK, byte_of_letter, fallback_byte};
 
 pub struct Floor {
     /// The most bytes that a token spans, by its first two.

@@ -5,12 +5,12 @@ use tokenizers::AddedToken;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::floor::Floor;
-use super::words::{PATTERNS, SPACES, Words};
 use super::{Detokenizer, Encoded, Overflow, Tokenizer};
 
-const SAMPLE: [&str; 12] = ["the", " the", " ", "  ", "\n", "é", "日本", "🦜", "\u{fffd}", "\u{ad}", "\0", "<add ed>"];
+pub const SAMPLE: [&str; 12] =
+    ["the", " the", " ", "  ", "\n", "é", "日本", "🦜", "\u{fffd}", "\u{ad}", "\0", "<add ed>"];
 
-fn build(pieces: Vec<String>, merges: &[(&str, &str)], mut config: Value) -> tokenizers::Tokenizer {
+pub fn build(pieces: Vec<String>, merges: &[(&str, &str)], mut config: Value) -> tokenizers::Tokenizer {
     let merged = merges.iter().map(|(left, right)| format!("{left}{right}"));
     let vocab: Map<_, _> = pieces.into_iter().chain(merged).enumerate().map(|(id, piece)| (piece, id.into())).collect();
     config["model"] = json!({"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": true});
@@ -196,55 +196,6 @@ fn a_tokenizer_that_drops_text_has_no_floor() {
         json!({"normalizer": {"type": "Replace", "pattern": {"Regex": " +"}, "content": "▁"}}),
     ] {
         assert!(Floor::of(&build(vec!["a".into()], &[], config)).is_none());
-    }
-}
-
-/// Every pair of the letters tried merges, so a word that is cut in another place has other ids.
-fn with_every_pair(config: Value) -> tokenizers::Tokenizer {
-    let letters: Vec<_> = ByteLevel::alphabet().into_iter().map(String::from).collect();
-    let paired: Vec<_> = "ĠĊčĉ'sStrelLdaA12/.!ÂÃâãÙ¿łģĢĥ©£".chars().map(String::from).collect();
-    let pairs = paired.iter().flat_map(|left| paired.iter().map(move |right| (left.as_str(), right.as_str())));
-    // No merge makes this token.
-    build([letters.clone(), vec!["aaa".into()]].concat(), &pairs.collect::<Vec<_>>(), config)
-}
-
-#[test]
-fn the_short_way_gives_the_ids_that_the_library_gives() {
-    let stage = |use_regex| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex});
-    let sequence = |first, last| json!({"type": "Sequence", "pretokenizers": [first, last]});
-    let split = |pattern| {
-        let pattern = json!({"Regex": format!("{pattern}{SPACES}")});
-        sequence(json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false}), stage(false))
-    };
-    let digits = sequence(json!({"type": "Digits", "individual_digits": true}), stage(true));
-    let frame = json!({"type": "BertProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2]});
-    let parts: Vec<_> =
-        "  | |\n|\r|\t|\u{a0}|\u{2003}|\u{85}|'|'s|'LL|'ſ|aaa|a|A|re|1|22|٣|²|Ⅷ|/|.|!|e\u{301}|É|ǅ|<add ed>|<strip>"
-            .split('|')
-            .chain(SAMPLE)
-            .collect();
-    for (style, splitter) in PATTERNS.map(split).into_iter().chain([stage(true), digits]).enumerate() {
-        let mut config = json!({"pre_tokenizer": splitter});
-        if style % 2 == 0 {
-            (config["normalizer"], config["post_processor"]) = (json!({"type": "NFC"}), frame.clone());
-        }
-        let mut library = with_every_pair(config);
-        library.add_tokens([AddedToken::from("<strip>", true).lstrip(true), AddedToken::from("re1", false)]).unwrap();
-        let words = Words::of(&library).unwrap();
-        for seed in 0..300 {
-            let mut rng = fastrand::Rng::with_seed(seed);
-            let mut text: String = (0..seed % 30).map(|_| parts[rng.usize(..parts.len())]).collect();
-            if seed % 7 == 0 {
-                text.extend((0..20).map(|_| rng.char(..'\u{3100}')));
-            }
-            let framed = rng.bool();
-            let expected = library.encode(text.as_str(), framed).unwrap();
-            assert_eq!(words.encode(&library, &text, framed).unwrap(), expected.get_ids(), "style {style}: {text:?}");
-        }
-    }
-    let unknown = [split("a++"), json!({"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true})];
-    for splitter in unknown {
-        assert!(Words::of(&build(vec![], &[], json!({"pre_tokenizer": splitter}))).is_none());
     }
 }
 

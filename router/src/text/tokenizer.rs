@@ -140,14 +140,14 @@ impl Tokenizer {
         }
     }
 
-    /// Encoding this much takes a few hundred microseconds, and under a millisecond if it has no common words.
+    /// Encoding this much takes a few hundred microseconds, and a millisecond or two if it has no common words.
     pub fn quick_bytes(&self) -> usize {
         if self.words.is_some() { 4096 } else { 1024 }
     }
 
     /// Encoding this much takes under a second, however few common words it has.
     pub fn bytes_in_a_second(&self) -> u64 {
-        1024 * self.quick_bytes() as u64
+        if self.words.as_ref().is_some_and(Words::is_byte_level) { 4 << 20 } else { 1 << 20 }
     }
 
     /// Each token's id, its raw piece of the vocabulary, and where it starts and stops, in characters.

@@ -1,21 +1,14 @@
-//! A short way to the library's ids, for the byte-level tokenizers in common use.
-//!
-//! The library spends most of its time on copies of each word, which track offsets. Here words are slices of the text.
-//! Added tokens, normalising and merging are still the library's.
+//! The words of byte-level tokenizers, which a pattern cuts.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use regex_automata::meta::{Cache, Regex};
 use regex_automata::util::pool::Pool;
 use regex_automata::{Anchored, Input};
 use tokenizers::pre_tokenizers::split::SplitPattern;
-use tokenizers::{
-    Encoding, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizerWrapper,
-    SplitDelimiterBehavior, Token, Tokenizer,
-};
+use tokenizers::{PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer};
 
-use super::alphabet::letter_of_byte;
+use crate::text::alphabet::letter_of_byte;
 
 /// What makes a word for GPT-2, Llama 3, Qwen and Mistral's Tekken, each without the `SPACES` that it ends in.
 ///
@@ -33,16 +26,10 @@ pub const PATTERNS: [&str; 4] = [
 /// A run of spaces leaves its last one to the word after it. That look ahead makes the library's engine backtrack.
 pub const SPACES: &str = r"|\s+(?!\S)|\s+";
 
-pub struct Words {
+pub struct ByteLevel {
     pattern: &'static Pattern,
     /// Each digit is a word, whatever the pattern says.
     splits_digits: bool,
-    /// By byte: an added token starts with it.
-    opens_added: [bool; 256],
-    /// The special tokens that go before and after a text.
-    frame: [Vec<u32>; 2],
-    /// By id: merging has been seen to make this token of its own letters, which not every vocabulary promises.
-    whole: Vec<AtomicBool>,
 }
 
 struct Pattern {
@@ -52,52 +39,20 @@ struct Pattern {
     caches: Pool<Cache, Box<dyn Fn() -> Cache + Send + Sync>>,
 }
 
-impl Words {
-    /// `None` for a tokenizer that cuts words in any other way.
+impl ByteLevel {
     pub fn of(library: &Tokenizer) -> Option<Self> {
-        let ModelWrapper::BPE(model) = library.get_model() else { return None };
-        let (pattern, splits_digits) = pattern_of(library.get_pre_tokenizer()?).filter(|_| model.dropout.is_none())?;
-        let whole = (0..model.get_vocab_size()).map(|_| AtomicBool::new(false)).collect();
-        let mut opens_added = [false; 256];
-        for token in library.get_added_tokens_decoder().values() {
-            // Such a token is looked for as the normaliser spells it.
-            if token.normalized && !token.content.is_ascii() && library.get_normalizer().is_some() {
-                opens_added.fill(true);
-            }
-            token.content.bytes().take(1).for_each(|first| opens_added[usize::from(first)] = true);
-        }
-        Some(Self { pattern: Pattern::compiled(pattern), splits_digits, opens_added, frame: frame_of(library)?, whole })
+        let (pattern, splits_digits) = pattern_of(library.get_pre_tokenizer()?)?;
+        Some(Self { pattern: Pattern::compiled(pattern), splits_digits })
     }
 
-    /// `library` is the tokenizer that this was made of.
-    pub fn encode(&self, library: &Tokenizer, text: &str, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
-        let [before, after] = self.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
-        let mut ids = before.to_vec();
-        let normalizer = library.get_normalizer();
-        let is_normal = normalizer.is_none_or(|stage| matches!(stage, NormalizerWrapper::NFC(_)) && text.is_ascii());
-        if is_normal && !text.bytes().any(|byte| self.opens_added[usize::from(byte)]) {
-            self.encode_plain(library.get_model(), text, &mut ids)?;
-        } else {
-            let parts = library.get_added_vocabulary().extract_and_normalize(normalizer.filter(|_| !is_normal), text);
-            for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
-                match added {
-                    Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
-                    None => self.encode_plain(library.get_model(), part, &mut ids)?,
-                }
-            }
-        }
-        ids.extend(after);
-        Ok(ids)
-    }
-
-    /// For a text that is normalised and has no added tokens.
-    fn encode_plain(&self, model: &ModelWrapper, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+    /// Gives each word in the vocabulary's letters.
+    pub fn cut(&self, text: &str, mut take: impl FnMut(&str) -> tokenizers::Result<()>) -> tokenizers::Result<()> {
         let (mut cache, mut letters) = (self.pattern.caches.get(), String::new());
         for mut run in self.runs(text) {
             while let Some(word) = self.pattern.first_word(&mut cache, run) {
                 letters.clear();
                 letters.extend(word.bytes().map(letter_of_byte));
-                self.merge(model, &letters, ids)?;
+                take(&letters)?;
                 run = &run[word.len()..];
             }
         }
@@ -113,24 +68,6 @@ impl Words {
             (run, rest) = rest.split_at(digit.unwrap_or(rest.len()).max(first.len_utf8()));
             Some(run)
         })
-    }
-
-    fn merge(&self, model: &ModelWrapper, word: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
-        let token = model.token_to_id(word).and_then(|id| Some((id, self.whole.get(id as usize)?)));
-        if let Some((id, whole)) = token
-            && whole.load(Relaxed)
-        {
-            ids.push(id);
-            return Ok(());
-        }
-        let start = ids.len();
-        ids.extend(model.tokenize(word)?.iter().map(|token| token.id));
-        if let Some((id, whole)) = token
-            && ids[start..] == [id]
-        {
-            whole.store(true, Relaxed);
-        }
-        Ok(())
     }
 }
 
@@ -170,11 +107,4 @@ fn pattern_of(splitter: &PreTokenizerWrapper) -> Option<(usize, bool)> {
         }
         _ => None,
     }
-}
-
-fn frame_of(library: &Tokenizer) -> Option<[Vec<u32>; 2]> {
-    const TEXT: u32 = u32::MAX;
-    let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
-    let framed = library.post_process(text, None, true).ok()?;
-    framed.get_ids().split(|&id| id == TEXT).map(<[u32]>::to_vec).collect::<Vec<_>>().try_into().ok()
 }

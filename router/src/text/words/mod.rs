@@ -1,0 +1,126 @@
+//! A short way to the library's ids, for the tokenizers in common use.
+//!
+//! The library spends most of its time on copies of each word, which track offsets, or on merging a whole text as one
+//! word. Here words are short, and no offsets are kept. Added tokens and merging are still the library's.
+
+mod byte_level;
+mod sentence_piece;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tokenizers::{Encoding, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, Token, Tokenizer};
+
+use self::byte_level::ByteLevel;
+use self::sentence_piece::SentencePiece;
+
+pub struct Words {
+    style: Style,
+    /// By byte: an added token starts with it.
+    opens_added: [bool; 256],
+    /// The special tokens that go before and after a text.
+    frame: [Vec<u32>; 2],
+    /// By id: merging has been seen to make this token of its own letters, which not every vocabulary promises.
+    whole: Vec<AtomicBool>,
+}
+
+enum Style {
+    ByteLevel(ByteLevel),
+    SentencePiece(SentencePiece),
+}
+
+impl Words {
+    /// `None` for a tokenizer that cuts words in any other way.
+    pub fn of(library: &Tokenizer) -> Option<Self> {
+        let model = match library.get_model() {
+            ModelWrapper::BPE(model) if model.dropout.is_none() => model,
+            _ => return None,
+        };
+        let style = match ByteLevel::of(library) {
+            Some(style) => Style::ByteLevel(style),
+            None => Style::SentencePiece(SentencePiece::of(library, model)?),
+        };
+        let whole = (0..model.get_vocab_size()).map(|_| AtomicBool::new(false)).collect();
+        let mut opens_added = [false; 256];
+        for token in library.get_added_tokens_decoder().values() {
+            // Such a token is looked for as the normaliser spells it.
+            if token.normalized && !token.content.is_ascii() && library.get_normalizer().is_some() {
+                opens_added.fill(true);
+            }
+            token.content.bytes().take(1).for_each(|first| opens_added[usize::from(first)] = true);
+        }
+        Some(Self { style, opens_added, frame: frame_of(library)?, whole })
+    }
+
+    pub fn is_byte_level(&self) -> bool {
+        matches!(self.style, Style::ByteLevel(_))
+    }
+
+    /// `library` is the tokenizer that this was made of.
+    pub fn encode(&self, library: &Tokenizer, text: &str, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
+        let [before, after] = self.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
+        let (model, mut ids) = (library.get_model(), before.to_vec());
+        let normalizer = library.get_normalizer().filter(|stage| self.needs(stage, text));
+        if normalizer.is_none() && !text.bytes().any(|byte| self.opens_added[usize::from(byte)]) {
+            self.encode_plain(model, text, true, &mut ids)?;
+        } else {
+            let parts = library.get_added_vocabulary().extract_and_normalize(normalizer, text);
+            for (part, (start, _), added) in parts.get_splits(OffsetReferential::Original, OffsetType::None) {
+                match added {
+                    Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
+                    None => self.encode_plain(model, part, start == 0, &mut ids)?,
+                }
+            }
+        }
+        ids.extend(after);
+        Ok(ids)
+    }
+
+    fn needs(&self, normalizer: &NormalizerWrapper, text: &str) -> bool {
+        match &self.style {
+            Style::ByteLevel(_) => !(matches!(normalizer, NormalizerWrapper::NFC(_)) && text.is_ascii()),
+            Style::SentencePiece(style) => style.needs_normalizer,
+        }
+    }
+
+    /// For a part of a text that has no added tokens.
+    fn encode_plain(
+        &self,
+        model: &ModelWrapper,
+        part: &str,
+        is_first: bool,
+        ids: &mut Vec<u32>,
+    ) -> tokenizers::Result<()> {
+        let merge = |word: &str| self.merge(model, word, ids);
+        match &self.style {
+            Style::ByteLevel(style) => style.cut(part, merge),
+            Style::SentencePiece(style) => style.cut(part, is_first, merge),
+        }
+    }
+
+    fn merge(&self, model: &ModelWrapper, word: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+        let token = model.token_to_id(word).and_then(|id| Some((id, self.whole.get(id as usize)?)));
+        if let Some((id, whole)) = token
+            && whole.load(Relaxed)
+        {
+            ids.push(id);
+            return Ok(());
+        }
+        let start = ids.len();
+        ids.extend(model.tokenize(word)?.iter().map(|token| token.id));
+        if let Some((id, whole)) = token
+            && ids[start..] == [id]
+        {
+            whole.store(true, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+fn frame_of(library: &Tokenizer) -> Option<[Vec<u32>; 2]> {
+    const TEXT: u32 = u32::MAX;
+    let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
+    let framed = library.post_process(text, None, true).ok()?;
+    framed.get_ids().split(|&id| id == TEXT).map(<[u32]>::to_vec).collect::<Vec<_>>().try_into().ok()
+}
