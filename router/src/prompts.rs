@@ -92,7 +92,7 @@ impl Encoder {
         let texts = prompts.iter().filter(|prompt| matches!(prompt, Prompt::Text { .. }));
         let doubtful = texts.filter(|text| all_are_doubtful || self.turn(text) == Turn::MayBeTooLong);
         let bytes = doubtful.map(length).sum::<usize>() as u64;
-        let limit = self.service.settings.max_prompt_list_bytes.unwrap_or(self.text.tokenizer.bytes_in_a_second());
+        let limit = self.service.settings.max_prompt_list_bytes;
         if bytes <= limit {
             return Ok(());
         }

@@ -24,8 +24,8 @@ pub struct Settings {
     pub max_concurrent_requests: usize,
     /// The longest prompt. `None`: one token short of the shard's `max_total_tokens`.
     pub max_input_length: Option<u32>,
-    /// The text in a list that only tokenising shows to be within the limits. `None`: by the tokenizer's speed.
-    pub max_prompt_list_bytes: Option<u64>,
+    /// The text in a list that only tokenising shows to be within the limits.
+    pub max_prompt_list_bytes: u64,
     pub max_stop_sequences: usize,
     pub max_best_of: usize,
     /// How long a connection may go without a request's head, how long a JSON body may take after that, and how
@@ -68,7 +68,7 @@ impl Settings {
             tokenizer_config_path: None,
             max_concurrent_requests: 1024,
             max_input_length: None,
-            max_prompt_list_bytes: None,
+            max_prompt_list_bytes: 1 << 20,
             max_stop_sequences: 4,
             max_best_of: 2,
             client_timeout: CLIENT_TIMEOUT,

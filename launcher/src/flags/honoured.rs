@@ -89,10 +89,9 @@ struct Limits {
     /// An upper bound on the tokens of KV that running requests hold [default: the whole pool]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
     max_batch_total_tokens: Option<u32>,
-    /// The most text in a list of prompts that must be tokenised to see if it fits [default: 4MiB for byte-level
-    /// tokenizers such as Llama 3's and Qwen's, else 1MiB]
-    #[arg(long, value_name = "SIZE", value_parser = values::size)]
-    max_prompt_list_size: Option<u64>,
+    /// The most text in a list of prompts that must be tokenised to see if it fits
+    #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = values::size)]
+    max_prompt_list_size: u64,
     /// The most `stop` strings in a request
     #[arg(long, value_name = "N", default_value_t = 4)]
     max_stop_sequences: u32,

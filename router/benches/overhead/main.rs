@@ -22,7 +22,7 @@ use tonic::transport::Server as Grpc;
 
 use self::loader::FakeLoader;
 use self::refusals::Refusal;
-use self::router::{Router, STREAMS};
+use self::router::{LONG_CONTEXT, MAX_TOTAL_TOKENS, Router, STREAMS};
 use self::shard::{IdleShard, PACE};
 
 /// For each row. Processor time is counted in steps of 10 ms.
@@ -36,7 +36,9 @@ const TEMPLATE: &str = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% end
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     match arguments.as_slice() {
-        [flag, folder] if flag == router::ARGUMENT => router::serve(Path::new(folder)),
+        [flag, folder, context] if flag == router::ARGUMENT => {
+            router::serve(Path::new(folder), context.parse().unwrap())
+        }
         [tokenizer] => measure(Path::new(tokenizer)),
         _ => eprintln!("usage: cargo bench -p lorax-router --bench overhead -- /PATH/TO/tokenizer.json"),
     }
@@ -55,13 +57,18 @@ fn measure(tokenizer: &Path) {
 
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
     let tokenizer = Tokenizer::from_file(tokenizer).unwrap();
-    let bench = Bench { router: Router::spawn(folder.path()), client, shard, tokenizer };
+    let [bench, long] = [MAX_TOTAL_TOKENS, LONG_CONTEXT].map(|context| Bench {
+        router: Router::spawn(folder.path(), context),
+        client: client.clone(),
+        shard: shard.clone(),
+    });
     // On the worker, beside the fakes and the connections, so that the client adds no waking of threads.
     let work = tokio::spawn(async move {
         bench.requests().await;
         bench.streams().await;
         bench.growth().await;
-        bench.refusals().await;
+        bench.refusals("Input past a limit", refusals::all(&tokenizer)).await;
+        long.refusals(&format!("A prompt past {LONG_CONTEXT} tokens"), refusals::of_a_long_context(&tokenizer)).await;
     });
     runtime.block_on(work).unwrap();
 }
@@ -70,7 +77,6 @@ struct Bench {
     router: Router,
     client: reqwest::Client,
     shard: IdleShard,
-    tokenizer: Tokenizer,
 }
 
 struct Cost {
@@ -138,9 +144,9 @@ impl Bench {
         }
     }
 
-    async fn refusals(&self) {
-        println!("\n| Input past a limit | ms until it is refused |\n|---|---|");
-        for Refusal { name, path, body, status, cause } in refusals::all(&self.tokenizer) {
+    async fn refusals(&self, title: &str, cases: Vec<Refusal<'_>>) {
+        println!("\n| {title} | ms until it is refused |\n|---|---|");
+        for Refusal { name, path, body, status, cause } in cases {
             let (body, start) = (body(), Instant::now());
             let answer = self.post(path, body, status).await;
             println!("| {name} | {:.0} |", milliseconds(start.elapsed()));

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
-use super::router::MAX_TOTAL_TOKENS;
+use super::router::{LONG_CONTEXT, MAX_TOTAL_TOKENS};
 use super::{COMPLETIONS, prose};
 
 /// The bytes that a body has room for, beside its few small fields.
@@ -54,18 +54,12 @@ fn of_one_prompt() -> Vec<Refusal<'static>> {
     ]
 }
 
-/// Only tokenising shows what is wrong with these. Which of the two sizes is read depends on the tokenizer.
+/// Only tokenising shows what is wrong with these.
 fn of_lists(tokenizer: &Tokenizer) -> Vec<Refusal<'_>> {
-    let noise = |bytes| (0..bytes).map(|_| fastrand::alphanumeric()).collect::<String>();
-    let first_tokens = move |tokens: usize, text: String| {
-        let end = tokenizer.encode(text.as_str(), false).unwrap().get_offsets()[tokens].0;
-        Value::from(&text[..end])
-    };
-    let barely = move |bytes, text: fn(usize) -> String| {
-        let (fits, over) = (MAX_TOTAL_TOKENS - 50, MAX_TOTAL_TOKENS + 50);
-        json!({"prompt": list(bytes, || first_tokens(fits, text(60_000)), first_tokens(over, text(60_000)))})
-    };
-    let echoes = move |bytes, n: usize| json!({"prompt": list(bytes, || noise(8000).into(), "a".into()), "echo": true, "logprobs": 2, "n": n});
+    let ends_badly = move |bytes, prompt: &dyn Fn() -> Value| json!({"prompt": list(bytes, prompt, first_tokens(tokenizer, MAX_TOTAL_TOKENS + 50, prose))});
+    let barely = move |bytes, text| ends_badly(bytes, &|| first_tokens(tokenizer, MAX_TOTAL_TOKENS - 50, text));
+    let echoes =
+        || json!({"prompt": list(1 << 20, || noise(8000).into(), "a".into()), "echo": true, "logprobs": 2, "n": 4});
     vec![
         case(
             "16,000 short prompts, then one too long",
@@ -79,10 +73,22 @@ fn of_lists(tokenizer: &Tokenizer) -> Vec<Refusal<'_>> {
         ),
         case("1 MiB of prompts that barely fit, the last barely too long", TOO_LONG, move || barely(1 << 20, prose)),
         case("the same of random letters", TOO_LONG, move || barely(1 << 20, noise)),
-        case("4 MiB of those", LIMIT, move || barely(4 << 20, noise)),
-        case("16 MiB of those", "--max-prompt-list-size", move || barely(MOST, noise)),
-        case("1 MiB of random letters, too many tokens to echo", "the answer", move || echoes(1 << 20, 4)),
-        case("4 MiB of those", LIMIT, move || echoes(4 << 20, 1)),
+        case("the same of prose with no spaces", TOO_LONG, move || barely(1 << 20, unbroken)),
+        case("the same of runs of spaces", TOO_LONG, move || ends_badly(1 << 20, &|| runs(60_000).into())),
+        case("16 MiB of such prompts", "--max-prompt-list-size", move || barely(MOST, noise)),
+        case("1 MiB of random letters, too many tokens to echo", "the answer", echoes),
+    ]
+}
+
+/// The most that must be tokenised grows with the context.
+pub fn of_a_long_context(tokenizer: &Tokenizer) -> Vec<Refusal<'_>> {
+    let past = move |tokens, text| json!({"prompt": first_tokens(tokenizer, tokens, text)});
+    vec![
+        case("15 MiB of prose", TOO_LONG, || json!({"prompt": prose(15 << 20)})),
+        case("prose, barely", TOO_LONG, move || past(LONG_CONTEXT + 50, prose)),
+        case("random letters, three times over", TOO_LONG, move || past(3 * LONG_CONTEXT, noise)),
+        case("prose with no spaces, three times over", TOO_LONG, move || past(3 * LONG_CONTEXT, unbroken)),
+        case("runs of spaces, barely", TOO_LONG, move || past(LONG_CONTEXT + 50, runs)),
     ]
 }
 
@@ -108,4 +114,31 @@ fn list(bytes: usize, prompt: impl Fn() -> Value, last: Value) -> Value {
     let kinds: Vec<_> = (0..16).map(|_| prompt()).collect();
     let count = (bytes - size(&last)) / kinds.iter().map(size).max().unwrap();
     kinds.into_iter().cycle().take(count).chain([last]).collect()
+}
+
+/// `text` makes about so many bytes.
+fn first_tokens(tokenizer: &Tokenizer, tokens: usize, text: fn(usize) -> String) -> Value {
+    let mut bytes = 5 * tokens;
+    loop {
+        let text = text(bytes);
+        let encoding = tokenizer.encode(text.as_str(), false).unwrap();
+        match encoding.get_offsets().get(tokens) {
+            Some(&(end, _)) => return text[..end].into(),
+            None => bytes *= tokens / encoding.len() + 1,
+        }
+    }
+}
+
+fn noise(bytes: usize) -> String {
+    (0..bytes).map(|_| fastrand::alphanumeric()).collect()
+}
+
+/// One word, which takes many merges.
+fn unbroken(bytes: usize) -> String {
+    prose(2 * bytes).chars().filter(char::is_ascii_lowercase).take(bytes).collect()
+}
+
+/// Of the longest tokens, in words that seldom repeat.
+fn runs(bytes: usize) -> String {
+    (0..bytes / 1000).map(|_| " ".repeat(fastrand::usize(..2000)) + "x").collect()
 }

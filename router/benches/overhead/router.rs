@@ -10,6 +10,7 @@ use lorax_router::{Backend, Server, Settings, connect_loader, connect_shard, pb}
 pub const ARGUMENT: &str = "--be-the-router";
 pub const STREAMS: usize = 256;
 pub const MAX_TOTAL_TOKENS: usize = 8192;
+pub const LONG_CONTEXT: usize = 131_072;
 
 /// It ends when this is dropped, which closes its standard input.
 pub struct Router {
@@ -19,10 +20,10 @@ pub struct Router {
 
 impl Router {
     /// `folder` holds the tokenizer and the fakes' sockets. Blocks until the router is ready.
-    pub fn spawn(folder: &Path) -> Self {
+    pub fn spawn(folder: &Path, context: usize) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        let mut process =
-            command.arg(ARGUMENT).arg(folder).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        command.arg(ARGUMENT).arg(folder).arg(context.to_string());
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let url = BufReader::new(process.stdout.take().unwrap()).lines().next().expect("the router starts").unwrap();
         Self { process, url }
     }
@@ -42,7 +43,7 @@ impl Drop for Router {
 }
 
 /// On the runtime that the launcher uses.
-pub fn serve(folder: &Path) {
+pub fn serve(folder: &Path, context: u32) {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let _server = runtime.block_on(async {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -51,7 +52,7 @@ pub fn serve(folder: &Path) {
         let backend = Backend {
             model: pb::FetchedModel { path: folder.display().to_string(), ..Default::default() },
             device: pb::Device::default(),
-            info: shard_info(),
+            info: shard_info(context),
             pace: Default::default(),
             shards: vec![connect_shard(&folder.join("shard.sock")).await.unwrap()],
             loader: connect_loader(&folder.join("loader.sock")).await.unwrap(),
@@ -65,10 +66,10 @@ pub fn serve(folder: &Path) {
 }
 
 /// An 8B model on an 80 GB card.
-fn shard_info() -> pb::ShardInfo {
+fn shard_info(context: u32) -> pb::ShardInfo {
     pb::ShardInfo {
         vocab_size: 1 << 18,
-        max_total_tokens: MAX_TOTAL_TOKENS as u32,
+        max_total_tokens: context,
         block_tokens: 16,
         page_bytes: 2 << 20,
         device_pages: 28_000,

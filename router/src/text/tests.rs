@@ -12,7 +12,11 @@ pub const SAMPLE: [&str; 12] =
 
 pub fn build(pieces: Vec<String>, merges: &[(&str, &str)], mut config: Value) -> tokenizers::Tokenizer {
     let merged = merges.iter().map(|(left, right)| format!("{left}{right}"));
-    let vocab: Map<_, _> = pieces.into_iter().chain(merged).enumerate().map(|(id, piece)| (piece, id.into())).collect();
+    let mut vocab = Map::new();
+    for piece in pieces.into_iter().chain(merged) {
+        let id = vocab.len();
+        vocab.entry(piece).or_insert(id.into());
+    }
     config["model"] = json!({"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": true});
     let mut tokenizer: tokenizers::Tokenizer = config.to_string().parse().unwrap();
     tokenizer.add_tokens([AddedToken::from("<add ed>", false).normalized(false)]).unwrap();
@@ -125,7 +129,7 @@ fn a_text_of_long_tokens_is_read_to_its_end() {
 }
 
 /// Both styles with long tokens of spaces, and with each stage that makes a text shorter than it is written.
-fn with_runs() -> Vec<tokenizers::Tokenizer> {
+pub fn with_runs() -> Vec<tokenizers::Tokenizer> {
     let runs = |unit: &str| (0..5).map(|power| unit.repeat(1 << power)).collect::<Vec<_>>();
     let style = |pieces: Vec<String>, space: &str, config: Value| {
         let runs = [runs(space), runs("K")].concat();
@@ -135,6 +139,8 @@ fn with_runs() -> Vec<tokenizers::Tokenizer> {
     let letters = || ByteLevel::alphabet().into_iter().map(String::from);
     let bytes = || (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain("▁Kthe".chars().map(String::from)).collect();
     let stage = json!({"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": false});
+    let mut plain = stage.clone();
+    plain["add_prefix_space"] = false.into();
     let marks = json!([
         {"type": "Prepend", "prepend": "▁"},
         {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
@@ -144,7 +150,7 @@ fn with_runs() -> Vec<tokenizers::Tokenizer> {
         style(letters().collect(), "Ġ", json!({"pre_tokenizer": stage})),
         style(letters().collect(), "Ġ", json!({"pre_tokenizer": stage, "normalizer": {"type": "NFC"}})),
         // SmolLM2 has no token for some bytes, and drops them.
-        style(letters().filter(|letter| letter != "Ā").collect(), "Ġ", json!({"pre_tokenizer": stage})),
+        style(letters().filter(|letter| letter != "Ā").collect(), "Ġ", json!({"pre_tokenizer": plain})),
         style(bytes(), "▁", json!({"normalizer": {"type": "Sequence", "normalizers": marks}})),
         style(bytes(), "▁", json!({"pre_tokenizer": metaspace})),
     ]

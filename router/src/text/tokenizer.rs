@@ -145,11 +145,6 @@ impl Tokenizer {
         if self.words.is_some() { 4096 } else { 1024 }
     }
 
-    /// Encoding this much takes under a second, however few common words it has.
-    pub fn bytes_in_a_second(&self) -> u64 {
-        if self.words.as_ref().is_some_and(Words::is_byte_level) { 4 << 20 } else { 1 << 20 }
-    }
-
     /// Each token's id, its raw piece of the vocabulary, and where it starts and stops, in characters.
     pub fn encode_with_offsets(
         &self,
@@ -215,6 +210,6 @@ fn has_stage(decoder: &DecoderWrapper, test: fn(&DecoderWrapper) -> bool) -> boo
     }
 }
 
-fn boundary_before(text: &str, index: usize) -> usize {
+pub fn boundary_before(text: &str, index: usize) -> usize {
     (0..=index).rfind(|&index| text.is_char_boundary(index)).unwrap_or(0)
 }

@@ -95,7 +95,7 @@ async fn a_list_that_is_tokenised_in_parts_keeps_its_order_and_is_refused_for_an
 #[tokio::test]
 async fn only_text_that_may_be_past_a_limit_counts_against_a_lists_size() {
     let harness = Harness::with(|settings, _| {
-        (settings.max_prompt_list_bytes, settings.max_input_length) = (Some(200), Some(100));
+        (settings.max_prompt_list_bytes, settings.max_input_length) = (200, Some(100));
     })
     .await;
     let ask = async |prompt: Value, mut body: Value| {

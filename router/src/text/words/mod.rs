@@ -4,16 +4,22 @@
 //! word. Here words are short, and no offsets are kept. Added tokens and merging are still the library's.
 
 mod byte_level;
+mod pieces;
 mod sentence_piece;
 #[cfg(test)]
 mod tests;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use tokenizers::models::bpe::BPE;
 use tokenizers::{Encoding, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, Token, Tokenizer};
 
 use self::byte_level::ByteLevel;
+use self::pieces::{PIECE_BYTES, Pieces};
 use self::sentence_piece::SentencePiece;
+
+/// A shorter word is merged sooner than it is remembered.
+const LONG_WORD_BYTES: usize = 32;
 
 pub struct Words {
     style: Style,
@@ -33,10 +39,11 @@ enum Style {
 impl Words {
     /// `None` for a tokenizer that cuts words in any other way.
     pub fn of(library: &Tokenizer) -> Option<Self> {
-        let model = match library.get_model() {
-            ModelWrapper::BPE(model) if model.dropout.is_none() => model,
-            _ => return None,
-        };
+        let ModelWrapper::BPE(model) = library.get_model() else { return None };
+        let mut affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix].into_iter().flatten();
+        if model.dropout.is_some() || affixes.any(|affix| !affix.is_empty()) {
+            return None;
+        }
         let style = match ByteLevel::of(library) {
             Some(style) => Style::ByteLevel(style),
             None => Style::SentencePiece(SentencePiece::of(library, model)?),
@@ -53,66 +60,80 @@ impl Words {
         Some(Self { style, opens_added, frame: frame_of(library)?, whole })
     }
 
-    pub fn is_byte_level(&self) -> bool {
-        matches!(self.style, Style::ByteLevel(_))
-    }
-
     /// `library` is the tokenizer that this was made of.
     pub fn encode(&self, library: &Tokenizer, text: &str, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
+        let ModelWrapper::BPE(model) = library.get_model() else { return Err("the tokenizer does not merge".into()) };
         let [before, after] = self.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
-        let (model, mut ids) = (library.get_model(), before.to_vec());
-        let normalizer = library.get_normalizer().filter(|stage| self.needs(stage, text));
+        let pieces = Pieces::new(model, PIECE_BYTES);
+        let mut merger = Merger { model, whole: &self.whole, pieces, ids: before.to_vec() };
+        let normalizer = library.get_normalizer().filter(|stage| self.style.needs(stage, text));
         if normalizer.is_none() && !text.bytes().any(|byte| self.opens_added[usize::from(byte)]) {
-            self.encode_plain(model, text, true, &mut ids)?;
+            self.style.cut(text, true, |word| merger.push(word))?;
         } else {
             let parts = library.get_added_vocabulary().extract_and_normalize(normalizer, text);
             for (part, (start, _), added) in parts.get_splits(OffsetReferential::Original, OffsetType::None) {
                 match added {
-                    Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
-                    None => self.encode_plain(model, part, start == 0, &mut ids)?,
+                    Some(tokens) => merger.ids.extend(tokens.iter().map(|token| token.id)),
+                    None => self.style.cut(part, start == 0, |word| merger.push(word))?,
                 }
             }
         }
-        ids.extend(after);
-        Ok(ids)
+        merger.ids.extend(after);
+        Ok(merger.ids)
     }
+}
 
+impl Style {
     fn needs(&self, normalizer: &NormalizerWrapper, text: &str) -> bool {
-        match &self.style {
-            Style::ByteLevel(_) => !(matches!(normalizer, NormalizerWrapper::NFC(_)) && text.is_ascii()),
-            Style::SentencePiece(style) => style.needs_normalizer,
+        match self {
+            Self::ByteLevel(_) => !(matches!(normalizer, NormalizerWrapper::NFC(_)) && text.is_ascii()),
+            Self::SentencePiece(style) => style.needs_normalizer,
         }
     }
 
     /// For a part of a text that has no added tokens.
-    fn encode_plain(
+    fn cut(
         &self,
-        model: &ModelWrapper,
         part: &str,
         is_first: bool,
-        ids: &mut Vec<u32>,
+        take: impl FnMut(&str) -> tokenizers::Result<()>,
     ) -> tokenizers::Result<()> {
-        let merge = |word: &str| self.merge(model, word, ids);
-        match &self.style {
-            Style::ByteLevel(style) => style.cut(part, merge),
-            Style::SentencePiece(style) => style.cut(part, is_first, merge),
+        match self {
+            Self::ByteLevel(style) => style.cut(part, take),
+            Self::SentencePiece(style) => style.cut(part, is_first, take),
         }
     }
+}
 
-    fn merge(&self, model: &ModelWrapper, word: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
-        let token = model.token_to_id(word).and_then(|id| Some((id, self.whole.get(id as usize)?)));
+/// Gathers the ids of one text.
+struct Merger<'a> {
+    model: &'a BPE,
+    whole: &'a [AtomicBool],
+    pieces: Pieces<'a>,
+    ids: Vec<u32>,
+}
+
+impl Merger<'_> {
+    fn push(&mut self, word: &str) -> tokenizers::Result<()> {
+        let id = self.model.token_to_id(word);
+        let token = id.and_then(|id| Some((id, self.whole.get(id as usize)?)));
         if let Some((id, whole)) = token
             && whole.load(Relaxed)
         {
-            ids.push(id);
-            return Ok(());
-        }
-        let start = ids.len();
-        ids.extend(model.tokenize(word)?.iter().map(|token| token.id));
-        if let Some((id, whole)) = token
-            && ids[start..] == [id]
+            self.ids.push(id);
+        } else if id.is_none()
+            && word.len() >= LONG_WORD_BYTES
+            && let Some(ids) = self.pieces.merge(word)
         {
-            whole.store(true, Relaxed);
+            self.ids.extend(ids);
+        } else {
+            let start = self.ids.len();
+            self.ids.extend(self.model.tokenize(word)?.iter().map(|token| token.id));
+            if let Some((id, whole)) = token
+                && self.ids[start..] == [id]
+            {
+                whole.store(true, Relaxed);
+            }
         }
         Ok(())
     }

@@ -32,8 +32,7 @@ enum Lead {
 impl SentencePiece {
     pub fn of(library: &Tokenizer, model: &BPE) -> Option<Self> {
         let lead = lead_of(library)?;
-        let mut affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix].into_iter().flatten();
-        if model.ignore_merges || affixes.any(|affix| !affix.is_empty()) || model.token_to_id(SPACE_MARK).is_none() {
+        if model.ignore_merges || model.token_to_id(SPACE_MARK).is_none() {
             return None;
         }
         let vocab = model.get_vocab();

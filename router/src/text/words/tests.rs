@@ -1,12 +1,14 @@
 //! The short way, against the library's own.
 
 use serde_json::{Value, json};
-use tokenizers::AddedToken;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::{AddedToken, Model, ModelWrapper};
 
 use super::Words;
 use super::byte_level::{PATTERNS, SPACES};
-use crate::text::tests::{SAMPLE, build};
+use super::pieces::Pieces;
+use crate::text::tests::{SAMPLE, build, with_runs, wrap};
+use crate::text::{Encoded, Overflow};
 
 /// Every pair of the letters tried merges, so a word that is cut in another place has other ids.
 fn with_every_pair(config: Value) -> tokenizers::Tokenizer {
@@ -82,9 +84,14 @@ fn sentence_piece(stages: &Value, settings: &Value, rng: &mut fastrand::Rng) -> 
     merges.extend([("▁", "a"), ("▁", "b"), ("▁", "日"), ("b", "a"), ("b", "c"), ("▁b", "c"), ("▁▁", "c"), ("c", "c")]);
     rng.shuffle(&mut merges);
     let pieces = letters.into_iter().chain(["▁cab"]).map(String::from).collect();
-    let mut config = serde_json::to_value(build(pieces, &merges, stages.clone())).unwrap();
-    config["model"].as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    let mut config = stages.clone();
     config["post_processor"] = json!({"type": "BertProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2]});
+    with_settings(build(pieces, &merges, config), settings)
+}
+
+fn with_settings(library: tokenizers::Tokenizer, settings: &Value) -> tokenizers::Tokenizer {
+    let mut config = serde_json::to_value(library).unwrap();
+    config["model"].as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
     config.to_string().parse().unwrap()
 }
 
@@ -143,5 +150,60 @@ fn a_text_stays_whole_where_a_cut_could_change_its_ids() {
         json!({}),
     ] {
         assert!(Words::of(&sentence_piece(&stages, &json!({}), &mut rng)).is_none(), "{stages}");
+    }
+}
+
+/// Its merges are in no order, so a letter at a word's end can change tokens far before it. `é` is two bytes' tokens.
+fn with_random_merges(rng: &mut fastrand::Rng, settings: Value) -> tokenizers::Tokenizer {
+    let letters = ["a", "b", "日", "<0x0A>", "<0xC3>", "<0xA9>"].map(String::from);
+    // Two merges may make one token, as they do in a vocabulary from SentencePiece.
+    let both_ways = [("a", "a"), ("aa", "a"), ("a", "aa"), ("a", "b"), ("aa", "b"), ("a", "ab")];
+    let mut merges = both_ways.map(|(left, right)| (left.to_owned(), right.to_owned())).to_vec();
+    while merges.len() < 20 {
+        let merged = merges.iter().map(|(left, right)| format!("{left}{right}"));
+        let tokens: Vec<_> = letters.iter().cloned().chain(merged).collect();
+        merges.push([(); 2].map(|()| tokens[rng.usize(..tokens.len())].clone()).into());
+    }
+    rng.shuffle(&mut merges);
+    let merges: Vec<_> = merges.iter().map(|(left, right)| (left.as_str(), right.as_str())).collect();
+    with_settings(build([&letters[..], &["<unk>".into(), "ab日ab".into()]].concat(), &merges, json!({})), &settings)
+}
+
+#[test]
+fn a_word_in_pieces_has_the_ids_that_it_has_whole() {
+    let mut in_pieces = 0;
+    for seed in 0..150 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let settings =
+            json!({"unk_token": rng.bool().then_some("<unk>"), "fuse_unk": rng.bool(), "ignore_merges": rng.bool()});
+        let library = with_random_merges(&mut rng, settings);
+        let ModelWrapper::BPE(model) = library.get_model() else { panic!("it does not merge") };
+        let mut pieces = Pieces::new(model, rng.usize(6..24));
+        for _ in 0..40 {
+            // No token has the last.
+            let parts = &["a", "b", "日", "ab日ab", "\n", "é", "?"][..rng.usize(2..8)];
+            let word: String = (0..25).map(|_| parts[rng.usize(..parts.len())].repeat(rng.usize(1..4))).collect();
+            if let Some(ids) = pieces.merge(&word) {
+                let whole: Vec<_> = model.tokenize(&word).unwrap().iter().map(|token| token.id).collect();
+                assert_eq!(ids, whole, "seed {seed}: {word:?}");
+                in_pieces += 1;
+            }
+        }
+    }
+    assert!((2000..5000).contains(&in_pieces), "{in_pieces} of 6,000 words were merged in pieces");
+}
+
+#[test]
+fn texts_of_long_words_have_the_ids_that_the_library_gives() {
+    let parts = [" ", "K", "the", "\0", "é", "\n"];
+    for (style, library) in with_runs().into_iter().enumerate() {
+        let ours = wrap(library.clone());
+        for seed in 0..6 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let text: String = (0..5).map(|_| parts[rng.usize(..parts.len())].repeat(rng.usize(..2500))).collect();
+            let expected = library.encode_fast(text.as_str(), false).unwrap().get_ids().to_vec();
+            let encoded = ours.encode(&text, false, expected.len(), Overflow::Refuse).unwrap();
+            assert!(encoded == Encoded::Tokens(expected), "style {style}, seed {seed}");
+        }
     }
 }
