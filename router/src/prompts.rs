@@ -154,6 +154,13 @@ impl Encoder {
                      `--max-input-length` and `--max-total-tokens`"
                 )));
             }
+            Encoded::TooLarge(most) => {
+                return Err(Error::invalid(format!(
+                    "the prompt is too long: more of its text would have to be tokenised than the limit of {}; \
+                     shorten it, or send token ids",
+                    ByteSize(most as u64)
+                )));
+            }
         };
         check_token_ids("the prompt", &tokens, &self.text)?;
         // The scheduler checks this too. Asking first refuses a list of prompts before any of it has run.

@@ -83,12 +83,17 @@ fn of_lists(tokenizer: &Tokenizer) -> Vec<Refusal<'_>> {
 /// The most that must be tokenised grows with the context.
 pub fn of_a_long_context(tokenizer: &Tokenizer) -> Vec<Refusal<'_>> {
     let past = move |tokens, text| json!({"prompt": first_tokens(tokenizer, tokens, text)});
+    // Some vocabularies drop the last, and some spell the others in bytes.
+    let rare = |text: String| json!({"prompt": "𠀀".repeat(300) + "\u{4}" + &text});
     vec![
         case("15 MiB of prose", TOO_LONG, || json!({"prompt": prose(15 << 20)})),
         case("prose, barely", TOO_LONG, move || past(LONG_CONTEXT + 50, prose)),
         case("random letters, three times over", TOO_LONG, move || past(3 * LONG_CONTEXT, noise)),
         case("prose with no spaces, three times over", TOO_LONG, move || past(3 * LONG_CONTEXT, unbroken)),
         case("runs of spaces, barely", TOO_LONG, move || past(LONG_CONTEXT + 50, runs)),
+        case("2 MiB of runs of signs", TOO_LONG, || json!({"prompt": signs(2 << 20)})),
+        case("2 MiB of one word that starts with rare letters", TOO_LONG, move || rare(unbroken((2 << 20) - 2000))),
+        case("9 MiB of one sign that starts with the same", TOO_LONG, move || rare("#".repeat(9 << 20))),
     ]
 }
 
@@ -141,4 +146,10 @@ fn unbroken(bytes: usize) -> String {
 /// Of the longest tokens, in words that seldom repeat.
 fn runs(bytes: usize) -> String {
     (0..bytes / 1000).map(|_| " ".repeat(fastrand::usize(..2000)) + "x").collect()
+}
+
+/// One word of long tokens, which never repeats.
+fn signs(bytes: usize) -> String {
+    let run = || std::iter::repeat_n(fastrand::choice(*b"#-=*._/").unwrap(), fastrand::usize(1..30));
+    std::iter::repeat_with(run).flatten().take(bytes).map(char::from).collect()
 }

@@ -17,7 +17,8 @@ pub fn build(pieces: Vec<String>, merges: &[(&str, &str)], mut config: Value) ->
         let id = vocab.len();
         vocab.entry(piece).or_insert(id.into());
     }
-    config["model"] = json!({"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": true});
+    let spells_bytes = vocab.keys().any(|piece| piece.starts_with("<0x"));
+    config["model"] = json!({"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": spells_bytes});
     let mut tokenizer: tokenizers::Tokenizer = config.to_string().parse().unwrap();
     tokenizer.add_tokens([AddedToken::from("<add ed>", false).normalized(false)]).unwrap();
     tokenizer
@@ -126,6 +127,25 @@ fn a_text_of_long_tokens_is_read_to_its_end() {
     let id = library.token_to_id(&word).unwrap();
     let encoded = wrap(library).encode(&word.repeat(100), true, 100, Overflow::Refuse);
     assert_eq!(encoded.unwrap(), Encoded::Tokens(vec![id; 100]));
+}
+
+#[test]
+fn no_more_of_a_text_is_read_than_two_mebibytes_or_sixteen_bytes_for_a_token() {
+    let mut library = with_runs().remove(2);
+    library.add_tokens([AddedToken::from("<strip>", true).rstrip(true)]).unwrap();
+    let ids = |text: &str| Encoded::Tokens(library.encode_fast(text, false).unwrap().get_ids().to_vec());
+    let ours = wrap(library.clone());
+    // However long, it is one token.
+    let padded = |bytes: usize| format!("<strip>{}", " ".repeat(bytes - 7));
+    let encode = |text: &str, limit, overflow| ours.encode(text, false, limit, overflow).unwrap();
+
+    assert_eq!(encode(&padded(2 << 20), 9, Overflow::Refuse), ids("<strip>"));
+    let over = padded((2 << 20) + 1);
+    assert_eq!(encode(&over, 9, Overflow::Refuse), Encoded::TooLarge(2 << 20));
+    assert_eq!(encode(&over, (1 << 17) + 1, Overflow::Refuse), ids("<strip>"));
+    assert_eq!(encode(&padded(4096).repeat(600), 9, Overflow::KeepLast), Encoded::TooLarge(2 << 20));
+    // What truncation leaves out does not count.
+    assert_eq!(encode(&(over + &"e".repeat(9000)), 3, Overflow::KeepLast), ids("eee"));
 }
 
 /// Both styles with long tokens of spaces, and with each stage that makes a text shorter than it is written.

@@ -18,6 +18,10 @@ const WINDOW_BYTES_PER_TOKEN: usize = 8;
 const WINDOW_MARGIN_TOKENS: usize = 1024;
 /// However large the context, a text beyond this size is tokenised only if it may fit.
 const UNCHECKED_BYTES: usize = 64 << 10;
+/// No more of a text is tokenised than this, or than `MOST_BYTES_PER_TOKEN` allows. Only padding has so few tokens, and
+/// a refusal would otherwise wait seconds for all that a body can hold.
+const MOST_BYTES: usize = 2 << 20;
+const MOST_BYTES_PER_TOKEN: usize = 16;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -42,6 +46,8 @@ pub enum Encoded {
     Tokens(Vec<u32>),
     /// The count is unknown if only the start of the text was read.
     TooLong(Option<usize>),
+    /// More than this many bytes would have to be read.
+    TooLarge(usize),
 }
 
 impl Tokenizer {
@@ -102,11 +108,17 @@ impl Tokenizer {
         overflow: Overflow,
     ) -> tokenizers::Result<Encoded> {
         let enough = limit + WINDOW_MARGIN_TOKENS;
-        let mut window = enough * WINDOW_BYTES_PER_TOKEN;
-        if overflow == Overflow::Refuse && self.plainly_exceeds(text, limit) {
-            return Ok(Encoded::TooLong(None));
+        let (mut window, most) = (enough * WINDOW_BYTES_PER_TOKEN, MOST_BYTES.max(limit * MOST_BYTES_PER_TOKEN));
+        match overflow {
+            Overflow::Refuse if self.plainly_exceeds(text, limit) => return Ok(Encoded::TooLong(None)),
+            Overflow::Refuse if text.len() > most => return Ok(Encoded::TooLarge(most)),
+            _ => {}
         }
         loop {
+            // One look costs less than two that come close to it.
+            if 2 * window >= text.len().min(most) {
+                window = most;
+            }
             let whole = window >= text.len();
             let part = match overflow {
                 _ if whole => text,
@@ -119,6 +131,9 @@ impl Tokenizer {
                     Overflow::Refuse if ids.len() > limit => Encoded::TooLong(whole.then_some(ids.len())),
                     _ => Encoded::Tokens(ids.split_off(ids.len().saturating_sub(limit))),
                 });
+            }
+            if window == most {
+                return Ok(Encoded::TooLarge(most));
             }
             // The tokens are long ones. Aim straight past the limit, and at least double to keep the work linear.
             window *= (enough / ids.len().max(1) + 1).max(2);

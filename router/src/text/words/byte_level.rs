@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 use regex_automata::meta::{Cache, Regex};
 use regex_automata::util::pool::Pool;
 use regex_automata::{Anchored, Input};
+use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::split::SplitPattern;
-use tokenizers::{PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer};
+use tokenizers::{Model, PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer};
 
 use crate::text::alphabet::letter_of_byte;
 
@@ -30,6 +31,8 @@ pub struct ByteLevel {
     pattern: &'static Pattern,
     /// Each digit is a word, whatever the pattern says.
     splits_digits: bool,
+    /// By byte: merging would leave it out. SmolLM2 has no token for some.
+    dropped: [bool; 256],
 }
 
 struct Pattern {
@@ -40,9 +43,12 @@ struct Pattern {
 }
 
 impl ByteLevel {
-    pub fn of(library: &Tokenizer) -> Option<Self> {
+    pub fn of(library: &Tokenizer, model: &BPE) -> Option<Self> {
         let (pattern, splits_digits) = pattern_of(library.get_pre_tokenizer()?)?;
-        Some(Self { pattern: Pattern::compiled(pattern), splits_digits })
+        let drops = model.unk_token.is_none() && !model.byte_fallback && !model.ignore_merges;
+        let lacks = |byte| model.token_to_id(&letter_of_byte(byte).to_string()).is_none();
+        let dropped = std::array::from_fn(|byte| drops && lacks(byte as u8));
+        Some(Self { pattern: Pattern::compiled(pattern), splits_digits, dropped })
     }
 
     /// Gives each word in the vocabulary's letters.
@@ -51,7 +57,7 @@ impl ByteLevel {
         for mut run in self.runs(text) {
             while let Some(word) = self.pattern.first_word(&mut cache, run) {
                 letters.clear();
-                letters.extend(word.bytes().map(letter_of_byte));
+                letters.extend(word.bytes().filter(|&byte| !self.dropped[usize::from(byte)]).map(letter_of_byte));
                 take(&letters)?;
                 run = &run[word.len()..];
             }

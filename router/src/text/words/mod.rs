@@ -44,7 +44,7 @@ impl Words {
         if model.dropout.is_some() || affixes.any(|affix| !affix.is_empty()) {
             return None;
         }
-        let style = match ByteLevel::of(library) {
+        let style = match ByteLevel::of(library, model) {
             Some(style) => Style::ByteLevel(style),
             None => Style::SentencePiece(SentencePiece::of(library, model)?),
         };

@@ -1,8 +1,8 @@
 //! Merges a long word in short pieces, and each piece only once.
 //!
 //! The library's time for a byte grows with the word, and the texts that have the most bytes for a token repeat
-//! themselves. Two pieces' tokens are those of the whole if the two that meet stay apart when they are merged alone:
-//! until a merge crosses the join, those two grow in the same order whatever lies beyond them.
+//! themselves. Two pieces' tokens are those of the whole if the ones that meet stay apart when they are merged alone:
+//! until a merge crosses the join, those grow in the same order whatever lies beyond them.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -22,11 +22,10 @@ pub struct Pieces<'a> {
     merged: HashMap<String, Rc<[Span]>>,
 }
 
-/// A token, and its bytes in a piece.
+/// A token, and where its bytes end in a piece. That is inside a letter if the letter is spelt in bytes.
 #[derive(Clone, Copy)]
 struct Span {
     id: u32,
-    start: usize,
     end: usize,
 }
 
@@ -37,21 +36,28 @@ impl<'a> Pieces<'a> {
 
     /// For a word that is not a token. `None` if it must be merged whole.
     pub fn merge(&mut self, word: &str) -> Option<Vec<u32>> {
-        let (mut ids, mut at, mut last) = (Vec::new(), 0, None::<Span>);
+        let (mut ids, mut at) = (Vec::new(), 0);
+        // The tokens of the last whole letters so far start here, in `ids` and in `word`.
+        let (mut last_ids, mut last_at) = (0, 0);
         while at < word.len() {
             let end = boundary_before(word, word.len().min(at + self.piece_bytes));
             let piece = &word[at..end];
             let spans = self.spans(piece)?;
-            if let Some(last) = last {
-                let meeting = self.spans(word.get(at - (last.end - last.start)..at + spans[0].end)?)?;
-                if !meeting.iter().map(|span| span.id).eq([last.id, spans[0].id]) {
+            // Each place between both tokens and letters, as the tokens and the bytes before it.
+            let mut cuts = (1..).zip(spans.iter().map(|span| span.end)).filter(|&(_, end)| piece.is_char_boundary(end));
+            let first = cuts.next()?;
+            if at > 0 {
+                let meeting = self.spans(&word[last_at..at + first.1])?;
+                if !ids_of(&meeting).eq(ids[last_ids..].iter().copied().chain(ids_of(&spans[..first.0]))) {
                     return None;
                 }
             }
-            let kept = if end == word.len() { &spans[..] } else { settled(piece, &spans)? };
-            ids.extend(kept.iter().map(|span| span.id));
-            last = kept.last().copied();
-            at += last?.end;
+            // The text after a piece may change its last quarter.
+            let settled = cuts.take_while(|&(_, bytes)| end == word.len() || 4 * bytes <= 3 * piece.len());
+            let (before, last) = settled.fold(((0, 0), first), |(_, last), cut| (last, cut));
+            (last_ids, last_at) = (ids.len() + before.0, at + before.1);
+            ids.extend(ids_of(&spans[..last.0]));
+            at += last.1;
         }
         Some(ids)
     }
@@ -66,15 +72,11 @@ impl<'a> Pieces<'a> {
         if has_unknown || tokens.last()?.offsets.1 != piece.len() {
             return None;
         }
-        let spans = tokens.iter().map(|token| Span { id: token.id, start: token.offsets.0, end: token.offsets.1 });
+        let spans = tokens.iter().map(|token| Span { id: token.id, end: token.offsets.1 });
         Some(self.merged.entry(piece.to_owned()).or_insert(spans.collect()).clone())
     }
 }
 
-/// Leaves out the last quarter, which the text after it may change. Both tokens at the cut are whole letters.
-fn settled<'a>(piece: &str, spans: &'a [Span]) -> Option<&'a [Span]> {
-    let can_cut = |pair: &[Span]| {
-        4 * pair[0].end <= 3 * piece.len() && pair.iter().all(|span| piece.get(span.start..span.end).is_some())
-    };
-    Some(&spans[..=spans.windows(2).rposition(can_cut)?])
+fn ids_of(spans: &[Span]) -> impl Iterator<Item = u32> {
+    spans.iter().map(|span| span.id)
 }

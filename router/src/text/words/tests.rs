@@ -6,7 +6,7 @@ use tokenizers::{AddedToken, Model, ModelWrapper};
 
 use super::Words;
 use super::byte_level::{PATTERNS, SPACES};
-use super::pieces::Pieces;
+use super::pieces::{PIECE_BYTES, Pieces};
 use crate::text::tests::{SAMPLE, build, with_runs, wrap};
 use crate::text::{Encoded, Overflow};
 
@@ -191,6 +191,39 @@ fn a_word_in_pieces_has_the_ids_that_it_has_whole() {
         }
     }
     assert!((2000..5000).contains(&in_pieces), "{in_pieces} of 6,000 words were merged in pieces");
+}
+
+#[test]
+fn a_letter_with_no_token_does_not_make_a_long_word_merge_whole() {
+    let styles = with_runs();
+    for (library, odd) in [(&styles[2], "\0"), (&styles[3], "𠀀")] {
+        let ModelWrapper::BPE(model) = library.get_model() else { panic!("it does not merge") };
+        let text = format!("{}{}", odd.repeat(600), "-".repeat(3000));
+        let mut ids = Vec::new();
+        let merge = |word: &str| {
+            ids.extend(Pieces::new(model, PIECE_BYTES).merge(word).ok_or("it must be merged whole")?);
+            Ok(())
+        };
+        Words::of(library).unwrap().style.cut(&text, true, merge).unwrap();
+        assert_eq!(ids, library.encode_fast(text, false).unwrap().get_ids());
+    }
+}
+
+#[test]
+fn a_byte_with_no_token_is_left_out_only_where_the_library_leaves_it_out() {
+    let keeps = [json!({"unk_token": "?"}), json!({"ignore_merges": true}), json!({"byte_fallback": true})];
+    for settings in keeps.into_iter().chain([json!({})]) {
+        let letters = ByteLevel::alphabet().into_iter().map(String::from).filter(|letter| letter != "Ā");
+        let stage = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true});
+        // No merge makes `--`, and the other two are the bytes of the letter that is missing.
+        let more = ["--", "<0xC4>", "<0x80>"].map(String::from);
+        let library = build(letters.chain(more).collect(), &[("#", "#")], json!({"pre_tokenizer": stage}));
+        let library = with_settings(with_settings(library, &json!({"byte_fallback": false})), &settings);
+        for text in ["\0", "#\0#", "-\0-"] {
+            let ids = Words::of(&library).unwrap().encode(&library, text, false).unwrap();
+            assert_eq!(ids, library.encode_fast(text, false).unwrap().get_ids(), "{settings}: {text:?}");
+        }
+    }
 }
 
 #[test]
