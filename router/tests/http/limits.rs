@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::harness::{Harness, Reply, native, until};
+use crate::harness::{EOS, Harness, Reply, native, until};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -111,6 +111,22 @@ async fn only_text_that_may_be_past_a_limit_counts_against_a_lists_size() {
     ask(json!([short, "a".repeat(101)]), json!({})).await.assert_error(400, "`prompt[1]`: the prompt is too long");
     let scores = json!({"n": 128, "echo": true, "logprobs": 32});
     ask(json!(vec![&short; 25]), scores).await.assert_error(400, too_much);
+}
+
+#[tokio::test]
+async fn a_text_with_too_many_bytes_for_its_tokens_is_refused_for_its_size() {
+    let mut harness = Harness::unattached(|_, _| {}).await;
+    let swallows_spaces = json!({"content": "</s>", "special": true, "rstrip": true});
+    let config = json!({"added_tokens_decoder": {EOS.to_string(): swallows_spaces}});
+    harness.write("tokenizer_config.json", &config.to_string());
+    harness.attach().await.unwrap();
+    let ask = async |spaces: usize| {
+        harness
+            .post("/v1/completions", json!({"prompt": format!("a</s>{}", " ".repeat(spaces)), "max_tokens": 1}))
+            .await
+    };
+    assert_eq!(ask(1 << 16).await.body["usage"]["prompt_tokens"], 3);
+    ask(2 << 20).await.assert_error(400, "than the limit of 2.0 MiB; shorten it, or send token ids");
 }
 
 #[tokio::test]
