@@ -32,7 +32,7 @@ pub struct ByteLevel {
     /// Each digit is a word, whatever the pattern says.
     splits_digits: bool,
     /// By byte: merging would leave it out. SmolLM2 has no token for some.
-    dropped: [bool; 256],
+    dropped: Box<[bool; 256]>,
 }
 
 struct Pattern {
@@ -47,7 +47,7 @@ impl ByteLevel {
         let (pattern, splits_digits) = pattern_of(library.get_pre_tokenizer()?)?;
         let drops = model.unk_token.is_none() && !model.byte_fallback && !model.ignore_merges;
         let lacks = |byte| model.token_to_id(&letter_of_byte(byte).to_string()).is_none();
-        let dropped = std::array::from_fn(|byte| drops && lacks(byte as u8));
+        let dropped = Box::new(std::array::from_fn(|byte| drops && lacks(byte as u8)));
         Some(Self { pattern: Pattern::compiled(pattern), splits_digits, dropped })
     }
 
