@@ -1,13 +1,15 @@
-"""Each kernel test runs on the GPU in bfloat16 or, without one, under the interpreter in float16.
+"""Where kernel tests run.
 
-On the GPU it runs a second time in float16, with the tiles and products that would be chosen for Turing.
+Those that take `gpu` run there in both 16-bit types. Those that take `target` also run with the tiles and products
+that would be chosen for Turing or, without a GPU, under the interpreter in float16.
 """
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 import torch
-from triton.runtime.interpreter import interpreter_builder
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.launch import Chip
@@ -18,6 +20,17 @@ INTERPRETED_CHIP = Chip(capability=80, processors=8, shared_bytes=240_000)  # th
 
 # The interpreter would spend a fifth of its time on overflow checks, whose results it reads only in debug mode.
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=interpreter_builder.options.debug)
+
+
+def dot_in_steps(a, b, start, *_):
+    """Sums as tensor cores do, 16 deep at a time. NumPy's order would vary with the tile and the processor."""
+    left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), start.data
+    for k in range(0, left.shape[-1], 16):
+        total = (total + left[..., k : k + 16] @ right[..., k : k + 16, :]).astype(total.dtype)
+    return TensorHandle(total, start.dtype.scalar)
+
+
+interpreter_builder.create_dot = dot_in_steps
 
 
 @dataclass(frozen=True)
@@ -34,18 +47,19 @@ class Target:
 
 
 GPU = pytest.param(Target("cuda", torch.bfloat16, 1.2e-2), id="gpu", marks=pytest.mark.gpu)
+FLOAT16 = pytest.param(Target("cuda", torch.float16, 2e-3), id="float16", marks=pytest.mark.gpu)
 INTERPRETER = pytest.param(
     Target("cpu", torch.float16, 2e-3, INTERPRETED_CHIP), id="interpreter", marks=pytest.mark.interpreted
 )
 TURING = pytest.param(Target("cuda", torch.float16, 2e-3, Chip(75, 72, 65_536)), id="turing", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=[GPU, TURING, INTERPRETER])
+@pytest.fixture(params=[GPU, FLOAT16, TURING, INTERPRETER])
 def target(request):
     return request.param
 
 
-@pytest.fixture(params=[GPU])
+@pytest.fixture(params=[GPU, FLOAT16])
 def gpu(request):
     return request.param
 
