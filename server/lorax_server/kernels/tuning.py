@@ -71,8 +71,13 @@ class Tuning:
         columns = 32 if packed is not None and tile == 16 else 64
         # All programs must be resident at once: a second wave would read the weights with most of the chip idle.
         programs = column_tiles(linear.output_widths, columns)
-        share = min(triton.cdiv(programs, self.chip.processors), 8 if columns == 32 else 2)
-        if packed is None:
+        wanted = triton.cdiv(programs, self.chip.processors)
+        share = min(wanted, 8 if columns == 32 else 2)
+        # Short buffers let a third program in. They pay only where that leaves no second wave, as in Qwen2-7B's MLP.
+        lean = wanted == 3 and linear.gated and packed is None and tile < 64 and self.room(tile + 128, 3) >= 3 * 64
+        if lean:
+            tiling = MatmulTiling(tile, 64, 64, 3, 4, False, bulk)
+        elif packed is None:
             # With LoRA, its kernels need their share of the processor's memory too.
             stages = 5 if share > 1 else 9 if linear.inputs > LONG_INPUTS and lora is Lora.NONE else 6
             tiling = MatmulTiling(tile, 64, *self.fit(tile + 64 * sides, 128, stages, share), 4, False, bulk)
@@ -81,7 +86,7 @@ class Tuning:
             tiling = self.packed_matmul(linear, packed, tile, columns, share, lora)
         if lora is Lora.NONE or self.expand(linear, rows, lora):
             return tiling
-        bands, buffers = (2, 2) if lora is Lora.FEW else (4, 3) if share > 1 else (8, 4)
+        bands, buffers = (2, 2) if lora is Lora.FEW else (2, 3) if lean else (4, 3) if share > 1 else (8, 4)
         tail = self.walk((tile + columns) * sides, bands, buffers, share)
         return tiling._replace(tail=tail, early=lora is Lora.FEW and packed is None)
 

@@ -15,6 +15,7 @@ from .world import World, llama_spec, with_packed_weight, worst_row_error
 # No width is a multiple of 64, the MLP is wide enough for shrink to split its sum, and strips cross pages.
 AWKWARD = llama_spec(hidden=200, mlp=584, heads=3, kv_heads=1, head_size=40, bias=True)
 LLAMA_8B = llama_spec(hidden=4096, mlp=14336, heads=32, kv_heads=8, head_size=128)
+QWEN2_7B = llama_spec(hidden=3584, mlp=18944, heads=28, kv_heads=4, head_size=128)  # its MLP has tiles of its own
 
 
 def sparse(layer, name):
@@ -145,9 +146,11 @@ def test_the_check_at_the_start_finds_any_one_tile_that_rounds_differently(inter
     assert kernels.deterministic == (odd_rows is None)
 
 
-@pytest.mark.parametrize("packed", [False, True], ids=["dense", "int4"])
-def test_a_row_has_the_same_bits_in_any_step(gpu, packed):
-    world, kernels = gpu.world(LLAMA_8B, pages=2000, rows=4096, blocks=256)
+@pytest.mark.parametrize(
+    ("spec", "packed"), [(LLAMA_8B, False), (LLAMA_8B, True), (QWEN2_7B, False)], ids=["dense", "int4", "qwen2"]
+)
+def test_a_row_has_the_same_bits_in_any_step(gpu, spec, packed):
+    world, kernels = gpu.world(spec, pages=2000, rows=4096, blocks=256)
     lengths, linears = [700, 900, 300, 1000, 1196], world.weights.layers[1].linears
     runs = mixed_runs(world, lengths, ranks=(8, sparse, 16, 256))
     meant = linears
