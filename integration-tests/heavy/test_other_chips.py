@@ -1,4 +1,4 @@
-"""Every kernel compiles for the chips that are not at hand. `server/tests/kernels/test_compiling.py` does Hopper."""
+"""Every kernel compiles for other chips, and for Hopper in the cases that `test_compiling.py` leaves out."""
 
 import os
 import subprocess
@@ -11,13 +11,20 @@ COMPILER = Path(__file__).parents[2] / "server/tests/kernels/compile_offline.py"
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("capability", ["75", "80", "89"])
-@pytest.mark.parametrize(("model", "weights"), [("gemma", "quantised"), ("half-70b", "awq")])
+@pytest.mark.parametrize(
+    ("capability", "model", "weights"),
+    [
+        *((capability, "gemma", "quantised") for capability in ("75", "80", "89")),
+        *((capability, "half-70b", "awq") for capability in ("75", "80", "89", "90")),
+        ("90", "qwen2-7b", ""),
+    ],
+)
 def test_every_kernel_compiles_within_the_chips_shared_memory(capability, model, weights):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, COMPILER, model, capability, weights]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     kernels = [line.split() for line in output.splitlines()]
-    assert {"matmul_kernel", "dense_kernel", "prompt_kernel"} <= {name for name, _ in kernels}
+    assert {"matmul_kernel", "prompt_kernel"} <= {name for name, _ in kernels}
+    assert any(name == "dense_kernel" for name, _ in kernels) == bool(weights)
     assert any(name == "cap_kernel" for name, _ in kernels) == (model == "gemma")
     assert [name for name, spare_bytes in kernels if int(spare_bytes) < 0] == []

@@ -67,7 +67,7 @@ def compile_decoder(spec, chip, quantised=None):
     """No weight is ever filled, so this takes little memory."""
     triton.runtime.driver.set_active(AbsentDriver(chip.capability))
     limits, device = Limits(8192, 256, 512, 16, len(spec.projections)), torch.device("cpu")
-    dtype = torch.bfloat16 if chip.tensor_cores else torch.float16
+    dtype = torch.bfloat16 if chip.tensor_cores and quantised != "awq" else torch.float16  # as AWQ is published
     kernels, weights = TritonKernels(chip, dtype, max_cells(limits), device), Weights(Part(spec), dtype, device)
     if quantised:
         quantise(weights, quantised)
