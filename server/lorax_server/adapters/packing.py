@@ -24,9 +24,7 @@ from lorax_server.model.spec import ModelSpec
 from lorax_server.tiles import TILE_ELEMENTS, TILE_RANKS, TILE_WIDTH, strip_count, strip_tiles
 
 RUN_ELEMENTS: Final = 1 << 20  # that a thread packs at a time, and then scans while they are in its cache
-# The shorter the copies, the more of their time threads spend handing the GIL around.
-FEWEST_THREADS: Final = 3
-ELEMENTS_PER_THREAD: Final = 1 << 16  # of the mean copy
+PACKERS: Final = 3  # the image's writers, which run meanwhile, are the rest of `workers.MAX_THREADS`
 
 
 class NotFinite(Exception):  # noqa: N818
@@ -174,8 +172,7 @@ class RankLayout:
         copies: list[tuple[Copy, Views]] = [(it, _strip_views) for it in self._strips]
         copies += [(it, _array_views) for it in self._arrays]
         runs = [list(run) for _, run in groupby(copies, lambda pair: pair[0].start // RUN_ELEMENTS)]
-        threads = max(FEWEST_THREADS, self.elements // max(len(copies), 1) // ELEMENTS_PER_THREAD)
-        yield from in_order(fill, runs, min(threads, len(runs)))
+        yield from in_order(fill, runs, min(PACKERS, len(runs)))
         for ids, start, *_ in self._ids:
             padded = F.pad(ids.int(), (0, -len(ids) % extras.LINE_IDS)).view(-1, extras.LINE_IDS)
             lines = elements[start : start + len(padded) * extras.LINE].view(torch.int32).view(len(padded), -1)

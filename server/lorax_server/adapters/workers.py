@@ -9,8 +9,8 @@ from typing import Final, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# More threads than this only queue for memory bandwidth and for the GIL.
-MAX_THREADS: Final = 12
+# More threads than this queue for memory bandwidth and for the GIL, and hold up the running streams' steps.
+MAX_THREADS: Final = 6
 THREADS: Final = min(MAX_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
 
 

@@ -19,7 +19,7 @@ from lorax_server.pb import shard_pb2 as pb
 from lorax_server.shard.residents import resident_in
 
 COPIERS = 2  # for each tier, so that a small adapter need not wait for a large one
-READERS = 8
+READERS = 4  # more would hold up the steps
 # A step's own inputs share the copy engine, so no more than a millisecond or two of work is queued on it at a time.
 BURST_BYTES = 64 << 20
 
