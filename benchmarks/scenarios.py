@@ -120,7 +120,11 @@ def disturb(run: Session, name: str, request: Completion, limit: float) -> Resul
 
 
 def loading(run: Session) -> Iterator[Result]:
-    yield disturb(run, "while a rank-256 adapter loads", run.request(run.unseen(256, 1)[0], 8, 1), 2)
+    requests = [run.request(adapter, 8, 1) for adapter in run.unseen(256, run.repeats)]
+    trials = [disturb(run, "while a rank-256 adapter loads", request, 2) for request in requests]
+    worst = max(trials, key=lambda trial: trial.measured)
+    ratios = ", ".join(f"{trial.measured:.2f}" for trial in trials)
+    yield replace(worst, detail=f"the worst of {ratios}: {worst.detail}")
 
 
 def long_prompt(run: Session) -> Iterator[Result]:
@@ -255,7 +259,7 @@ SCENARIOS = {
     "sampling": Scenario(sampling),
     "context": Scenario(context, lambda _: RANK_16[:1]),
     "sweep": Scenario(sweep, lambda _: RANK_16[:1]),
-    "loading": Scenario(loading, lambda run: run.unseen(256, 1)),
+    "loading": Scenario(loading, lambda run: run.unseen(256, run.repeats)),
     "long-prompt": Scenario(long_prompt),
     "shared-prompt": Scenario(shared_prompt),
     "footprint": Scenario(footprint, lambda _: FOOTPRINTS),
