@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from .harness import OFFLINE, Cases, serve
+from .harness import DEVICE_FLAGS, OFFLINE, Cases, serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPOSITORY = Path(__file__).parent.parent
@@ -32,7 +32,9 @@ def cases(tmp_path_factory) -> Cases:
     return Cases(folder)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    scope="module", params=[it if it == "cpu" else pytest.param(it, marks=pytest.mark.gpu) for it in DEVICE_FLAGS]
+)
 def device(request):
     return request.param
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +17,12 @@ import httpx
 
 START_SECONDS = 400
 READY = re.compile(r"Ready at (http://[\w.\[\]:]+:\d+)")
-DEVICE_FLAGS = {"cpu": ["--device", "cpu"], "cuda": ["--device", "cuda", "--dtype", "bfloat16"]}
+DEVICE_FLAGS = {
+    "cpu": ["--device", "cpu"],
+    "cuda": ["--device", "cuda", "--dtype", "bfloat16"],
+    "float16": ["--device", "cuda", "--dtype", "float16"],
+    "turing": ["--device", "cuda"],  # whatever the card is, the shards take it for one
+}
 SMALL = ["--pool-memory", "32MiB", "--host-cache-size", "16MiB"]
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
@@ -133,16 +139,27 @@ class Server:
         return f"the launcher's last output:\n{self.output[-4000:]}"
 
 
+def python_running(script: str, folder: Path) -> str:
+    """A value for LORAX_PYTHON that hands the launcher's arguments to one of the scripts here."""
+    python = folder / "python"
+    python.write_text(f"#!/bin/sh\nexec '{sys.executable}' -u '{Path(__file__).with_name(script)}' \"$@\"\n")
+    python.chmod(0o755)
+    return str(python)
+
+
 @contextmanager
 def serve(model, cache_dir: Path, *flags, device="cpu", env=None, cwd=None) -> Iterator[Server]:
     """A server that is ready, on a free port of the loopback interface."""
     where = ["--port", "0", "--hostname", "127.0.0.1", "--cache-dir", cache_dir]
-    server = Server(["--model-id", model, *where, "--poison-freed-pages", *DEVICE_FLAGS[device], *flags], env, cwd)
-    try:
-        server.wait_until_ready()
-        yield server
-    finally:
-        server.stop()
+    with tempfile.TemporaryDirectory() as folder:
+        if device == "turing":
+            env = (env or {}) | {"LORAX_PYTHON": python_running("turing_python.py", Path(folder))}
+        server = Server(["--model-id", model, *where, "--poison-freed-pages", *DEVICE_FLAGS[device], *flags], env, cwd)
+        try:
+            server.wait_until_ready()
+            yield server
+        finally:
+            server.stop()
 
 
 def wait_for(condition: Callable[[], object], seconds: float, context: object = ""):

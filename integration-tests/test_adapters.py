@@ -1,4 +1,4 @@
-"""Adapters give PEFT's answers over HTTP under any load, on the CPU and on the GPU.
+"""Adapters give PEFT's answers over HTTP under any load, on the CPU, and on the GPU in each of its ways of computing.
 
 Starting a server takes GPU time, so on each device Llama gets two, a roomy one and a cramped one, and other bases one.
 """
@@ -14,7 +14,8 @@ from .harness import OFFLINE, logprobs, serve, token_ids
 LONG = 100  # tokens: enough for running requests to outgrow the cramped pool
 # Of the tiny Llama. Its rank-256 case takes 256 pages, and a request of LONG tokens about 9.
 PAGE_ELEMENTS, CRAMPED_POOL_PAGES, CRAMPED_HOST_PAGES = 6144, 280, 200
-PEFT_TOLERANCE = {"cpu": 1e-3, "cuda": 0.25}  # bfloat16 on a CPU moves the cases' logprobs by up to 0.12
+# On a CPU, bfloat16 moves the cases' logprobs by up to 0.12, and float16 by up to 0.014.
+PEFT_TOLERANCE = {"cpu": 1e-3, "cuda": 0.25, "float16": 0.05, "turing": 0.05}
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,10 @@ def assert_matches_peft(answer, case, device="cpu"):
 
 
 def assert_same_as_alone(answer, expected, case, device):
+    if device == "turing":  # its rounding varies with the load, and only a case's own tokens are clear of ties
+        assert_matches_peft(answer, case, device)
+        assert len(token_ids(answer)) == len(token_ids(expected)), case.name
+        return
     assert token_ids(answer) == token_ids(expected), case.name
     assert logprobs(answer) == pytest.approx(logprobs(expected), abs=1e-4 if device == "cpu" else 0), case.name
 
@@ -73,6 +78,12 @@ def assert_refused(response, case):
     assert (response.status_code, response.json().get("error_type")) == (424, "generation"), case.name
     assert case.adapter in response.json()["error"]
     assert case.refuse_word.lower() in response.json()["error"].replace(case.adapter, "").lower()
+
+
+def test_info_gives_the_type_and_whether_answers_can_vary(roomy, device):
+    info, dtype = roomy.http.get("/info").json(), {"cpu": "float32", "cuda": "bfloat16"}.get(device, "float16")
+    assert (info["model_dtype"], info["deterministic"]) == (f"torch.{dtype}", device != "turing")
+    assert ("an answer may vary" in roomy.output) == (device == "turing")
 
 
 def test_each_case_alone_matches_peft(alone, cases, device):

@@ -3,13 +3,12 @@
 import json
 import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from .harness import OFFLINE, START_SECONDS, serve, token_ids, wait_for
+from .harness import OFFLINE, START_SECONDS, python_running, serve, token_ids, wait_for
 from .load import under_load
 from .processes import assert_all_end, child, descendants
 
@@ -20,10 +19,6 @@ H100 = NVML["H100"]
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    python = folder / "python"
-    script = Path(__file__).with_name("faulty_python.py")
-    python.write_text(f"#!/bin/sh\nexec '{sys.executable}' -u '{script}' \"$@\"\n")
-    python.chmod(0o755)
     show_card(folder, H100)
     return folder
 
@@ -33,7 +28,8 @@ def server(cases, faults):
     flags = ["--adapter-root", cases.folder, "--adapter-root", faults, "--hang-timeout", "5"]
     flags += ["--pool-memory", "128MiB", "--host-cache-size", "64MiB"]
     flags += ["--allow-adapter-updates", "--state-dir", faults / "state"]
-    env = OFFLINE | {"LORAX_PYTHON": str(faults / "python"), "FAULTS": str(faults), "CUDA_VISIBLE_DEVICES": "0"}
+    python = python_running("faulty_python.py", faults)
+    env = OFFLINE | {"LORAX_PYTHON": python, "FAULTS": str(faults), "CUDA_VISIBLE_DEVICES": "0"}
     with serve(cases.base(), faults / "cache", *flags, env=env) as running:
         yield running
 

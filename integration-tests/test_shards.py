@@ -23,6 +23,7 @@ def split(cases, cache, base, count, device="cpu"):
     [
         *((*it, "cpu") for it in SPLITS),
         *(pytest.param(it, 2, "cuda", marks=pytest.mark.gpu) for it in ("llama", "awq")),
+        pytest.param("awq", 2, "turing", marks=pytest.mark.gpu),
     ],
 )
 def test_every_case_matches_peft_in_one_batch_and_alone(cases, tmp_path, base, count, device):
