@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorax_server.kernels import batch as sizes
+from lorax_server.kernels.arguments import cdiv, constants, next_power_of_2
 from lorax_server.kernels.batch import Batch
 from lorax_server.kernels.launch import Launcher, await_previous, release_next, stay_for_previous
 from lorax_server.kernels.norms import NormArgument, load_gain, norm_arguments
@@ -252,7 +253,7 @@ def merge_kernel(
 
 
 def padded_size(heads: Heads) -> int:
-    return max(triton.next_power_of_2(heads.size), 16)
+    return max(next_power_of_2(heads.size), 16)
 
 
 def attend(
@@ -267,13 +268,11 @@ def attend(
 ) -> Tensor:
     rows, padded = len(qkv), padded_size(heads)
     scales = ((heads.cap or heads.scale) / math.log(2), heads.scale / heads.cap if heads.cap else 0)
-    cache = Cache(
-        kv, *map(tl.constexpr, (kv.stride(0), kv.shape[3], heads.queries, heads.kv, heads.size, padded, *scales))
-    )
+    cache = Cache(kv, *constants(kv.stride(0), kv.shape[3], heads.queries, heads.kv, heads.size, padded, *scales))
     out = qkv.new_empty(rows, heads.queries * heads.size)
     launch(
         rotate_kernel,
-        (triton.cdiv(heads.queries + 2 * heads.kv, 16), rows),
+        (cdiv(heads.queries + 2 * heads.kv, 16), rows),
         *(qkv, cache, batch.rows, heads.rotary, extras if heads.query_norm else None),
         *(*norm_arguments(heads.query_norm), *norm_arguments(heads.key_norm)),
         *(heads.rotary.shape[1], heads.turned // 2, 16),

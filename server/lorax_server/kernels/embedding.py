@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorax_server.extras import SPARE_COLUMNS, lines
+from lorax_server.kernels.arguments import cdiv, next_power_of_2
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.operands import Embedding
 from lorax_server.kernels.paged import (
@@ -86,10 +87,10 @@ def embed_kernel(
 
 def embed(launch: Launcher, embedding: Embedding, rows: Tensor, last_tokens: Tensor, extras: Extras) -> Tensor:
     held, width = embedding.table.shape
-    out, block = embedding.table.new_empty(len(rows), width), min(triton.next_power_of_2(width), 1024)
+    out, block = embedding.table.new_empty(len(rows), width), min(next_power_of_2(width), 1024)
     launch(
         embed_kernel,
-        (len(rows), triton.cdiv(width, block)),
+        (len(rows), cdiv(width, block)),
         *(embedding.table, embedding.places, rows, last_tokens, extras, out, embedding.site, embedding.scale),
         *(embedding.first_token, held, width, lines(width), lines(embedding.vocab + SPARE_COLUMNS), block),
     )

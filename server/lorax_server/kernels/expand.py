@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorax_server.kernels.arguments import cdiv
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.operands import Linear
 from lorax_server.kernels.slices import add_rounded, column_tiles, gate, place_columns, three
@@ -56,7 +57,7 @@ def expand(launch: Launcher, rows: int, linear: Linear, bands: Bands, row_tile: 
     """The rounded LoRA term for at most `row_tile` rows."""
     out, tiles = bands.shrunk.new_empty(rows, len(linear.weight)), column_tiles(linear.widths, COLUMNS.value)
     # The base product starts only when all these programs have, so there are few enough to be resident together.
-    programs = triton.cdiv(tiles, triton.cdiv(tiles, launch.chip.processors))
+    programs = cdiv(tiles, cdiv(tiles, launch.chip.processors))
     launch(expand_kernel, (programs,), bands, out, rows, tiles, *three(linear.widths), row_tile, *walk)
     return out
 
@@ -166,7 +167,7 @@ def finish(launch: Launcher, base: Tensor, linear: Linear, bands: Bands | None, 
     out = base.new_empty(rows, linear.widths[0]) if linear.gated else base
     launch(
         finish_kernel,
-        (column_tiles(linear.output_widths, tiling.columns * tiling.span), triton.cdiv(rows, tiling.rows)),
+        (column_tiles(linear.output_widths, tiling.columns * tiling.span), cdiv(rows, tiling.rows)),
         *(base, bands, out, rows, *three(linear.widths), linear.activation),
         *(tiling.rows, tiling.columns, tiling.span, *tiling.held, *tiling.walk),
         num_warps=tiling.warps,

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-import triton.language as tl
 from torch import Tensor
 
 from lorax_server.extras import SPARE_COLUMNS
 from lorax_server.kernels.adjust import adjust
+from lorax_server.kernels.arguments import constants
 from lorax_server.kernels.attention import attend
 from lorax_server.kernels.batch import Batch, Lora
 from lorax_server.kernels.embedding import embed
@@ -170,5 +170,5 @@ def product_of(linear: Linear, rows: int) -> Product:
 
 def bands_of(linear: Linear, pool: Pool, batch: Batch) -> Bands:
     shrunk = pool.pages.new_empty(len(linear.widths), batch.cells, TILE_RANKS)
-    constants = map(tl.constexpr, (batch.cells, batch.strips.stride(0), pool.page_tiles))
-    return Bands(pool.pages, batch.strips[0, linear.module :], batch.row_bands, shrunk, *constants)
+    sizes = constants(batch.cells, batch.strips.stride(0), pool.page_tiles)
+    return Bands(pool.pages, batch.strips[0, linear.module :], batch.row_bands, shrunk, *sizes)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorax_server.extras import lines
+from lorax_server.kernels.arguments import cdiv, next_power_of_2
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.paged import (
     BY_FEATURE,
@@ -62,7 +63,7 @@ def gather(launch: Launcher, table: Tensor, rows: Tensor) -> Tensor:
     """`table[rows[:, 0]]`"""
     width = table.shape[1]
     out = table.new_empty(len(rows), width)
-    launch(gather_kernel, (len(rows),), table, rows, out, rows.stride(0), width, triton.next_power_of_2(width))
+    launch(gather_kernel, (len(rows),), table, rows, out, rows.stride(0), width, next_power_of_2(width))
     return out
 
 
@@ -162,4 +163,4 @@ def cap_kernel(logits: tl.tensor, COLUMNS: tl.constexpr, CAP: tl.constexpr, HOPP
 
 def cap(launch: Launcher, logits: Tensor, limit: float) -> None:
     rows, columns = logits.shape
-    launch(cap_kernel, (triton.cdiv(columns, CAP_BLOCK.value), rows), logits, columns, limit)
+    launch(cap_kernel, (cdiv(columns, CAP_BLOCK.value), rows), logits, columns, limit)

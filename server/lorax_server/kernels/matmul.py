@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from lorax_server.kernels.arguments import cdiv
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.operands import Linear
 from lorax_server.kernels.packed import Packed
@@ -185,7 +186,7 @@ def matmul(
         ]
     launch(
         matmul_kernel,
-        (triton.cdiv(rows, tiling.rows) * column_tiles(linear.output_widths, tiling.columns),),
+        (cdiv(rows, tiling.rows) * column_tiles(linear.output_widths, tiling.columns),),
         *(*operands, code, linear.bias, bands, terms, out, rows, out.stride(0)),
         *(inputs, *three(linear.widths), linear.activation),
         *(tiling.rows, tiling.columns, tiling.depth, tiling.stages, tiling.rows_first, tiling.bulk),

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorax_server.kernels.arguments import constants, next_power_of_2
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.operands import Norm
 from lorax_server.kernels.paged import FIRST, SECOND, Extras, load_vector, record_of
@@ -23,8 +24,8 @@ def norm_arguments(norm: Norm | None) -> tuple[NormArgument | None, int]:
     """And its site, which kernels must not be specialised on, since it differs from layer to layer."""
     if norm is None:
         return None, 0
-    constants = map(tl.constexpr, (norm.bias is not None, norm.eps, norm.offset))
-    return NormArgument(norm.weight, norm.weight if norm.bias is None else norm.bias, *constants), norm.site
+    settings = constants(norm.bias is not None, norm.eps, norm.offset)
+    return NormArgument(norm.weight, norm.weight if norm.bias is None else norm.bias, *settings), norm.site
 
 
 @triton.jit
@@ -106,7 +107,7 @@ def add_norm(
     extras: Extras | None,
 ) -> None:
     rows, width = residual.shape
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)  # orders the sum, so it follows the width alone
     norms = (*norm_arguments(update_norm), *norm_arguments(norm))
     launch(add_norm_kernel, (rows,), update, residual, out, extras, *norms, width, block, num_warps=warps)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorax_server import extras as layout
 from lorax_server.kernels import batch
+from lorax_server.kernels.arguments import constants
 from lorax_server.kernels.operands import Pool
 
 LINE, LINE_IDS = tl.constexpr(layout.LINE), tl.constexpr(layout.LINE_IDS)
@@ -34,7 +35,7 @@ class Extras(NamedTuple):
 
 def extras_of(pool: Pool, buffer: Tensor) -> Extras:
     sizes = pool.pages.shape[1] // layout.LINE, layout.LINE * pool.pages.itemsize // 4
-    return Extras(pool.pages, pool.pages.view(torch.int32), buffer, *map(tl.constexpr, sizes))
+    return Extras(pool.pages, pool.pages.view(torch.int32), buffer, *constants(*sizes))
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorax_server.kernels.arguments import cdiv
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.strips import RANKS, A, Bands, band_range, find_strips, load_strips, own_bands, product
 from lorax_server.tiles import TILE_RANKS
@@ -29,7 +30,7 @@ class ShrinkTiling(NamedTuple):
 
 
 def chunk_width(inputs: int) -> int:
-    return max(512, triton.cdiv(inputs, 16 * 256) * 256)
+    return max(512, cdiv(inputs, 16 * 256) * 256)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -108,11 +109,11 @@ def shrink(
     rows, inputs = x.shape
     slices, cells, _ = bands.shrunk.shape
     chunk = chunk_width(inputs)
-    splits = triton.cdiv(inputs, chunk) if tiling.split else 1
+    splits = cdiv(inputs, chunk) if tiling.split else 1
     partials = x.new_empty(slices, cells, splits, TILE_RANKS, dtype=torch.float32) if splits > 1 else None
     launch(
         shrink_kernel,
-        (tiling.programs, triton.cdiv(rows, tiling.rows)),
+        (tiling.programs, cdiv(rows, tiling.rows)),
         *(x, bands, partials, tickets, rows, inputs, slices, chunk, splits),
         *(tiling.rows, tiling.strips, tiling.depth, tiling.stages, tiling.rows_first),
         num_warps=tiling.warps,

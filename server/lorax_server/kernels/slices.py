@@ -5,11 +5,13 @@ import math
 import triton
 import triton.language as tl
 
+from lorax_server.kernels.arguments import cdiv
+
 GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
 def column_tiles(widths: tuple[int, ...], columns: int) -> int:
-    return sum(triton.cdiv(width, columns) for width in widths)
+    return sum(cdiv(width, columns) for width in widths)
 
 
 def three(widths: tuple[int, ...]) -> tuple[int, ...]:

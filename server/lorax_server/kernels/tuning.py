@@ -4,8 +4,8 @@ Those of the linears decide speed only. Attention's order its sums, so they foll
 """
 
 import torch
-import triton
 
+from lorax_server.kernels.arguments import cdiv, next_power_of_2
 from lorax_server.kernels.attention import AttentionTiling, padded_size
 from lorax_server.kernels.batch import Lora
 from lorax_server.kernels.expand import FinishTiling
@@ -71,7 +71,7 @@ class Tuning:
         columns = 32 if packed is not None and tile == 16 else 64
         # All programs must be resident at once: a second wave would read the weights with most of the chip idle.
         programs = column_tiles(linear.output_widths, columns)
-        wanted = triton.cdiv(programs, self.chip.processors)
+        wanted = cdiv(programs, self.chip.processors)
         share = min(wanted, 8 if columns == 32 else 2)
         # Short buffers let a third program in. They pay only where that leaves no second wave, as in Qwen2-7B's MLP.
         lean = wanted == 3 and linear.gated and packed is None and tile < 64 and self.room(tile + 128, 3) >= 3 * 64
@@ -103,7 +103,7 @@ class Tuning:
         return MatmulTiling(tile, columns, packed.plane, stages, columns // 16, False, False, registers=registers)
 
     def shrink(self, linear: Linear, rows: int, lora: Lora) -> ShrinkTiling:
-        slices, chunks = len(linear.widths), triton.cdiv(linear.inputs, chunk_width(linear.inputs))
+        slices, chunks = len(linear.widths), cdiv(linear.inputs, chunk_width(linear.inputs))
         tile = row_tile(rows)
         if not self.chip.tensor_cores:
             split = rows <= SMALL_ROWS
@@ -156,6 +156,6 @@ class Tuning:
 
     def part_attention(self, heads: Heads) -> AttentionTiling:
         if not self.chip.tensor_cores:
-            return AttentionTiling(triton.next_power_of_2(heads.queries // heads.kv), 16, 1, 4)
-        group = max(triton.next_power_of_2(heads.queries // heads.kv), 16)
+            return AttentionTiling(next_power_of_2(heads.queries // heads.kv), 16, 1, 4)
+        group = max(next_power_of_2(heads.queries // heads.kv), 16)
         return AttentionTiling(group, min(64, 16384 // (padded_size(heads) * self.itemsize)), 2, 4)

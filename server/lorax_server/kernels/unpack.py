@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorax_server.kernels import packed
+from lorax_server.kernels.arguments import cdiv, constants
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.packed import Packed
 
@@ -33,7 +34,7 @@ class Code(NamedTuple):
 
 def code_of(weight: Packed, dtype: torch.dtype) -> Code:
     paired = weight.coding == "int4" and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
-    constants = (
+    layout = constants(
         weight.coding == "fp8",
         weight.planes,
         weight.plane,
@@ -42,7 +43,7 @@ def code_of(weight: Packed, dtype: torch.dtype) -> Code:
         len(weight),
         paired,
     )
-    return Code(weight.words, *map(tl.constexpr, constants))
+    return Code(weight.words, *layout)
 
 
 @triton.constexpr_function
@@ -119,7 +120,7 @@ def dense_kernel(codes: tl.tensor, code: Code, out: tl.tensor, K: tl.constexpr, 
 def dense(launch: Launcher, weight: Packed, dtype: torch.dtype) -> Tensor:
     """`Packed.dense`"""
     out = weight.codes.new_empty(weight.shape, dtype=dtype)
-    grid = (weight.codes.shape[1] // weight.plane, triton.cdiv(len(weight), ROWS.value))
+    grid = (weight.codes.shape[1] // weight.plane, cdiv(len(weight), ROWS.value))
     launch(dense_kernel, grid, weight.codes, code_of(weight, dtype), out, weight.inputs)
     return out
 
@@ -136,5 +137,5 @@ def reorder_kernel(x: tl.tensor, order: tl.tensor, out: tl.tensor, K: tl.constex
 def reorder(launch: Launcher, x: Tensor, order: Tensor) -> Tensor:
     """`x[:, order]`"""
     out = torch.empty_like(x)
-    launch(reorder_kernel, (triton.cdiv(len(order), COLUMNS.value), len(x)), x, order, out, len(order))
+    launch(reorder_kernel, (cdiv(len(order), COLUMNS.value), len(x)), x, order, out, len(order))
     return out

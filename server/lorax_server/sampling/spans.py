@@ -8,6 +8,7 @@ tokens, so the likeliest few can be found by reading only their groups.
 import triton
 import triton.language as tl
 
+from lorax_server.kernels.arguments import cdiv, next_power_of_2
 from lorax_server.sampling import draws
 
 SPAN = tl.constexpr(2048)
@@ -32,8 +33,8 @@ K_FLOOR, P_FLOOR, TYPICAL_FLOOR, MIN_P_FLOOR, TOP, CENTRE, GOAL, CUT = map(tl.co
 
 def sizes_of(columns: int) -> tuple[int, int]:
     """The spans in a row, and the power of two that holds them."""
-    spans = triton.cdiv(columns, SPAN.value)
-    return spans, triton.next_power_of_2(spans)
+    spans = cdiv(columns, SPAN.value)
+    return spans, next_power_of_2(spans)
 
 
 @triton.jit
