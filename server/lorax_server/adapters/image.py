@@ -10,7 +10,6 @@ import hashlib
 import json
 import os
 import struct
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from lorax_server.adapters.packing import Directory, Pages
 from lorax_server.adapters.workers import in_order
@@ -53,14 +53,14 @@ def write_packed(descriptor: int, packed: Pages, text_files: Mapping[str, bytes]
         "page_bytes": page_bytes,
         "data_bytes": len(data),
         "directory": vars(directory) | {"strips": directory.strips.tolist(), "record": directory.record.tolist()},
-        "text": [(name, len(it), zlib.crc32(it), hashlib.sha256(it).hexdigest()) for name, it in text_files.items()],
+        "text": [(name, len(it), crc32(it), hashlib.sha256(it).hexdigest()) for name, it in text_files.items()],
     }
     text = json.dumps(fields, separators=(",", ":")).encode()
     data_start = _data_start(4 * len(starts) + len(text))
 
     def write_page(start: int) -> int:
         page = data[start : start + page_bytes]
-        checksum = zlib.crc32(page)
+        checksum = crc32(page)
         _write_at(descriptor, page, data_start + start)
         return checksum
 
@@ -74,7 +74,7 @@ def write_packed(descriptor: int, packed: Pages, text_files: Mapping[str, bytes]
     os.ftruncate(descriptor, data_start + len(data))
     _write_at(descriptor, memoryview(b"".join(text_files.values())), data_start + len(data))
     header = struct.pack(f"<{len(starts)}I", *in_order(write_page, packed_pages(), min(WRITERS, len(starts)))) + text
-    prefix = PREFIX.pack(MAGIC, FORMAT, len(starts), len(header), zlib.crc32(header))
+    prefix = PREFIX.pack(MAGIC, FORMAT, len(starts), len(header), crc32(header))
     _write_at(descriptor, memoryview(prefix + header), 0)
 
 
@@ -109,7 +109,7 @@ class Image:
             raise self._damaged("is truncated")
         magic, format_, pages, header_bytes, checksum = PREFIX.unpack(os.pread(self._descriptor, PREFIX.size, 0))
         header = os.pread(self._descriptor, min(header_bytes, size), PREFIX.size)
-        if (magic, format_, checksum) != (MAGIC, FORMAT, zlib.crc32(header)):
+        if (magic, format_, checksum) != (MAGIC, FORMAT, crc32(header)):
             raise self._damaged("has a corrupt header")
         try:
             self._checksums = struct.unpack_from(f"<{pages}I", header)
@@ -149,7 +149,7 @@ class Image:
             if count == 0:
                 raise self._damaged("is truncated")
             done += count
-        if zlib.crc32(page) != self._checksums[index]:
+        if crc32(page) != self._checksums[index]:
             raise self._damaged(f"is corrupt in page {index}")
         return length
 
