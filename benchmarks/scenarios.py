@@ -4,7 +4,6 @@ A scenario yields each result as it is measured. Sizes are for the full shapes; 
 """
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -23,6 +22,7 @@ from push import push, versions
 from reference import MIXES, RANK_16, RANK_256, Adapter, Shape
 from result import Result
 from session import Session
+from starting import cold_start, startup
 
 EVERY_MIX = list(dict.fromkeys(adapter for mix in MIXES.values() for adapter in mix))
 NARROW = [Adapter("qv-0", 16, ("q_proj", "v_proj")), Adapter("k-0", 48, ("k_proj",))]
@@ -157,24 +157,6 @@ def footprint(run: Session) -> Iterator[Result]:
         yield Result(name, pool / tensors, "x", limit, detail=f"{pool / 1e6:.1f} MB")
 
 
-def compiled_between(start: float, end: float) -> int:
-    """Kernels that Triton added to its cache."""
-    cache = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache")
-    return sum(start <= kernel.stat().st_mtime <= end for kernel in Path(cache).glob("*/*.cubin"))
-
-
-def startup(run: Session) -> Iterator[Result]:
-    server = run.server()
-    late = compiled_between(server.ready_at, time.time())
-    yield Result("Kernels compiled after ready", late, "", 0, detail="over all that this server was sent")
-    detail = ""
-    if early := compiled_between(server.started_at, server.ready_at):
-        detail = f"{server.ready_at - server.started_at:.1f} s with {early} kernels to compile"
-        run.stop()
-        server = run.server()
-    yield Result("Start to ready, kernels cached", server.ready_at - server.started_at, " s", 30, detail=detail)
-
-
 def peft(run: Session) -> Iterator[Result]:
     server, adapters, tokens = run.server(), RANK_16[:8], run.shape.tokens(64)
     if not server.on_cpu:
@@ -267,6 +249,7 @@ SCENARIOS = {
     "crowd": Scenario(crowd),
     "memory": Scenario(memory),
     "startup": Scenario(startup),
+    "cold-start": Scenario(cold_start),
     "tiers": Scenario(tiers, lambda run: [*run.unseen(16, 3), *EVERY_MIX]),
     "push": Scenario(push, versions),
     "overload": Scenario(overload),

@@ -1,6 +1,7 @@
 """The reference benchmark, rehearsed on its tiny shape. What it measures here means nothing; that it runs does."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +47,15 @@ def test_every_scenario_is_measured(rehearsal):
     _, results = rehearsal
     assert results["failures"] == {}
     assert {"unused", "context", "loading", "startup", "tiers", "push", "overload", "zipf"} <= set(results["seconds"])
+
+
+def test_the_phases_of_a_start_add_up(rehearsal):
+    warm, cold = (target for target in rehearsal[1]["targets"] if target["name"].startswith("Start to ready"))
+    for start in (warm, cold):
+        phases = dict(phase.rsplit(" ", 1) for phase in start["detail"].partition(";")[0].split(", "))
+        assert list(phases) == ["imports and checks", "weights", "the rest"]
+        assert sum(map(abs, map(float, phases.values()))) == pytest.approx(start["measured"], abs=0.16)
+    assert re.search(r"; on \S+$", cold["detail"])
 
 
 @pytest.mark.parametrize("name", ["Pool bytes", "Prefills for eight samples", "Requests beyond", "Growth of"])
