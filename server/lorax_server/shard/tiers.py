@@ -61,14 +61,9 @@ class Tiers:
 
         def copy() -> None:
             if staged is None:
-                directory = self.stream_from_disk(command.image_path, pages)
+                resident = resident_in(pages, self.stream_from_disk(command.image_path, pages), self.spec)
             else:
-                directory = staged.directory
-                for burst in self.bursts(len(pages)):
-                    self.wait_for_device()
-                    self.to_device(self.host_pages, staged.pages[burst], pages[burst])
-            resident = resident_in(pages, directory, self.spec)
-            self.wait_for_device()
+                resident = self.copy_from_host(staged, pages)
             self.resident[command.adapter] = resident
 
         self.begin(copy, pb.CopyResult(adapter=command.adapter, tier=pb.TIER_DEVICE), send)
@@ -90,6 +85,16 @@ class Tiers:
             send(pb.Report(copy=result))
 
         self.copiers[result.tier].submit(run)
+
+    def copy_from_host(self, staged: Staged, pages: Sequence[int]) -> Resident:
+        first, *rest = self.bursts(len(pages))
+        self.to_device(self.host_pages, staged.pages[first], pages[first])
+        resident = resident_in(pages, staged.directory, self.spec)  # while the longest burst is on its way
+        self.wait_for_device()
+        for burst in rest:
+            self.to_device(self.host_pages, staged.pages[burst], pages[burst])
+            self.wait_for_device()
+        return resident
 
     def stream_from_disk(self, path: str, pages: Sequence[int]) -> Directory:
         buffer = self.buffers.get()
@@ -132,14 +137,18 @@ class Tiers:
                 raise error
 
     def to_device(self, source: Tensor, source_pages: Sequence[int], pages: Sequence[int]) -> None:
-        for origin, target, count in runs(source_pages, pages):
-            run, into = source[origin : origin + count], self.device_pages[target : target + count]
-            if self.stream:
-                with torch.cuda.stream(self.stream):
+        copies = (
+            (self.device_pages[target : target + count], source[origin : origin + count])
+            for origin, target, count in runs(source_pages, pages)
+        )
+        if self.stream:
+            with torch.cuda.stream(self.stream):
+                for into, run in copies:
                     into.copy_(run, non_blocking=True)
-            else:
-                # torch would give this thread an OpenMP team for good, and with more threads than cores every team
-                # sleeps between operations instead of spinning, which doubles a step.
+        else:
+            # torch would give this thread an OpenMP team for good, and with more threads than cores every team
+            # sleeps between operations instead of spinning, which doubles a step.
+            for into, run in copies:
                 np.copyto(into.numpy(), run.numpy())
 
     def wait_for_device(self) -> None:
