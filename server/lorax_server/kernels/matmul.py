@@ -57,6 +57,12 @@ def load_tile(
         return tl.load(matrix + row.to(tl.int64) * K + column + k, live, 0.0)
 
 
+@triton.jit
+def add_last(total: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """Given a plain sum, the compiler would start a product of one step from the bias, and its bits would differ."""
+    return tl.fma(total, 1.0, bias.to(tl.float32))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def matmul_kernel(
     x: tl.tensor,
@@ -131,9 +137,9 @@ def matmul_kernel(
                     w_tile = unpack(second_codes, second_words, code, p, x_tile.dtype)
                     second = product(w_tile, x_tile, second, ROWS_FIRST)
     if bias is not None:
-        total += tl.expand_dims(tl.load(bias + offset + column, column < width), 1 - ROW_AXIS).to(tl.float32)
+        total = add_last(total, tl.expand_dims(tl.load(bias + offset + column, column < width), 1 - ROW_AXIS))
         if GATED:
-            second += tl.expand_dims(tl.load(bias + W0 + column, column < width), 1 - ROW_AXIS).to(tl.float32)
+            second = add_last(second, tl.expand_dims(tl.load(bias + W0 + column, column < width), 1 - ROW_AXIS))
     y, second_y = total.to(out.dtype.element_ty), second.to(out.dtype.element_ty)
 
     release_next(HOPPER)

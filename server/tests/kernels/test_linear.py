@@ -146,6 +146,14 @@ def test_the_check_at_the_start_finds_any_one_tile_that_rounds_differently(inter
     assert kernels.deterministic == (odd_rows is None)
 
 
+@pytest.mark.parametrize("inputs", [48, 72, 128])
+def test_a_bias_is_added_last_also_where_one_tile_holds_all_the_inputs(gpu, inputs):
+    world, kernels = gpu.world(AWKWARD)
+    x, weight, bias = world.randn(128, inputs), world.randn(4000, inputs), world.randn(4000)
+    large = kernels.own_product(x, weight, bias)
+    assert torch.equal(kernels.own_product(x[:64], weight, bias), large[:64])
+
+
 @pytest.mark.parametrize(
     ("spec", "packed"), [(LLAMA_8B, False), (LLAMA_8B, True), (QWEN2_7B, False)], ids=["dense", "int4", "qwen2"]
 )
