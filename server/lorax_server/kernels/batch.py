@@ -26,6 +26,9 @@ MAX_BANDS: Final = 4096  # in one pass
 MAX_EXTRAS_INTS: Final = 1 << 18  # in one pass, for adapters' records and the page lists before them
 ROW_BANDS_AT: Final = 4  # in the buffer, whatever the shape, so that the head can find a row's record
 CELLS_PER_ROW: Final = 16  # room for a full step of rank 256; a step that needs more runs in several passes
+# Steps of these sizes take shrink's small tiles, unless they have so many cells that those would need a second wave.
+HEAVY_ROWS: Final = range(513, 1025)
+HEAVY_CELLS: Final = 8192
 
 
 class Lora(Enum):
@@ -34,6 +37,7 @@ class Lora(Enum):
     NONE = 0
     FEW = 1
     MANY = 2
+    HEAVY = 3  # many, and most rows have them all, as in a prompt for a high rank. Only for HEAVY_ROWS
 
 
 class Shape(NamedTuple):
@@ -141,10 +145,14 @@ def sparse_buckets(choices: Sequence[int]) -> list[int]:
     return [rows for rows in choices if rows // (rows & -rows) <= 3 or rows == choices[-1]]
 
 
+def loras_for(rows: int) -> list[Lora]:
+    return [lora for lora in Lora if lora is not Lora.HEAVY or rows in HEAVY_ROWS]
+
+
 def forward_shapes(limits: Limits) -> list[Shape]:
     """Largest first, so that later graphs find room in the memory of earlier ones."""
     every = buckets(limits.rows)
-    plain = [Shape(rows, lora, True) for rows in every for lora in Lora]
+    plain = [Shape(rows, lora, True) for rows in every for lora in loras_for(rows)]
     decode_only = [shape._replace(prompts=False) for shape in plain if shape.rows <= DECODE_ONLY_ROWS]
     vectors = [Shape(rows, Lora.MANY, True, vectors=True) for rows in sparse_buckets(every)]
     return sorted(decode_only + plain + vectors, key=lambda shape: shape.rows)[::-1]

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from lorax_server.kernels.batch import (
     DECODE_ONLY_ROWS,
+    HEAVY_CELLS,
+    HEAVY_ROWS,
     KV_TILE,
     MAX_BANDS,
     MAX_EXTRAS_INTS,
@@ -74,6 +76,10 @@ class Chunks:
         return np.array([len(resident.strips) for resident in self.residents])
 
     @property
+    def cells(self) -> int:
+        return int((self.bands[self.adapters] * self.lengths).sum())
+
+    @property
     def own_heads(self) -> bool:
         return any(resident.own_head for resident in self.residents)
 
@@ -96,9 +102,8 @@ class Chunks:
 
     def passes(self, max_cells: int) -> Iterator["Chunks"]:
         """Itself, or pieces of it where ranks are so high that the LoRA workspace would overflow."""
-        bands = self.bands
         listed = sum(len(resident.extras) for resident in self.residents) <= MAX_EXTRAS_INTS
-        if listed and bands.sum() <= MAX_BANDS and (bands[self.adapters] * self.lengths).sum() <= max_cells:
+        if listed and self.bands.sum() <= MAX_BANDS and self.cells <= max_cells:
             yield self
         else:
             middle = self.rows // 2
@@ -119,6 +124,8 @@ class Chunks:
         bands = self.bands
         if not bands.any():
             return Lora.NONE
+        if self.rows in HEAVY_ROWS and self.cells > HEAVY_CELLS:
+            return Lora.HEAVY
         # A tile of rows walks every band of every adapter in it. One crowded tile would hold up a lean kernel.
         row_ends, first_rows = np.bincount(self.adapters, self.lengths).cumsum(), np.arange(0, self.rows, 64)
         first, last = np.searchsorted(row_ends, [first_rows, np.minimum(first_rows + 63, self.rows - 1)], "right")

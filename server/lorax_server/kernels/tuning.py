@@ -27,6 +27,7 @@ PACKED_ROW_TILES = 8, 16  # of the narrow products, which use other instructions
 PLAIN_SMALL_ROWS, PLAIN_LIBRARY_ROWS = 16, 128
 LONG_INPUTS = 8192  # of a linear such as the MLP's last, whose few programs each have a long way to go
 CROWDED_REGISTERS = 128  # so that eight programs of two warps fit on a processor
+HEAVY_SHRINKS = {1: (64, 2, 256, 4), 2: (64, 4, 128, 4), 3: (128, 4, 64, 8)}  # slices: rows, strips, depth, warps
 SPARE_SHARED_BYTES = 8192  # for barriers, indices and changes of layout
 
 
@@ -120,6 +121,10 @@ class Tuning:
             return ShrinkTiling(64, 4, *self.fit(64 + 64, 128, 3, 2), 4, 2 * chunks, split=True, rows_first=False)
         if rows > 1024:
             return ShrinkTiling(128, 8, *self.fit(128 + 128, 64, 4), 8, 2 * slices, split=False, rows_first=True)
+        if lora is Lora.HEAVY:  # tiles that grow with the slices, so that the busy programs make one wave
+            tile, strips, depth, warps = HEAVY_SHRINKS[slices]
+            depth, stages = self.fit(tile + strips * TILE_RANKS, depth, 4)
+            return ShrinkTiling(tile, strips, depth, stages, warps, 48, split=False, rows_first=True)
         if linear.inputs > LONG_INPUTS:
             return ShrinkTiling(64, 2, *self.fit(64 + 32, 64, 4), 4, 2 * self.chip.processors, True, rows_first=True)
         return ShrinkTiling(64, 2, *self.fit(64 + 32, 256, 4), 4, 16 * slices, split=False, rows_first=True)
@@ -132,17 +137,18 @@ class Tuning:
         return self.walk(row_tile(rows) + 64, 8, 3, share=3)
 
     def finish(self, linear: Linear, rows: int, lora: Lora) -> FinishTiling:
-        sides = 1 + linear.gated
         if lora is Lora.NONE:
             return FinishTiling(4, 512, 4)
         if not self.chip.tensor_cores:
             return FinishTiling(32, 64, 4, Walk(1, 1))
         if lora is Lora.FEW:
             return FinishTiling(16, 128, 4, Walk(1, 1), span=8, held=(1, 0))  # a deeper walk costs registers
+        if linear.gated:  # two sums leave no registers for a larger tile
+            return FinishTiling(64, 64, 4, self.walk(256, 2, 3, share=2))
         # Sixteen bands of shrink's results, and three stages of B and of the product.
-        if rows > 1024 and not linear.gated and self.room(1) >= 256 * (128 + 3 * 64) + 3 * 128 * 64:
+        if rows > 1024 and self.room(1) >= 256 * (128 + 3 * 64) + 3 * 128 * 64:
             return FinishTiling(128, 64, 8, Walk(2, 3), span=16, held=(4, 16))
-        return FinishTiling(64, 64, 4, self.walk(128 * sides, 4 // sides, 3, share=2))
+        return FinishTiling(64, 128, 4, self.walk(192, 2, 3, share=2))
 
     def prompt_attention(self, heads: Heads) -> AttentionTiling:
         size = padded_size(heads)

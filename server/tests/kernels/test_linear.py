@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from lorax_server.kernels import unpack
-from lorax_server.kernels.batch import Lora
+from lorax_server.kernels.batch import Lora, loras_for
 from lorax_server.kernels.gpu import product_of
 from lorax_server.kernels.launch import build_stubs
 from lorax_server.kernels.twins import Twins
@@ -56,6 +56,7 @@ def test_the_twin_applies_each_rows_own_factors():
         ([2, 1, 3, 1, 4], Lora.NONE, False),
         ([20, 1, 9, 1, 14], Lora.MANY, False),
         ([70, 9, 30, 2, 20], Lora.MANY, False),
+        ([70, 9, 30, 2, 20], Lora.HEAVY, False),
         ([70, 9, 30, 2, 20], Lora.MANY, True),
         ([70, 9, 30, 2, 20], Lora.FEW, True),
         ([70, 9, 30, 2, 20], Lora.NONE, True),
@@ -166,13 +167,14 @@ def test_a_row_has_the_same_bits_in_any_step(gpu, spec, packed):
         linears, weights = zip(*(with_packed_weight(linear, "int4", 128) for linear in linears), strict=True)
         meant = [replace(linear, weight=weight) for linear, weight in zip(linears, weights, strict=True)]
     adapter_of = [adapter for _, _, length, adapter in runs for _ in range(length)]
-    windows = [(5, 1), (1000, 1), (4000, 3), (1595, 12), (1590, 30), (2870, 64), (1850, 128), (600, 512), (1500, 2048)]
+    windows = [(5, 1), (1000, 1), (4000, 3), (1595, 12), (1590, 30), (2870, 64), (1850, 128), (600, 512)]
+    windows += [(2750, 768), (1500, 2048)]
     inputs = [world.randn(4096, linear.inputs) for linear in linears]
     steps = []
     for first, rows in windows:
         window = adapter_of[first : first + rows]
         part = [(adapter, 0, window.count(adapter), adapter) for adapter in sorted(set(window))]
-        loras = (Lora.FEW, Lora.MANY, *[Lora.NONE] * (set(window) == {0}))
+        loras = [lora for lora in loras_for(rows) if lora is not Lora.NONE or set(window) == {0}]
         steps += [(slice(first, first + rows), world.batch(part, lora=lora)) for lora in loras]
 
     def run(rows, batch):
