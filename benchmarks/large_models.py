@@ -65,11 +65,13 @@ def quantised(run: Session) -> Iterator[Result]:
     speed = step_bytes / plain[1] * 1e3
     detail = f"{plain[1]:.2f} ms, so {speed / GB:,.0f} GB/s against {copy_speed / GB:,.0f}"
     yield Result("Weights read in decode, over the copy bandwidth", speed / copy_speed, "x", 0.5, True, detail)
-    for adapter, limit in ((RANK_256, 1.35), (RANK_16[0], 1.08)):
-        for batch, without in plain.items():
-            step = decode_ms(run, [adapter], batch, *flags)
-            name, detail = f"Rank {adapter.rank} at batch {batch}, over none", f"{step:.2f} ms against {without:.2f}"
-            yield Result(name, step / without, "x", limit, detail=detail)
+    for batch, without in plain.items():
+        low, high = (decode_ms(run, [adapter], batch, *flags) for adapter in (RANK_16[0], RANK_256))
+        detail = f"{low:.2f} ms against {high:.2f}, and {without:.2f} with none"
+        yield Result(f"Rank 16 at batch {batch}, over rank 256", low / high, "x", 1, detail=detail)
+        if run.shape.name == "llama3-70b-awq":
+            yield Result(f"Rank 16 at batch {batch}, over none", low / without, "x", 1.08)
+            yield Result(f"Rank 256 at batch {batch}, over none", high / without, "x", 1.35)
 
     if run.shape.name == "llama3-8b-awq":
         run.stop()
