@@ -15,6 +15,8 @@ COMPILER = Path(__file__).parents[2] / "server/tests/kernels/compile_offline.py"
     ("capability", "model", "weights"),
     [
         *((capability, "gemma", "quantised") for capability in ("75", "80", "89")),
+        *((capability, "llama3-8b", "") for capability in ("75", "80", "89")),
+        *((capability, "gpt2", "") for capability in ("75", "80", "89", "90")),
         *((capability, "half-70b", "awq") for capability in ("75", "80", "89", "90")),
         ("90", "qwen2-7b", ""),
     ],
