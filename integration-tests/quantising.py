@@ -129,6 +129,12 @@ FORMATS = {
         {"height": 1},
         to_floats,
     ),
+    "fp8-fbgemm": Format(
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+        lambda it: {"weight": it.codes, "weight_scale": it.scales, "input_scale_ub": torch.tensor([1200.0])},
+        {"height": 1},
+        to_floats,
+    ),
     "fp8-blocks": Format(
         {"quant_method": "fp8", "weight_block_size": [48, 96]},
         lambda it: {"weight": it.codes, "weight_scale_inv": it.scales[::48]},

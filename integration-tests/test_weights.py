@@ -98,6 +98,24 @@ def test_a_placeholder_for_the_order_of_inputs_means_their_own(tmp_path, index):
     load_and_compare(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "words", "zeros"),
+    [
+        ("gptq-act-order", "3fef0df7", [0, 5, 0, 0, 15, 1, 8, 0]),
+        ("gptq-v2-one-group", "50001f08", [0, 5, 0, 0, 15, 1, 8, 0]),
+        ("gptq-8-bit", "ffc6feff", [0, 200, 255, 0]),
+    ],
+)
+def test_gptq_zero_points_of_0_are_read_as_gptqmodel_saves_them(tmp_path, name, words, zeros):
+    """The words are what GPTQModel 7.7.0 packs for these zeros. In the first format, a 0 borrows from the next."""
+    saved_model(tmp_path, layers_only(name))
+    word = int.from_bytes(bytes.fromhex(words), "little", signed=True)
+    changes = {"qzeros": lambda it: torch.full_like(it, word), "qweight": torch.zeros_like, "scales": torch.ones_like}
+    folder = edited(tmp_path / "quantised", **changes)
+    weight = Checkpoint(read_spec(folder), folder).weight("model.layers.0.self_attn.o_proj")
+    assert (-weight[: len(zeros), 0]).tolist() == zeros
+
+
 def test_the_early_name_of_compressed_tensors_settings_is_read(tmp_path):
     saved_model(tmp_path, layers_only("w4a16"))
     file = tmp_path / "quantised/config.json"

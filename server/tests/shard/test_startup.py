@@ -27,6 +27,11 @@ def edit_config(**fields):
     return edit
 
 
+def compress(layout, weights=None, **fields):
+    config = {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"all": {"weights": weights}}}
+    return edit_config(quantization_config=config | fields)
+
+
 def edit_tensors(changes):
     def edit(folder):
         tensors = load_file(folder / "model.safetensors") | changes
@@ -112,10 +117,10 @@ def test_a_setting_that_cannot_be_met_names_its_flag(model, fields, words):
         (edit_config(quantization_config={"quant_method": "awq", "version": "GEMV"}), "version 'gemv'"),
         (edit_config(quantization_config={"quant_method": "gptq", "bits": 3}), "bits 3"),
         (edit_config(quantization_config={"quant_method": "gptq", "checkpoint_format": "marlin"}), "'marlin'"),
-        (
-            edit_config(quantization_config={"quant_method": "compressed-tensors", "transform_config": {"a": 1}}),
-            "transform",
-        ),
+        (compress("pack-quantized", transform_config={"a": 1}), "transform"),
+        (compress("pack-quantized", sparsity_config={"format": "sparse-24-bitmask"}), "'sparse-24-bitmask'"),
+        (compress("int-quantized", {"type": "int", "num_bits": 8}), "'int-quantized'.*pack-quantized"),
+        (compress("nvfp4-pack-quantized", {"type": "float", "num_bits": 4}), "num_bits 4"),
         (edit_config(model_type="mixtral"), "model_type 'mixtral'.*qwen3"),
         (edit_config(intermediate_size=208), r"gate_proj.weight has shape \[200, 72\]"),
         (edit_config(num_key_value_heads=2), "must divide"),
