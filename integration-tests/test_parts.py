@@ -35,6 +35,7 @@ class Threads:
 
     def exchanged(self, part):
         self.parts[self.own.rank] = part
+        self.own.exchanges += 1
         self.barrier.wait()
         parts = torch.stack(self.parts)
         self.barrier.wait()
@@ -86,8 +87,13 @@ def assert_ranks_match_peft(chosen, count, cache, monkeypatch, new_tokens=3):
     engines = [startup.start(rank, "cpu", lambda _: None)[0] for rank in ranks]
 
     def run(rank):
-        threads.own.rank = rank
-        return [answer(engines[rank], case, image, new_tokens) for case, image in zip(chosen, images, strict=True)]
+        threads.own.rank, answers, exchanges = rank, [], set()
+        for case, image in [(chosen[0], None), *zip(chosen, images, strict=True)]:
+            threads.own.exchanges = 0
+            answers.append(answer(engines[rank], case, image, new_tokens))
+            exchanges.add(threads.own.exchanges)
+        assert len(exchanges) == 1, "an adapter needs more exchanges between ranks than the base does"
+        return answers[1:]
 
     with ThreadPoolExecutor(count) as pool:
         first, *others = pool.map(run, range(count))

@@ -7,7 +7,7 @@ import torch
 
 from lorax_server.kernels.twins import Twins
 
-from .world import gemma_spec, gpt2_spec, llama_spec, worst_row_error
+from .world import gemma_spec, gpt2_spec, llama_spec, phi3_spec, worst_row_error
 
 
 def qkv_width(spec):
@@ -20,6 +20,7 @@ def qkv_width(spec):
         *((llama_spec, *shape) for shape in [(4, 2, 32), (3, 1, 96), (3, 3, 40), (2, 2, 4)]),
         *((gemma_spec, *shape) for shape in [(2, 1, 256), (2, 2, 40)]),
         (gpt2_spec, 2, 2, 64),
+        (phi3_spec, 2, 2, 96),
     ],
 )
 def test_attention_matches_the_twin(target, family, heads, kv_heads, size):

@@ -47,6 +47,13 @@ def gemma_spec(window=40, **sizes):
     return replace(spec, attention=kinds, names=names, activation="gelu_tanh", **switches)
 
 
+def phi3_spec(**sizes):
+    """With LongRoPE's second set of angles."""
+    spec = llama_spec(**sizes)
+    long = replace(rope(spec.head_size), gain=1.2, long_frequencies=rope(spec.head_size, 1e6).frequencies)
+    return replace(spec, attention=(Attention(long),) * spec.layers, short_positions=180)
+
+
 def gpt2_spec(**sizes):
     spec = llama_spec(bias=True, **sizes)
     return replace(
@@ -121,6 +128,7 @@ class World:
         blocks = -(-total_tokens // self.spec.block_tokens)
         self.slots.pages[slot, :blocks] = self.take(blocks)
         self.slots.prompt_tokens[slot] = prompt_tokens
+        self.slots.long_rope[slot] = prompt_tokens > (self.spec.short_positions or prompt_tokens)
 
     def chunks(self, runs, tokens=None):
         """`runs` are (slot, start, length, adapter), sorted by adapter."""

@@ -12,6 +12,7 @@ from lorax_server.adapters.image import Image
 from lorax_server.kernels.plan import Chunks
 from lorax_server.model.config import read_spec
 from lorax_server.pb import shard_pb2 as pb
+from lorax_server.shard import tiers
 from lorax_server.shard.startup import start
 
 from ..images import write_image
@@ -73,10 +74,15 @@ def assert_next_tokens(result, models):
     assert list(result.logprobs) == pytest.approx([float(choice.values) for choice in best], abs=1e-4)
 
 
+@pytest.mark.parametrize("burst_bytes", [tiers.BURST_BYTES, 1], ids=["one-burst", "page-by-page"])
 @pytest.mark.parametrize("staged", [True, False])
-def test_results_come_in_the_steps_order_whichever_tier_the_adapter_came_through(model, tmp_path, staged):
+def test_results_come_in_the_steps_order_whichever_tier_the_adapter_came_through(
+    model, tmp_path, monkeypatch, staged, burst_bytes
+):
+    monkeypatch.setattr(tiers, "BURST_BYTES", burst_bytes)
     path = str(tmp_path / "image")
-    pages, merged = adapt(model, path, 40)
+    pages, merged = adapt(model, path, 400)
+    assert len(pages) > 2
     with running(model) as call:
         if staged:
             assert not call(stage=pb.Stage(adapter=0, image_path=path, host_pages=sorted(pages))).copy.HasField("error")
