@@ -20,6 +20,7 @@ from reference import MIXES, Workspace
 from result import Result, markdown
 from scenarios import SCENARIOS
 from session import UNSEEN_PREFIX, Session
+from starting import use_an_empty_kernel_cache
 from table import WORKLOADS, Table
 
 
@@ -144,6 +145,8 @@ def main() -> int:
     if options.make_only:
         return 0
 
+    if "startup" in options.scenarios:
+        use_an_empty_kernel_cache(workspace)
     report = Report(session, Table(workspace.shape))
     try:
         measure(options, report)

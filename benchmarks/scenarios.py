@@ -71,8 +71,13 @@ def idle(run: Session) -> Iterator[Result]:
 
 def sampling(run: Session) -> Iterator[Result]:
     greedy = decode_32(run)
-    for name, filters in (("top-k and top-p", {"top_k": 50, "top_p": 0.9}), ("top-p alone", {"top_p": 0.9})):
-        step = decode_32(run, temperature=0.8, logprobs=0, **filters)
+    cases = {
+        "top-k and top-p": {"top_k": 50, "top_p": 0.9, "logprobs": 0},
+        "top-p alone": {"top_p": 0.9, "logprobs": 0},
+        "top-k, top-p and five alternatives": {"top_k": 50, "top_p": 0.9, "logprobs": 5},
+    }
+    for name, flags in cases.items():
+        step = decode_32(run, temperature=0.8, **flags)
         detail = f"{step:.3f} ms against {greedy:.3f}"
         yield Result(f"Sampling with logprobs, {name}, over greedy", step / greedy, "x", 1.05, detail=detail)
 
@@ -221,10 +226,16 @@ def many_adapters(shape: Shape) -> list[Adapter]:
 
 def zipf(run: Session) -> Iterator[Result]:
     server, adapters = run.small_server(), many_adapters(run.shape)
-    [few] = server.bench(adapters[: run.shape.count(32)], "steady", zipf=1, repeats=1)
-    [many] = server.bench(adapters, "steady", zipf=1, repeats=1)
+    flags = {"zipf": 1, "repeats": 1, "requests": run.shape.count(1024)}
+    [few] = server.bench(adapters[: run.shape.count(32)], "steady", **flags)
+    before = server.metrics()
+    [many] = server.bench(adapters, "steady", **flags)
+    after, series = server.metrics(), 'lorax_adapter_hits_total{{tier="{}"}}'.format
+    # Before the clock starts each adapter is asked for once, which is at most one miss each.
+    misses = sum(after[series(tier)] - before[series(tier)] for tier in ("host", "disk")) - len(adapters)
     name = f"Throughput on {len(adapters):,} adapters by Zipf, over {run.shape.count(32)} resident"
-    detail = f"{many['figure']:,.0f} tokens/s against {few['figure']:,.0f}"
+    detail = f"{many['figure']:,.0f} tokens/s against {few['figure']:,.0f}; "
+    detail += f"at least {max(misses, 0):.0f} of {flags['requests']:,} timed requests had their adapter brought in"
     yield Result(name, many["figure"] / few["figure"], "x", 0.9, at_least=True, detail=detail)
 
 

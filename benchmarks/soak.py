@@ -1,8 +1,9 @@
 """Shows that a request's answer does not depend on what else the server is doing. See docs/bench.md.
 
-Each request runs alone, with the prefix cache off. Then all run several times over, many at once, on a server with a
-small pool, while some clients leave early. On a GPU every token and logprob must be the same to the bit; on a CPU
-logprobs may differ by 1e-4. The exit status is 1 on any difference or error, or if the load was too gentle to count.
+Each request runs alone, with the prefix cache off, and again in full steps. Then all run several times over, many at
+once, on a server with a small pool, while some clients leave early. On a GPU every token and logprob must be the same
+to the bit; on a CPU logprobs may differ by 1e-4. The exit status is 1 on any difference or error, or if the load was
+too gentle to count.
 """
 
 import argparse
@@ -13,18 +14,19 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from http.client import HTTPException
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from client import BenchmarkError, Completion, Token
+from client import BenchmarkError, Completion, Streams, Token
 from launch import Server, exit_on_sigterm, launcher_path
 from reference import MIXES, Workspace
 
 ADAPTERS = MIXES["mixed"]
 CPU_TOLERANCE = 1e-4
+CLIENTS_IN_COMPANY = 8
 COUNTERS = {
     "preemptions": "lorax_preemptions_total",
     "prefix hit tokens": "lorax_prefix_hit_tokens_total",
@@ -57,6 +59,16 @@ class Visit:
     request: int
     leave_after: int | None  # tokens; at 0 the client waits `patience` and reads nothing
     patience: float
+
+
+@dataclass
+class Findings:
+    """Of every phase so far."""
+
+    tolerance: float
+    compared_tokens: int = 0
+    differences: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
 
 def log_uniform(rng: random.Random, low: int, high: int) -> int:
@@ -153,12 +165,15 @@ def run_alone(server: Server, requests: list[Completion]) -> list[list[Token]]:
     return answers
 
 
-def run_loaded(
-    server: Server, requests: list[Completion], answers: list[list[Token]], visits: list[Visit], concurrency: int
-) -> dict[str, Any]:
-    tolerance = CPU_TOLERANCE if server.on_cpu else 0.0
-    differences: list[str] = []
-    errors: list[str] = []
+def compare(
+    server: Server,
+    requests: list[Completion],
+    answers: list[list[Token]],
+    visits: list[Visit],
+    clients: int,
+    findings: Findings,
+) -> None:
+    tolerance, differences, errors = findings.tolerance, findings.differences, findings.errors
 
     def pay(visit: Visit) -> int:
         request = requests[visit.request]
@@ -176,17 +191,31 @@ def run_loaded(
                 print(f"DIFFERENT {differences[-1]}", flush=True)
         return len(tokens)
 
-    compared, began = 0, time.perf_counter()
-    pool = ThreadPoolExecutor(concurrency)
+    began, pool = time.perf_counter(), ThreadPoolExecutor(clients)
     try:
         for done, tokens in enumerate(pool.map(pay, visits), 1):
-            compared += tokens
+            findings.compared_tokens += tokens
             show_progress("under load", done, len(visits), began)
-            if len(errors) >= concurrency:
+            if len(errors) >= clients:
                 break  # the server is down or stuck, and waiting for each of the rest would take hours
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    return {"tolerance": tolerance, "compared_tokens": compared, "differences": differences, "errors": errors}
+
+
+def company(server: Server, count: int, rng: random.Random) -> Streams:
+    """Streams that never end. Requests alone would not fill a step, since they end as fast as prompts are read."""
+    workspace, longest = server.workspace, server.info["max_total_tokens"]
+    ids, shape = [None, *workspace.ids(ADAPTERS)], workspace.shape
+    prompts = [
+        rng.choices(range(10, shape.prompt_vocab), k=log_uniform(rng, 1, shape.tokens(512))) for _ in range(count)
+    ]
+    return Streams(server.client, [Completion(rng.choice(ids), prompt, longest - len(prompt)) for prompt in prompts])
+
+
+def mean_batch(before: dict[str, float], after: dict[str, float]) -> float:
+    """Requests in a step, between two readings of the metrics."""
+    total, steps = (after[name] - before[name] for name in ("lorax_batch_next_size_sum", "lorax_batch_next_size_count"))
+    return total / max(steps, 1)
 
 
 def show_progress(phase: str, done: int, total: int, began: float) -> None:
@@ -220,6 +249,12 @@ def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[s
     server = Server(workspace, ["--prefix-caching", "false", *options.flags], out / "soak-alone.log", options.timeout)
     try:
         answers = run_alone(server, requests)
+        findings = Findings(CPU_TOLERANCE if server.on_cpu else 0.0)
+        once = [Visit(index, None, 0) for index in range(len(requests))]
+        with company(server, options.concurrency - 1, random.Random(options.seed)).running():
+            before = server.metrics()
+            compare(server, requests, answers, once, CLIENTS_IN_COMPANY, findings)
+            batches = {"in company": mean_batch(before, server.metrics())}
         flags = [*small_memory(options, server, requests), "--poison-freed-pages", *options.flags]
     finally:
         server.stop()
@@ -227,16 +262,19 @@ def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[s
     visits = draw_visits(requests, options.rounds, rng)
     server = Server(workspace, flags, out / "soak-loaded.log", options.timeout)
     try:
-        report = run_loaded(server, requests, answers, visits, options.concurrency)
+        before = server.metrics()
+        compare(server, requests, answers, visits, options.concurrency, findings)
         try:
             metrics = server.metrics()
-            report["counters"] = {name: metrics[series] for name, series in COUNTERS.items()}
+            counters = {name: metrics[series] for name, series in COUNTERS.items()}
+            batches["with a small pool"] = mean_batch(before, metrics)
         except (BenchmarkError, HTTPException, OSError) as error:
-            report["counters"] = {}
-            report["errors"].append(f"the counters could not be read: {error}. {server.log_tail()}")
+            counters = {}
+            findings.errors.append(f"the counters could not be read: {error}. {server.log_tail()}")
     finally:
         server.stop()
     left = sum(visit.leave_after is not None for visit in visits)
+    report = asdict(findings) | {"counters": counters, "requests_in_a_step": batches}
     return report | {"device": server.info["device_name"], "flags": flags, "sent": len(visits), "left_early": left}
 
 
@@ -254,13 +292,20 @@ def main() -> int:
         sys.exit(f"The soak could not run: {error}\nThe servers' logs are in {out}")
 
     missing = [name for name, count in report["counters"].items() if not count]
-    report["passed"] = not (report["differences"] or report["errors"] or missing)
+    thin = report["requests_in_a_step"]["in company"] <= options.concurrency - 1
+    report["passed"] = not (report["differences"] or report["errors"] or missing or thin)
     (out / "soak.json").write_text(json.dumps(report, indent=1) + "\n")
     for message in report["errors"][:5]:
         print(f"ERROR {message}")
     print(f"{report['sent']} requests under load, of which {report['left_early']} left early.")
     print(f"{report['compared_tokens']:,} tokens compared, with logprobs to within {report['tolerance']:g}.")
     print(", ".join(f"{count:,.0f} {name}" for name, count in report["counters"].items()) + ".")
+    means = ", ".join(f"{mean:.1f} {phase}" for phase, mean in report["requests_in_a_step"].items())
+    print(f"Requests in a step, on average: {means}.")
+    if thin:
+        print(
+            "The steps were not full; lower --concurrency, or give the server more memory or a higher --max-num-seqs."
+        )
     if missing:
         print(f"There were no {' and no '.join(missing)}; lower --pool-memory, or raise --longest-answer or --rounds.")
     verdict = "PASSED" if report["passed"] else "FAILED"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from datetime import datetime
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 from client import BenchmarkError
 from launch import Server
+from reference import Workspace
 from result import Result
 from session import Session
 
@@ -38,10 +40,17 @@ def start_to_ready(case: str, server: Server, detail: str) -> Result:
     return Result(f"Start to ready, {case}", seconds, " s", TARGET_SECONDS, detail=phases(server) + detail)
 
 
+def use_an_empty_kernel_cache(workspace: Workspace) -> None:
+    """A kernel that is first needed after the start would leave no trace in a cache that has it already."""
+    cache = workspace.root / "triton"
+    shutil.rmtree(cache, ignore_errors=True)
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+
+
 def compiled_between(start: float, end: float) -> int:
     """Kernels that Triton added to its cache."""
-    cache = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache")
-    return sum(start <= kernel.stat().st_mtime <= end for kernel in Path(cache).glob("*/*.cubin"))
+    kernels = Path(os.environ["TRITON_CACHE_DIR"]).glob("*/*.cubin")
+    return sum(start <= kernel.stat().st_mtime <= end for kernel in kernels)
 
 
 def startup(run: Session) -> Iterator[Result]:

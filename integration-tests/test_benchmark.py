@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -73,6 +74,23 @@ def test_the_weights_are_random_and_differ_between_adapters(rehearsal, work):
     )
     assert len(first) == 2 * 7 * 2
     assert all(tensor.any() and not torch.equal(tensor, second[name]) for name, tensor in first.items())
+
+
+def test_the_chart_shows_each_burst_beside_vllms(rehearsal, tmp_path):
+    vllm = next(iter(json.loads(RUN.with_name("vllm_figures.json").read_text())["devices"].values()))
+    results = rehearsal[1] | {"vllm": vllm}
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    chart = subprocess.check_output([sys.executable, RUN.with_name("chart.py"), tmp_path / "results.json"])
+    shown = " ".join(ElementTree.fromstring(chart).itertext())
+    for mix, rows in results["table"].items():
+        assert f"{rows['burst']['figure']:,.0f}" in shown and f"{vllm[mix]['burst']:,.0f}" in shown
+
+
+def test_peft_is_timed_beside_the_server(rehearsal, work):
+    done, results = run(work, "--workloads", "", "--scenarios", "peft", "--", "--device", "cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    [target] = results["targets"]
+    assert "PEFT" in target["name"] and target["measured"] > 0
 
 
 def test_a_server_that_cannot_start_is_reported_and_not_tried_again(rehearsal, work):

@@ -66,6 +66,7 @@ def test_answers_under_load_are_those_given_alone(work, tmp_path):
     assert report["differences"] == report["errors"] == []
     assert report["compared_tokens"] > 1000 and report["left_early"] > 0
     assert len(report["counters"]) == 3 and all(report["counters"].values())
+    assert report["requests_in_a_step"]["in company"] >= 45
 
 
 def test_a_wrong_page_id_is_caught(work, tmp_path):
