@@ -15,6 +15,7 @@ from lorax_server.model.spec import Projection
 from lorax_server.shard.residents import resident_in
 
 from ..images import write_image as write_adapter_image
+from ..kernels.world import llama_spec
 from .support import read_factors
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -111,6 +112,19 @@ def test_the_parts_of_a_fused_module_share_their_a_and_a_tied_head_shares_its_ro
     assert Layout(fused, Adapter(factors, 8)).elements == 16 * (128 + 192)
     rows = dict.fromkeys(["model.embed_tokens", "lm_head"], Rows(torch.arange(8), torch.ones(8, 96)))
     assert Layout(spec, Adapter({}, 8, rows=rows)).elements == 8 * 128 + 2 * 64
+
+
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("targets", [("embed_tokens",), ("lm_head",), ("k",), ("embed_tokens", "lm_head", "down")])
+def test_an_adapter_of_a_real_size_takes_little_more_than_its_tensors_whatever_it_targets(targets, dora):
+    spec = llama_spec(hidden=4096, mlp=14336, heads=32, kv_heads=8, head_size=128, layers=32, vocab=128256)
+    shapes = {path: shape for path, shape in spec.shapes.items() if path.rpartition(".")[2] in targets}
+    if spec.names.embedding in shapes:
+        shapes[spec.names.embedding] = spec.hidden, spec.vocab
+    factors = {path: Factors(torch.ones(16, ins), torch.ones(outs, 16)) for path, (outs, ins) in shapes.items()}
+    gains = {path: (torch.ones(outs), None) for path, (outs, _) in shapes.items() if dora}
+    saved = sum(16 * (outs + ins) + dora * outs for outs, ins in shapes.values())
+    assert 0 < saved <= Layout(spec, Adapter(factors, spec.vocab, gains)).elements <= 1.01 * saved
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
