@@ -55,7 +55,7 @@ def bench(tools, tmp_path_factory):
         return re.search(r"listening on (http://\S+)\s", log.read_text(errors="replace"))
 
     def run(*flags):
-        command = [launcher_path(), "bench", "--url", address()[1], "--prompt-tokens", "32", "--json", "-", *flags]
+        command = [launcher_path(), "bench", "--url", address()[1], "--prompt-tokens", "32", *flags, "--json"]
         return subprocess.run(command, capture_output=True, text=True)
 
     with log.open("w") as output, subprocess.Popen(command, cwd=folder, stdout=output, stderr=output) as server:

@@ -91,8 +91,8 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = count())]
     timeout: u32,
 
-    /// Also write the results as JSON to this file; `-` is standard output
-    #[arg(long, value_name = "FILE")]
+    /// Also write the results as JSON to this file. With no file, or `-`, they go to standard output
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     pub(crate) json: Option<PathBuf>,
 }
 

@@ -109,10 +109,11 @@ struct Memory {
     #[arg(long, visible_alias = "gpu-memory-utilization", value_name = "FRACTION", value_parser = values::fraction)]
     #[arg(default_value = "1.0")]
     cuda_memory_fraction: f64,
-    /// Host memory for adapters that are not in the pool [default: a share of the memory limit]
+    /// Host memory for adapters that are not in the pool [default: a quarter of the memory limit, up to 8GiB, or 1GiB
+    /// on a CPU]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     host_cache_size: Option<u64>,
-    /// Disk space for checked adapters [default: a share of the free space]
+    /// Disk space for checked adapters [default: a quarter of the free space]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     disk_cache_size: Option<u64>,
     /// Where the disk cache is. Several servers may share it [default: lorax in XDG_CACHE_HOME or ~/.cache]

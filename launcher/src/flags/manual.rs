@@ -32,6 +32,7 @@ The first that is set wins |
 | `AWS_*`, `S3_ENDPOINT_URL`, `R2_ACCOUNT_ID`, `PREDIBASE_MODEL_BUCKET`, `GOOGLE_*` | How buckets are reached: \
 see [sources.md](sources.md#buckets) |
 | `CUDA_VISIBLE_DEVICES` | The GPUs to use. Without `--num-shard`, the model is split over all that it lists |
+| `NVIDIA_VISIBLE_DEVICES` | A container's GPUs. They are counted in the same way where `CUDA_VISIBLE_DEVICES` is not set |
 | `OTEL_*` | OpenTelemetry's settings for `--otlp-endpoint`: see [metrics.md](metrics.md#traces) |
 | `LOG_LEVEL` | `error`, `warn`, `info` (the default), `debug` or `trace` |
 | `LORAX_PYTHON` | The Python that has `lorax_server`. By default, `python3` beside `lorax-launcher`, else on `PATH` |
@@ -83,7 +84,8 @@ fn row(arg: &Arg, lacks_variable: bool) -> String {
     let mut sentences = vec![meaning];
     if takes_value {
         default.extend(arg.get_default_values().iter().map(|value| format!("`{}`", value.display())));
-        let choices: Vec<_> = arg.get_possible_values().iter().map(|value| format!("`{}`", value.get_name())).collect();
+        let shown = arg.get_possible_values().into_iter().filter(|value| !value.is_hide_set());
+        let choices: Vec<_> = shown.map(|value| format!("`{}`", value.get_name())).collect();
         if !choices.is_empty() && !arg.is_hide_possible_values_set() {
             sentences.push(format!("One of {}", choices.join(", ")));
         }
