@@ -28,9 +28,10 @@ KINDS = {
     "make": r"make \S+ +#",  # test_manual.py sees that the targets exist
     "request": r"curl ",  # test_manual.py
     "tool": r"lorax-launcher (doctor|inspect|bench)\b|python examples/",  # heavy/test_manual_commands.py
-    "gpu": r"lorax-launcher .*--num-shard|python benchmarks/",  # test_benchmark.py and test_soak.py rehearse these
+    "kernels": r"python benchmarks/forward",  # it has no form for a CPU
+    "gpu": r"lorax-launcher .*--num-shard|python benchmarks/",  # test_benchmark.py and test_soak.py, on a CPU
     "server": r"lorax-launcher ",  # heavy/test_manual_commands.py
-    "build": r"pip |cargo bench ",  # too slow to run
+    "build": r"pip |cargo bench ",  # release builds, too slow to run; see heavy/test_installing.py
 }
 NEEDS_A_CLOUD = "docs/deployment.md"
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import subprocess
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -18,7 +20,9 @@ QUOTES_SOURCE = "docs/models.md"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """As `make serve` starts it, with the updates that some pages turn on."""
-    flags = ["--allow-adapter-updates", "--admin-key", ADMIN_KEY, "--state-dir", tmp_path_factory.mktemp("state")]
+    show = ["make", "--dry-run", "--no-print-directory", "--assume-old=install", "serve", "ARGS="]
+    _exec, _launcher, *flags = shlex.split(subprocess.check_output(show, cwd=ROOT, text=True).replace("\\\n", ""))
+    flags += ["--allow-adapter-updates", "--admin-key", ADMIN_KEY, "--state-dir", tmp_path_factory.mktemp("state")]
     flags += ["--json-output", "--pool-memory", "256MiB", "--host-cache-size", "64MiB"]
     with serve(SMOL, tmp_path_factory.mktemp("cache"), *flags, cwd=ROOT) as running:
         yield running

@@ -9,7 +9,7 @@ from .conftest import REPOSITORY
 
 
 def test_the_sdist_holds_all_that_the_image_builds_its_wheel_from(tmp_path):
-    """test_deployment.py sees that this is enough."""
+    """heavy/test_installing.py sees that this is enough."""
     subprocess.run([sys.executable, "-m", "maturin", "sdist", "--out", tmp_path], cwd=REPOSITORY, check=True)
     [sdist] = tmp_path.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
