@@ -203,7 +203,7 @@ def compare(
 
 
 def company(server: Server, count: int, rng: random.Random) -> Streams:
-    """Streams that never end. Requests alone would not fill a step, since they end as fast as prompts are read."""
+    """Streams as long as the context. The requests end as fast as prompts are read, and so would not fill a step."""
     workspace, longest = server.workspace, server.info["max_total_tokens"]
     ids, shape = [None, *workspace.ids(ADAPTERS)], workspace.shape
     prompts = [
@@ -251,10 +251,14 @@ def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[s
         answers = run_alone(server, requests)
         findings = Findings(CPU_TOLERANCE if server.on_cpu else 0.0)
         once = [Visit(index, None, 0) for index in range(len(requests))]
-        with company(server, options.concurrency - 1, random.Random(options.seed)).running():
+        with company(server, options.concurrency - 1, random.Random(options.seed)).running() as streams:
             before = server.metrics()
             compare(server, requests, answers, once, CLIENTS_IN_COMPANY, findings)
             batches = {"in company": mean_batch(before, server.metrics())}
+            try:
+                streams.advance(1)
+            except BenchmarkError as error:
+                findings.errors.append(str(error))
         flags = [*small_memory(options, server, requests), "--poison-freed-pages", *options.flags]
     finally:
         server.stop()

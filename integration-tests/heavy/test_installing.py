@@ -43,9 +43,12 @@ def test_a_wheel_built_from_the_sdist_serves_an_adapter_to_the_sdk_alone(tmp_pat
         monkeypatch.delenv(name, raising=False)
     run(sys.executable, "-m", "maturin", "sdist", "--out", tmp_path, cwd=ROOT)
     [sdist] = tmp_path.glob("*.tar.gz")
+    # With the archive's own old dates, cargo would take whatever the checkout last built for up to date.
+    run("tar", "--extract", "--touch", "--file", sdist, cwd=tmp_path)
+    unpacked = tmp_path / sdist.name.removesuffix(".tar.gz")
     # To save time, it shares the checkout's compiled crates and borrows torch and the rest from this environment.
     build = {"MATURIN_PEP517_ARGS": "--profile dev", "CARGO_TARGET_DIR": str(ROOT / "target")}
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=tmp_path, **build)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", unpacked, cwd=tmp_path, **build)
     [wheel] = tmp_path.glob("*.whl")
     python = installed(tmp_path / "server", "--no-deps", wheel)
     Path(run(python, "-c", SHOW_PACKAGES, cwd=tmp_path), "borrowed.pth").write_text(sysconfig.get_path("purelib"))
