@@ -7,7 +7,7 @@ from typing import Any, Final
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from lorax_server.errors import UserError
+from lorax_server.model.files import unsupported
 from lorax_server.model.spec import Activation, Attention, ModelSpec, Names, Projection, Rope
 
 Config = Any  # each family's class has fields of its own
@@ -208,10 +208,3 @@ def require(config: Config, **switches: bool) -> None:
     for field, wanted in switches.items():
         if bool(getattr(config, field, wanted)) != wanted:
             raise unsupported(field, not wanted, str(wanted).lower())
-
-
-def unsupported(field: str, value: object, supported: str) -> UserError:
-    return UserError(
-        f"the model's config.json has {field} {value!r}, which this server does not run; "
-        f"use a model with one of: {supported}"
-    )

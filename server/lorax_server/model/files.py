@@ -38,3 +38,10 @@ def weight_files(folder: Path) -> list[Path]:
     """As in transformers, a single file comes before an index."""
     single = (folder / WEIGHTS).exists() or not (folder / INDEX).exists()
     return [folder / name for name in ([WEIGHTS] if single else indexed_names(folder))]
+
+
+def unsupported(field: str, value: object, supported: str) -> UserError:
+    return UserError(
+        f"the model's config.json has {field} {value!r}, which this server does not run; "
+        f"use a model with one of: {supported}"
+    )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorax_server.errors import UserError
 from lorax_server.kernels.packed import Coding, decoded
-from lorax_server.model.spec import Quantisation
+from lorax_server.model.quantisation import Quantisation
 
 # The last parts of the names that stand for a module's weight, and of those that only quantised activations would need.
 WEIGHT_PARTS: Final = {"qweight", "qzeros", "scales", "g_idx"}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from lorax_server.model.quantisation import Quantisation
 from lorax_server.tiles import TILE_ELEMENTS, strip_tiles
 
 MIN_BLOCK_TOKENS = 16
@@ -33,14 +34,6 @@ class Rope:
 class Attention:
     rope: Rope
     window: int | None = None  # the positions that a token sees, its own among them
-
-
-@dataclass(frozen=True)
-class Quantisation:
-    method: str  # "awq", "gptq", "compressed-tensors" or "fp8"
-    group: int | None = None  # inputs that share a scale
-    block_outputs: int | None = None  # and outputs that do
-    zeros_less_one: bool = False  # as GPTQ's first format saves them
 
 
 @dataclass(frozen=True)
