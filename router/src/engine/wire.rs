@@ -32,6 +32,7 @@ pub fn step(step: Step) -> Command {
         chunk_samples: step.chunk_samples,
         tokens: step.tokens,
         scorings: step.scorings.into_iter().map(scoring).collect(),
+        ..Default::default()
     })
 }
 

@@ -98,7 +98,7 @@ class Progress(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., in_bytes: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions")
+    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +114,9 @@ class ShardInfo(_message.Message):
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHORT_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_GRID_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_DOUBLE_COST_POSITION_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     vocab_size: int
     max_total_tokens: int
@@ -129,7 +132,28 @@ class ShardInfo(_message.Message):
     deterministic: bool
     weight_bytes: int
     short_positions: int
-    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ...) -> None: ...
+    cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
+    chunk_grid: int
+    replay_double_cost_position: int
+    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ...) -> None: ...
+
+class CacheGroup(_message.Message):
+    __slots__ = ("kind", "pages", "window")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FULL: _ClassVar[CacheGroup.Kind]
+        WINDOW: _ClassVar[CacheGroup.Kind]
+        STATE: _ClassVar[CacheGroup.Kind]
+    FULL: CacheGroup.Kind
+    WINDOW: CacheGroup.Kind
+    STATE: CacheGroup.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    kind: CacheGroup.Kind
+    pages: int
+    window: int
+    def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., pages: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("handle", "spellings", "lengths", "end_tokens")
@@ -182,9 +206,10 @@ class Report(_message.Message):
     def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., copy: _Optional[_Union[CopyResult, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "admissions", "block_slots", "block_indices", "block_pages", "chunk_slots", "chunk_starts", "chunk_lengths", "chunk_samples", "tokens", "scorings")
+    __slots__ = ("id", "admissions", "block_groups", "block_slots", "block_indices", "block_pages", "chunk_slots", "chunk_starts", "chunk_lengths", "chunk_samples", "tokens", "scorings", "restores", "snapshots")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_GROUPS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SLOTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_INDICES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -194,8 +219,11 @@ class Step(_message.Message):
     CHUNK_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SCORINGS_FIELD_NUMBER: _ClassVar[int]
+    RESTORES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
+    block_groups: _containers.RepeatedScalarFieldContainer[int]
     block_slots: _containers.RepeatedScalarFieldContainer[int]
     block_indices: _containers.RepeatedScalarFieldContainer[int]
     block_pages: _containers.RepeatedScalarFieldContainer[int]
@@ -205,7 +233,19 @@ class Step(_message.Message):
     chunk_samples: _containers.RepeatedScalarFieldContainer[bool]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     scorings: _containers.RepeatedCompositeFieldContainer[Scoring]
-    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., block_slots: _Optional[_Iterable[int]] = ..., block_indices: _Optional[_Iterable[int]] = ..., block_pages: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_starts: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., chunk_samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ...) -> None: ...
+    restores: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., block_groups: _Optional[_Iterable[int]] = ..., block_slots: _Optional[_Iterable[int]] = ..., block_indices: _Optional[_Iterable[int]] = ..., block_pages: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_starts: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., chunk_samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., restores: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("slot", "position", "pages")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    position: int
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("slot", "start", "targets", "alternatives")

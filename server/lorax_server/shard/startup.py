@@ -34,6 +34,7 @@ GRAPH_LAYER_BYTES, MIN_GRAPH_BYTES = 160 << 10, 640 << 20
 MAX_CONTEXT_BYTES = GIB  # of the GPU's memory in use outside torch, any more is another program's
 # With less than this beside the weights, the largest steps' workspace and graphs would take much of the pool.
 CRAMPED_BYTES, CRAMPED_STEP_TOKENS = 8 * GIB, 2048
+FLOPS_PER_BYTE = 250  # of a GPU's tensor cores over its memory, as GEMMs and split-KV attention achieve them
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,9 @@ def start(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], N
         deterministic=runner.decoder.kernels.deterministic,
         weight_bytes=weights.step_bytes,
         short_positions=spec.short_positions,
+        cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.FULL, pages=1)],
+        chunk_grid=1,
+        replay_double_cost_position=replay_double_cost_position(spec),
     )
 
 
@@ -194,6 +198,12 @@ def double_cost_position(spec: ModelSpec) -> int:
     """Where a prompt token's attention takes as long as its linears, which do their arithmetic about twice as fast."""
     weights = sum(projection.inputs * projection.outputs for projection in spec.projections)
     return weights // (4 * spec.heads * spec.head_size)
+
+
+def replay_double_cost_position(spec: ModelSpec) -> int:
+    """Where reading a generated row's keys and values takes as long as a prompt row's linears."""
+    weights = sum(projection.inputs * projection.outputs for projection in spec.projections)
+    return max(weights // (2 * FLOPS_PER_BYTE * spec.kv_heads * spec.head_size), 1)
 
 
 def choose_dtype(request: pb.StartRequest, spec: ModelSpec, kind: str) -> torch.dtype:

@@ -67,7 +67,7 @@ impl Harness {
             max_step_generated_tokens: 32,
             deterministic: true,
             weight_bytes: 5000,
-            short_positions: None,
+            ..Default::default()
         };
         adjust(&mut settings, &mut info);
         prepare_state_dir(&settings).unwrap();
