@@ -48,16 +48,16 @@ class Threads:
         out.copy_(self.exchanged(part).flatten(0, 1))
 
 
-def answer(engine, case, image, new_tokens):
+def answer(engine, case, packed, new_tokens):
     """The prompt in one step, and then a step for each further token."""
     reports, length = SimpleQueue(), len(case.prompt_ids)
 
     def commands():
-        if image:
-            pages = range(KV_PAGES, KV_PAGES + image.pages)
-            yield pb.Command(upload=pb.Upload(adapter=0, image_path=str(image.path), device_pages=pages))
+        if packed:
+            pages = range(KV_PAGES, KV_PAGES + packed.pages)
+            yield pb.Command(upload=pb.Upload(adapter=0, packed_path=str(packed.path), device_pages=pages))
             assert reports.get(timeout=60).copy.error == ""
-        admission = pb.Admission(adapter=0 if image else None, prompt_tokens=length)
+        admission = pb.Admission(adapter=0 if packed else None, prompt_tokens=length)
         blocks = range(KV_PAGES)
         first = {
             "admissions": [admission],
@@ -79,7 +79,7 @@ def assert_ranks_match_peft(chosen, count, cache, monkeypatch, new_tokens=3):
     folder, threads = chosen[0].base, Threads(count)
     base = Base(folder, folder, count)
     builder = Builder(base, DiskCache(cache, base, torch.float32, None), 1 << 30)
-    images = [case.adapter and builder.build(Folder(Path(case.adapter))) for case in chosen]
+    packed_files = [case.adapter and builder.build(Folder(Path(case.adapter))) for case in chosen]
     monkeypatch.setattr(collectives, "dist", threads)
     monkeypatch.setattr(startup, "meet", lambda *_: None)
     request = {"model_path": str(folder), "pool_bytes": 16 << 20, "host_cache_bytes": 0, "max_running_requests": 1}
@@ -88,9 +88,9 @@ def assert_ranks_match_peft(chosen, count, cache, monkeypatch, new_tokens=3):
 
     def run(rank):
         threads.own.rank, answers, exchanges = rank, [], set()
-        for case, image in [(chosen[0], None), *zip(chosen, images, strict=True)]:
+        for case, packed in [(chosen[0], None), *zip(chosen, packed_files, strict=True)]:
             threads.own.exchanges = 0
-            answers.append(answer(engines[rank], case, image, new_tokens))
+            answers.append(answer(engines[rank], case, packed, new_tokens))
             exchanges.add(threads.own.exchanges)
         assert len(exchanges) == 1, "an adapter needs more exchanges between ranks than the base does"
         return answers[1:]

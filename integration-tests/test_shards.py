@@ -38,7 +38,7 @@ def test_every_case_matches_peft_in_one_batch_and_alone(cases, tmp_path, base, c
         assert_same_as_alone(second, first, case, device)
 
 
-def test_ranks_share_grammars_and_damaged_images_and_are_restarted_together(cases, tmp_path):
+def test_ranks_share_grammars_and_damaged_packed_adapters_and_are_restarted_together(cases, tmp_path):
     case = cases["dora-fused"]
     with split(cases, tmp_path, "phi3", 2) as server:
         schema = {"type": "json_object", "schema": {"enum": ["north", "south"]}}
@@ -56,9 +56,9 @@ def test_ranks_share_grammars_and_damaged_images_and_are_restarted_together(case
         wait_for(lambda: server.http.get("/health").status_code == 200, 300, server)
         assert not any(process.is_running() for process in before)
 
-        # Only the last rank reads the end of an image.
-        (image,) = tmp_path.rglob("*.image")
-        content = image.read_bytes()
-        image.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+        # Only the last rank reads the end of a packed adapter.
+        (packed,) = tmp_path.rglob("*.image")
+        content = packed.read_bytes()
+        packed.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
         assert_matches_peft(ask(server, case), case)
-        assert image.read_bytes() == content
+        assert packed.read_bytes() == content

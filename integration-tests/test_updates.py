@@ -181,8 +181,10 @@ def test_200_pushes_under_load_on_two_launchers(roomy, small, versions, home):
     assert versions.error(199, *by_number[200]) > 0.1
 
     def only_the_last_is_left():
-        adapter_pages, kv, _, host_pages, images = held(roomy, home / "roomy")
-        return adapter_pages == host_pages == ADAPTER_PAGES and kv == 0 and images == len(stored_folders(home)) == 1
+        adapter_pages, kv, _, host_pages, packed_files = held(roomy, home / "roomy")
+        return (
+            adapter_pages == host_pages == ADAPTER_PAGES and kv == 0 and packed_files == len(stored_folders(home)) == 1
+        )
 
     wait_for(only_the_last_is_left, PATIENCE, roomy)
     memory, files = footprint()

@@ -19,7 +19,7 @@ from ..reference import assert_greedy_answer_of, peft_model, randomise
 ADAPTERS, ON_DEVICE, ON_HOST, ON_DISK = 500, 8, 32, 100
 # Of the tiny Llama in float32, and of rank 16 on all its linear modules.
 PAGE_BYTES, ADAPTER_PAGES, KV_PAGES = 24 << 10, 16, 12
-IMAGE_BYTES = ADAPTER_PAGES * PAGE_BYTES + 4096
+PACKED_BYTES = ADAPTER_PAGES * PAGE_BYTES + 4096
 WEIGHTS = "adapter_model.safetensors"
 PROMPT = "the small boat"
 
@@ -59,7 +59,7 @@ def cache(small_disk, tmp_path_factory):
 def server(cases, folders, cache):
     flags = ["--adapter-root", folders[0].parent, "--max-total-tokens", "32"]
     flags += ["--pool-memory", (ON_DEVICE * ADAPTER_PAGES + KV_PAGES) * PAGE_BYTES]
-    flags += ["--host-cache-size", ON_HOST * ADAPTER_PAGES * PAGE_BYTES, "--disk-cache-size", ON_DISK * IMAGE_BYTES]
+    flags += ["--host-cache-size", ON_HOST * ADAPTER_PAGES * PAGE_BYTES, "--disk-cache-size", ON_DISK * PACKED_BYTES]
     with serve(cases.base(), cache, *flags, env={"HF_HUB_OFFLINE": "1"}) as server:
         yield server
 
@@ -80,13 +80,13 @@ def ask(server, folder):
     return server.generate(PROMPT, adapter_id=str(folder), max_new_tokens=2, ignore_eos_token=True)
 
 
-def image_of(server, cache, folder):
+def packed_of(server, cache, folder):
     version = server.post(PROMPT, adapter_id=str(folder), max_new_tokens=1).headers["x-adapter-version"]
-    (image,) = cache.glob(f"images/{version}-*")
-    return image
+    (packed,) = cache.glob(f"images/{version}-*")
+    return packed
 
 
-def images(cache):
+def packed_files(cache):
     sizes = []
     for file in list(cache.glob("images/*.image")):
         with suppress(FileNotFoundError):
@@ -108,7 +108,7 @@ def test_every_answer_is_right_each_cap_holds_and_nothing_leaks(server, folders,
         while not done.wait(0.2):
             tiers = collections.Counter(it["tier"] for it in server.http.get("/adapters").json()["adapters"])
             pages = server.metric("lorax_pool_pages", holds="adapter")
-            now = {"device": tiers["device"], "host": tiers["host"], "pages": pages, "bytes": sum(images(cache))}
+            now = {"device": tiers["device"], "host": tiers["host"], "pages": pages, "bytes": sum(packed_files(cache))}
             peaks.update(collections.Counter(now) - peaks)
 
     def run(indices):
@@ -133,37 +133,37 @@ def test_every_answer_is_right_each_cap_holds_and_nothing_leaks(server, folders,
         assert_right(folders[index], *given)
     assert (peaks["device"], peaks["pages"]) == (ON_DEVICE, ON_DEVICE * ADAPTER_PAGES)
     assert ON_HOST - ON_DEVICE <= peaks["host"] <= ON_HOST
-    assert peaks["bytes"] <= ON_DISK * IMAGE_BYTES
-    assert images(cache) == [IMAGE_BYTES] * ON_DISK
+    assert peaks["bytes"] <= ON_DISK * PACKED_BYTES
+    assert packed_files(cache) == [PACKED_BYTES] * ON_DISK
     assert server.metric("lorax_adapter_loads_total", **{"from": "disk"}) > ADAPTERS
     assert len(when_full) == 3
     for (memory, files), (last_memory, last_files) in zip(when_full, at_the_end, strict=True):
-        assert last_memory - memory < 350 * IMAGE_BYTES / 10, "a tenth of each adapter stayed in memory"
+        assert last_memory - memory < 350 * PACKED_BYTES / 10, "a tenth of each adapter stayed in memory"
         assert last_files - files <= 8  # connections come and go
 
 
 @pytest.mark.parametrize("damage", ["a bit", "its end", "its header", "all of it"])
-def test_a_damaged_image_is_rebuilt(server, folders, cache, assert_right, damage):
-    image = image_of(server, cache, folders[ADAPTERS])
-    whole = image.read_bytes()
+def test_a_damaged_packed_adapter_is_rebuilt(server, folders, cache, assert_right, damage):
+    packed = packed_of(server, cache, folders[ADAPTERS])
+    whole = packed.read_bytes()
     for folder in folders[: ON_HOST + ON_DEVICE]:  # until only the disk has it
         ask(server, folder)
     if damage == "all of it":
-        image.unlink()
+        packed.unlink()
     else:
         flipped = whole[:-999] + bytes([whole[-999] ^ 64]) + whole[-998:]
-        image.write_bytes({"a bit": flipped, "its end": whole[:-999], "its header": bytes(64) + whole[64:]}[damage])
+        packed.write_bytes({"a bit": flipped, "its end": whole[:-999], "its header": bytes(64) + whole[64:]}[damage])
     assert_right(folders[ADAPTERS], ask(server, folders[ADAPTERS]))
-    assert image.read_bytes() == whole
+    assert packed.read_bytes() == whole
 
 
 def test_a_full_disk_fails_the_one_request_with_that_cause(server, folders, cache, small_disk, assert_right):
     if small_disk is None:
         pytest.skip("a small file system cannot be mounted here")
     cached, new = folders[ADAPTERS + 1 :]
-    kept = image_of(server, cache, cached)
-    for image in set(cache.glob("images/*.image")) - {kept}:  # else an eviction would make room
-        image.unlink()
+    kept = packed_of(server, cache, cached)
+    for packed in set(cache.glob("images/*.image")) - {kept}:  # else an eviction would make room
+        packed.unlink()
     with pytest.raises(OSError) as full:
         (small_disk / "filler").write_bytes(bytes(64 << 20))
     assert full.value.errno == errno.ENOSPC

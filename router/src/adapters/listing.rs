@@ -56,7 +56,7 @@ impl Adapters {
                 by_folder.insert(folder.to_owned(), entry);
             } else if (audience == Audience::Admin || !reference.has_callers_token())
                 && (is_merge || !records.contains_key(&reference.name))
-                && (entry.tier.is_some() || Path::new(&version.image_path).exists())
+                && (entry.tier.is_some() || Path::new(&version.packed_path).exists())
             {
                 // Merges of the same parts share a name. Otherwise the latest answer, which comes first, stands.
                 let key = (reference.name.clone(), reference.source().as_str(), is_merge.then(|| version.hash.clone()));

@@ -21,7 +21,7 @@ pub struct Version {
     pub vocab_size: u32,
     /// Its own tokenizer, chat template and generation config, which lie inside the image.
     pub text_files: Vec<pb::TextFile>,
-    pub image_path: String,
+    pub packed_path: String,
     /// Shared, so that open files follow the versions in use and not the requests.
     image: Mutex<Weak<Image>>,
 }
@@ -40,7 +40,7 @@ impl Image {
 
     /// Deletes a damaged image, unless another request has had it rebuilt already. Blocks on the file system.
     pub fn discard(&self) {
-        let path = &self.version.image_path;
+        let path = &self.version.packed_path;
         if leads_to(path, &self.file).unwrap_or(false) {
             let _ = std::fs::remove_file(path);
         }
@@ -52,14 +52,14 @@ impl Version {
     pub fn lock_image(self: &Arc<Self>) -> io::Result<Option<Arc<Image>>> {
         let mut shared = self.image.lock().unwrap();
         if let Some(image) = shared.upgrade()
-            && leads_to(&self.image_path, image.file())?
+            && leads_to(&self.packed_path, image.file())?
         {
             return Ok(Some(image));
         }
-        let Some(file) = unless_missing(File::open(&self.image_path))? else { return Ok(None) };
+        let Some(file) = unless_missing(File::open(&self.packed_path))? else { return Ok(None) };
         lock(&file, FlockOperation::LockShared)?;
         // An eviction may have come between opening and locking.
-        if !leads_to(&self.image_path, &file)? {
+        if !leads_to(&self.packed_path, &file)? {
             return Ok(None);
         }
         // The cache evicts by this time, and the loader never hears of a request whose answer was reused.
@@ -76,9 +76,9 @@ impl Version {
 
     /// Evicts the image as the disk cache would, so it fails while another launcher has it locked. Blocks too.
     pub(super) fn remove_image(&self) -> io::Result<()> {
-        let file = File::options().write(true).open(&self.image_path)?;
+        let file = File::options().write(true).open(&self.packed_path)?;
         lock(&file, FlockOperation::NonBlockingLockExclusive)?;
-        if leads_to(&self.image_path, &file)? { std::fs::remove_file(&self.image_path) } else { Ok(()) }
+        if leads_to(&self.packed_path, &file)? { std::fs::remove_file(&self.packed_path) } else { Ok(()) }
     }
 }
 
@@ -106,7 +106,7 @@ impl Versions {
             rank: resolved.rank,
             vocab_size: resolved.vocab_size,
             text_files: resolved.text_files.clone(),
-            image_path: resolved.image_path.clone(),
+            packed_path: resolved.packed_path.clone(),
             image: Mutex::default(),
         });
         self.by_hash.insert(version.hash.clone(), Arc::downgrade(&version));

@@ -67,8 +67,8 @@ impl CopyLog {
         }
     }
 
-    pub fn sent(&mut self, adapter: u64, image_path: &str, to: Tier, pages: &[u32], at: Instant) {
-        let image = self.hasher.hash_one(image_path);
+    pub fn sent(&mut self, adapter: u64, packed_path: &str, to: Tier, pages: &[u32], at: Instant) {
+        let image = self.hasher.hash_one(packed_path);
         let copy = SentCopy { at, image, pages: pages.len() as u32, from_host: self.holds(adapter, Tier::Host) };
         self.running.insert((adapter, to), copy);
     }
@@ -117,10 +117,10 @@ mod tests {
     use super::*;
 
     /// Three seconds from disk to the host, one from there to the device, and out of both again.
-    fn pass_through(log: &mut CopyLog, adapter: u64, image_path: &str) {
+    fn pass_through(log: &mut CopyLog, adapter: u64, packed_path: &str) {
         for (tier, seconds) in [(Tier::Host, 3), (Tier::Device, 1)] {
             let sent = Instant::now();
-            log.sent(adapter, image_path, tier, &[0], sent);
+            log.sent(adapter, packed_path, tier, &[0], sent);
             let result = pb::CopyResult { adapter, tier: tier.into(), ..Default::default() };
             log.finished(&result, sent + Duration::from_secs(seconds));
         }

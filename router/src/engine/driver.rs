@@ -211,12 +211,12 @@ impl Driver {
         match action {
             Action::Step(step) => return Some(wire::step(step)),
             Action::Stage { adapter, host_pages } => {
-                let image_path = self.adapters[&adapter].version.image_path.clone();
-                return Some(Command::Stage(pb::Stage { adapter: adapter.0, image_path, host_pages }));
+                let packed_path = self.adapters[&adapter].version.packed_path.clone();
+                return Some(Command::Stage(pb::Stage { adapter: adapter.0, packed_path, host_pages }));
             }
             Action::Upload { adapter, device_pages } => {
-                let image_path = self.adapters[&adapter].version.image_path.clone();
-                return Some(Command::Upload(pb::Upload { adapter: adapter.0, image_path, device_pages }));
+                let packed_path = self.adapters[&adapter].version.packed_path.clone();
+                return Some(Command::Upload(pb::Upload { adapter: adapter.0, packed_path, device_pages }));
             }
             Action::Evict { adapter, tier } => return Some(wire::evict(adapter, tier)),
             Action::PagesFreed(pages) => return Some(Command::Poison(pb::Poison { pages })),

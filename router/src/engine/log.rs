@@ -21,8 +21,8 @@ impl Log {
     pub fn sent(&mut self, command: &Command, at: Instant) {
         match command {
             Command::Step(step) => self.steps.sent(step, &self.copies, at),
-            Command::Stage(it) => self.copies.sent(it.adapter, &it.image_path, Tier::Host, &it.host_pages, at),
-            Command::Upload(it) => self.copies.sent(it.adapter, &it.image_path, Tier::Device, &it.device_pages, at),
+            Command::Stage(it) => self.copies.sent(it.adapter, &it.packed_path, Tier::Host, &it.host_pages, at),
+            Command::Upload(it) => self.copies.sent(it.adapter, &it.packed_path, Tier::Device, &it.device_pages, at),
             Command::Evict(evict) => self.copies.evicted(evict.adapter, evict.tier()),
             Command::Poison(_) | Command::Forget(_) => {}
         }

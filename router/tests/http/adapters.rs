@@ -219,7 +219,7 @@ async fn names_for_one_content_share_one_copy() {
 #[tokio::test]
 async fn an_image_is_locked_while_a_request_lives_and_resolved_again_once_it_has_gone() {
     let harness = Harness::ready().await;
-    let image = harness.loader.image_path("A");
+    let image = harness.loader.packed_path("A");
     harness.shard.allow_steps(0);
     let request = harness.post_in_background("/generate", letter_of("org/A"));
     harness.until_metric("lorax_batch_current_size", 1.0).await;
@@ -259,7 +259,7 @@ async fn an_image_damaged_while_its_request_is_preempted_costs_no_token() {
     harness.until_metric("lorax_steps_total", 20.0).await;
     assert_eq!(harness.metric(r#"lorax_adapter_loads_total{from="disk"}"#).await, 2.0);
 
-    std::fs::write(harness.loader.image_path("B"), "garbage").unwrap();
+    std::fs::write(harness.loader.packed_path("B"), "garbage").unwrap();
     harness.shard.open();
     assert_eq!(first.await.unwrap().text(), "Abcde".repeat(50));
     assert_eq!(second.await.unwrap().text(), "Bbcde".repeat(50));

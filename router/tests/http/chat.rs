@@ -264,7 +264,7 @@ async fn a_damaged_text_file_is_rebuilt_and_then_read_no_more() {
     let added = r#"{"<new>": 258}"#;
     let body = json!({"model": format!("tokens/{added}"), "prompt": "<new>"});
     for _ in 0..2 {
-        std::fs::write(harness.loader.image_path(added), added.replace("new", "old")).unwrap();
+        std::fs::write(harness.loader.packed_path(added), added.replace("new", "old")).unwrap();
         assert_eq!(harness.post("/tokenize", body.clone()).await.body["tokens"], json!([BOS, 258]));
         assert_eq!(harness.loader.calls().len(), 2);
     }

@@ -74,7 +74,7 @@ async fn a_record_that_cannot_be_read_fails_its_own_name_and_keeps_its_folder() 
 
         harness.push("other", "O").await;
         harness.delete("other").await;
-        until("a sweep has run", async || !harness.loader.image_path("O").exists()).await;
+        until("a sweep has run", async || !harness.loader.packed_path("O").exists()).await;
         assert_eq!(files_under(state.path()), before);
         harness.push("team/Policy é", "N").await;
         assert_eq!(harness.ask("team/Policy é").await.text(), "N");
@@ -100,7 +100,7 @@ async fn adapters_outlive_a_restore_that_lacks_their_records_or_has_older_ones()
         let harness = Harness::on_state(state.path()).await;
         harness.push("other", "O").await;
         harness.delete("other").await;
-        until("a sweep has run", async || !harness.loader.image_path("O").exists()).await;
+        until("a sweep has run", async || !harness.loader.packed_path("O").exists()).await;
         let weights = files_under(state.path()).into_iter().filter(|file| file.ends_with("adapter_model.safetensors"));
         assert_eq!(weights.count(), 1);
 
@@ -139,7 +139,7 @@ async fn a_folder_outlives_its_record_while_another_replica_reads_it() {
 
     writer.push("policy", "B").await;
     writer.push("policy", "C").await;
-    until("a sweep has run", async || !writer.loader.image_path("B").exists()).await;
+    until("a sweep has run", async || !writer.loader.packed_path("B").exists()).await;
     assert!(Path::new(&folder).exists());
     reader.loader.stalled.send_replace(false);
     assert_eq!([early.await.unwrap().text(), reader.ask("policy").await.text()], ["A", "C"]);

@@ -105,14 +105,14 @@ async fn a_running_request_keeps_its_version_and_then_everything_is_freed() {
 
     harness.push("policy", "B").await;
     assert_eq!(harness.delete("policy").await.status, 200);
-    until("the idle version has gone", async || !harness.loader.image_path("B").exists()).await;
+    until("the idle version has gone", async || !harness.loader.packed_path("B").exists()).await;
     until("the folders have gone", async || files_under(state.path()).len() == 1).await;
-    assert!(harness.loader.image_path("A").exists());
+    assert!(harness.loader.packed_path("A").exists());
     harness.shard.open();
     assert_eq!(running.await.unwrap().text(), "A".repeat(30));
 
     harness.until_metric(r#"lorax_pool_pages{holds="nothing"}"#, 256.0).await;
-    until("the image has gone", async || !harness.loader.image_path("A").exists()).await;
+    until("the image has gone", async || !harness.loader.packed_path("A").exists()).await;
     until("the shard holds nothing", async || harness.shard.copies() == 0).await;
     assert_eq!(harness.listed().await, json!([]));
 }
@@ -125,10 +125,10 @@ async fn a_version_stays_while_another_name_has_it() {
         harness.push(name, letter).await;
         assert_eq!(harness.ask(name).await.text(), letter);
     }
-    until("the version with no name has gone", async || !harness.loader.image_path("B").exists()).await;
+    until("the version with no name has gone", async || !harness.loader.packed_path("B").exists()).await;
     let listed = harness.listed().await;
     assert_eq!((&listed[0]["id"], &listed[0]["tier"]), (&json!("best"), &json!("device")));
-    assert!(harness.loader.image_path("A").exists());
+    assert!(harness.loader.packed_path("A").exists());
 }
 
 #[tokio::test]
@@ -209,7 +209,7 @@ async fn a_faulty_push_says_why_and_changes_nothing() {
 
     assert_eq!(harness.ask("policy").await.text(), "A");
     until("only the good push is left", async || files_under(state.path()).len() == 5).await;
-    until("the refused image has gone", async || !harness.loader.image_path("H").exists()).await;
+    until("the refused image has gone", async || !harness.loader.packed_path("H").exists()).await;
 }
 
 #[tokio::test]

@@ -1,1 +1,1 @@
-"""From a PEFT folder to an image of pool pages."""
+"""From a PEFT folder to a packed adapter, which is laid out as pool pages."""

@@ -38,6 +38,7 @@ class Adapter:
     features: tuple[str, ...] = ()  # what it uses that factors do not express, in PEFT's words, such as "use_dora"
     added_tokens: dict[int, str] = field(default_factory=dict)  # those that the base's tokenizer lacks
     text: dict[str, bytes] = field(default_factory=dict)  # its tokenizer and template files that are not the base's
+    base_model_name: str | None = None  # as its config gives it, which need not be the base that is served
 
     @property
     def rank(self) -> int:

@@ -20,7 +20,7 @@ class Base:
 
     @cached_property
     def identity(self) -> str:
-        """Changes with anything of the base that an image is made from."""
+        """Changes with anything of the base that a packed adapter is made from."""
         text = [(name, hashlib.sha256(content).digest()) for name, content in self.text.items()]
         return hashlib.sha256(repr((self.spec, self.ranks, self._stamps, text)).encode()).hexdigest()
 

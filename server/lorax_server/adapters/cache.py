@@ -1,4 +1,4 @@
-"""The disk tier: a capped folder of images that several launchers may share.
+"""The disk tier: a capped folder of packed adapters that several launchers may share.
 
 A file's modification time is its last use. Whoever needs a file to stay holds a shared `flock` on it.
 """
@@ -11,7 +11,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,35 +19,45 @@ from typing import BinaryIO, Final
 
 import torch
 
+from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.base import Base
-from lorax_server.adapters.image import FORMAT, DamagedImage, Image, TextFile, write_packed
+from lorax_server.adapters.packed_file import FORMAT, DamagedFileError, PackedAdapter, TextFile, write_packed
 from lorax_server.adapters.packing import Pages
 from lorax_server.errors import UserError
 from lorax_server.sizes import size_text
 
 DEFAULT_SHARE_OF_FREE_SPACE: Final = 0.25
-# An image that was just handed out is spared for this long, which is ample for its user to lock it.
+# A packed adapter that was just handed out is spared for this long, which is ample for its user to lock it.
 GRACE_SECONDS: Final = 1.0
-# Rather than pass the cap, a writer waits this long for spared images to become free.
+# Rather than pass the cap, a writer waits this long for spared packed adapters to become free.
 PATIENCE_SECONDS: Final = 2.0
-HEADERS_BYTES: Final = 1 << 20  # more than the headers of all the images that are being written
+HEADERS_BYTES: Final = 1 << 20  # more than the headers of all the packed adapters that are being written
 PARTIAL: Final = ".partial"
 
 
 @dataclass(frozen=True)
-class CachedImage:
+class CachedAdapter:
     version: str
     path: Path
     pages: int
     rank: int
     vocab: int
     text_files: tuple[TextFile, ...]
+    base_model_name: str | None
 
     @classmethod
-    def read(cls, version: str, path: Path, now_at: Path | None = None) -> "CachedImage":
-        with Image(now_at or path) as image:
-            directory = image.directory
-            return cls(version, path, image.pages, directory.rank, directory.vocab, tuple(image.text_files))
+    def read(cls, version: str, path: Path, now_at: Path | None = None) -> "CachedAdapter":
+        with PackedAdapter(now_at or path) as packed:
+            directory = packed.directory
+            return cls(
+                version,
+                path,
+                packed.pages,
+                directory.rank,
+                directory.vocab,
+                tuple(packed.text_files),
+                packed.base_model_name,
+            )
 
 
 class DiskCache:
@@ -63,13 +73,13 @@ class DiskCache:
             self.capacity = capacity
             self._make_room(0)
 
-    def find(self, version: str) -> CachedImage | None:
+    def find(self, version: str) -> CachedAdapter | None:
         path = self._path(version)
         with suppress(OSError):
             os.utime(path)
         try:
-            return CachedImage.read(version, path)
-        except DamagedImage:
+            return CachedAdapter.read(version, path)
+        except DamagedFileError:
             return None
 
     def check_fits(self, size: int) -> None:
@@ -79,24 +89,24 @@ class DiskCache:
                 "use a smaller adapter, or raise --disk-cache-size"
             )
 
-    def store(self, version: str, packed: Pages, text_files: Mapping[str, bytes]) -> CachedImage:
+    def store(self, version: str, pages: Pages, adapter: Adapter) -> CachedAdapter:
         path, partial = self._path(version), self.folder / f"{uuid.uuid4().hex}{PARTIAL}"
-        size = packed.elements.nbytes + sum(map(len, text_files.values()))
+        size = pages.elements.nbytes + sum(map(len, adapter.text.values()))
         with self._writing(), ExitStack() as cleanup:
             with self._exclusive():
                 spare, _ = self._make_room(size, evict=False)
                 file = cleanup.enter_context(_claimed(partial, size)) if spare >= 0 else None
             if file is None:
                 # Packing may yet refuse the adapter, so where it will cost others their place, that comes first.
-                packed = packed._replace(progress=iter([len(packed.finish())]))
+                pages = pages._replace(progress=iter([len(pages.finish())]))
                 with self._room_for(size) as spare:
                     file = cleanup.enter_context(_claimed(partial, size))
-            write_packed(file.fileno(), packed, text_files)
-            image = CachedImage.read(version, path, partial)
+            write_packed(file.fileno(), pages, adapter)
+            packed = CachedAdapter.read(version, path, partial)
             with self._room_for(0) if spare < HEADERS_BYTES else self._exclusive():  # `size` left out the header
                 if not path.exists():  # else another launcher was quicker, and its file may already be locked
                     partial.rename(path)
-        return image
+        return packed
 
     def _path(self, version: str) -> Path:
         return self.folder / f"{version}-{self._layout}.image"
@@ -116,7 +126,7 @@ class DiskCache:
     def _make_room(self, size: int, evict: bool = True) -> tuple[int, float]:
         """Evicts the least recently used. Files in use are skipped, so they alone can exceed the cap.
 
-        Returns the bytes left under the cap, and the seconds until an image that was spared may go.
+        Returns the bytes left under the cap, and the seconds until a packed adapter that was spared may go.
         """
         files = sorted(self._files(), key=lambda file: file[1].st_mtime_ns)
         spare = self.capacity - size - sum(status.st_size for _, status in files)
@@ -142,7 +152,7 @@ class DiskCache:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        """Orders changes to the folder among threads and launchers. It is never held while an image is written."""
+        """Orders changes to the folder among threads and launchers. It is never held while a file is written."""
         self.folder.mkdir(parents=True, exist_ok=True)  # the cache is disposable, so it may have been deleted
         with (self.folder / "lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

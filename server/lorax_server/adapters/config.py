@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 CONFIG: Final = "adapter_config.json"
 PEFT_DEFAULT: Final = 8  # of both `r` and `lora_alpha`
 PATTERN_SECONDS: Final = 5.0
+MAX_NAME_LENGTH: Final = 300
 
 PLAIN_LORA: Final = "use an adapter trained as LoRA or DoRA"
 REFUSED: Final = {
@@ -77,6 +78,7 @@ class LoraConfig:
     dora: bool
     b_bias: bool
     trained_tokens: object  # as the file has it
+    base_model_name: str | None
 
     def scale(self, alpha: float, rank: int) -> float:
         return alpha / (math.sqrt(rank) if self.rank_stabilised else rank)
@@ -120,7 +122,13 @@ def parse_config(content: bytes) -> LoraConfig:
         dora=bool(fields.get("use_dora")),
         b_bias=bool(fields.get("lora_bias")),
         trained_tokens=fields.get("trainable_token_indices"),
+        base_model_name=_base_model_name(fields.get("base_model_name_or_path")),
     )
+
+
+def _base_model_name(name: object) -> str | None:
+    """JSON can spell a lone surrogate, which protobuf would refuse."""
+    return name[:MAX_NAME_LENGTH].encode(errors="replace").decode() if name and isinstance(name, str) else None
 
 
 def _refuse_other_maths(fields: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ from lorax_server.model.spec import ModelSpec
 from lorax_server.tiles import TILE_ELEMENTS, TILE_RANKS, TILE_WIDTH, strip_count, strip_tiles
 
 RUN_ELEMENTS: Final = 1 << 20  # that a thread packs at a time, and then scans while they are in its cache
-PACKERS: Final = 3  # the image's writers, which run meanwhile, are the rest of `workers.MAX_THREADS`
+PACKERS: Final = 3  # the packed adapter's writers, which run meanwhile, are the rest of `workers.MAX_THREADS`
 
 
 class NotFinite(Exception):  # noqa: N818

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from lorax_server.adapters.builder import Builder, adapter_in
-from lorax_server.adapters.cache import CachedImage
+from lorax_server.adapters.cache import CachedAdapter
 from lorax_server.adapters.config import parse_config
 from lorax_server.adapters.folder import Folder
 from lorax_server.adapters.merge import STRATEGIES, MergePart, Recipe, merge
@@ -17,14 +17,14 @@ from lorax_server.pb import loader_pb2 as pb
 Result = TypeVar("Result")
 
 
-def resolve_merge(request: pb.Merge, sources: Sources, builder: Builder) -> tuple[CachedImage, list[Located]]:
+def resolve_merge(request: pb.Merge, sources: Sources, builder: Builder) -> tuple[CachedAdapter, list[Located]]:
     recipe = Recipe(tuple(request.weights), request.strategy, request.density, request.majority_sign_method)
     if recipe.strategy not in STRATEGIES or not 0 < len(request.parts) == len(recipe.weights):
         raise UserError(f"a merge needs one weight for each adapter, and a strategy among {', '.join(STRATEGIES)}")
     names = [part.id for part in request.parts]
     parts = _for_each(names, lambda index: sources.locate(request.parts[index]))
 
-    def build() -> CachedImage:
+    def build() -> CachedAdapter:
         with ExitStack() as downloads:
             folders = _for_each(names, lambda index: downloads.enter_context(parts[index].open()))
             return _build(names, folders, recipe, builder)
@@ -33,7 +33,7 @@ def resolve_merge(request: pb.Merge, sources: Sources, builder: Builder) -> tupl
     return build() if None in identities else builder.remembered((identities, recipe), build), parts
 
 
-def _build(names: Sequence[str], folders: Sequence[Folder], recipe: Recipe, builder: Builder) -> CachedImage:
+def _build(names: Sequence[str], folders: Sequence[Folder], recipe: Recipe, builder: Builder) -> CachedAdapter:
     size = sum(folder.weights_bytes for folder in folders)
     builder.check_size("the merge", size)
     with builder.budget(size):

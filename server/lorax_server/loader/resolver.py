@@ -1,4 +1,4 @@
-"""Turns an adapter id into an image in the disk cache, by way of its source."""
+"""Turns an adapter id into a packed adapter in the disk cache, by way of its source."""
 
 import gc
 import os
@@ -9,7 +9,7 @@ import torch
 
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.builder import Builder
-from lorax_server.adapters.cache import CachedImage, DiskCache
+from lorax_server.adapters.cache import CachedAdapter, DiskCache
 from lorax_server.loader.hub import hub_cache
 from lorax_server.loader.merging import resolve_merge
 from lorax_server.loader.sources import Located, Sources
@@ -17,7 +17,7 @@ from lorax_server.pb import loader_pb2 as pb
 from lorax_server.sizes import host_memory_bytes
 
 DTYPES: Final = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-MAX_SHARE_OF_MEMORY: Final = 0.25  # for a weights file; its image may take as much again
+MAX_SHARE_OF_MEMORY: Final = 0.25  # for a weights file; its packed adapter may take as much again
 
 
 class Resolver:
@@ -37,25 +37,26 @@ class Resolver:
         if request.HasField("merge"):
             return _answer(*resolve_merge(request.merge, self._sources, self._builder))
         located = self._sources.locate(request)
-        return _answer(self._image_of(located), [located])
+        return _answer(self._packed_of(located), [located])
 
-    def _image_of(self, located: Located) -> CachedImage:
-        def build() -> CachedImage:
+    def _packed_of(self, located: Located) -> CachedAdapter:
+        def build() -> CachedAdapter:
             with located.open() as folder:
                 return self._builder.build(folder)
 
         return build() if located.identity is None else self._builder.remembered(located.identity, build)
 
 
-def _answer(image: CachedImage, read_from: list[Located]) -> pb.ResolvedAdapter:
+def _answer(packed: CachedAdapter, read_from: list[Located]) -> pb.ResolvedAdapter:
     limits = [located.reuse_seconds for located in read_from if located.reuse_seconds is not None]
     return pb.ResolvedAdapter(
-        version=image.version,
-        image_path=str(image.path),
-        pages=image.pages,
-        rank=image.rank,
-        vocab_size=image.vocab,
-        text_files=[pb.TextFile(**file._asdict()) for file in image.text_files],
+        version=packed.version,
+        packed_path=str(packed.path),
+        pages=packed.pages,
+        rank=packed.rank,
+        vocab_size=packed.vocab,
+        text_files=[pb.TextFile(**file._asdict()) for file in packed.text_files],
+        base_model_name=packed.base_model_name,
         stamps=[pb.FileStamp(**stamp._asdict()) for located in read_from for stamp in located.stamps],
         reuse_seconds=min(limits, default=None),
     )

@@ -93,24 +93,26 @@ class Merge(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[ResolveRequest, _Mapping]]] = ..., weights: _Optional[_Iterable[float]] = ..., strategy: _Optional[str] = ..., density: _Optional[float] = ..., majority_sign_method: _Optional[str] = ...) -> None: ...
 
 class ResolvedAdapter(_message.Message):
-    __slots__ = ("version", "image_path", "pages", "rank", "stamps", "reuse_seconds", "vocab_size", "text_files")
+    __slots__ = ("version", "packed_path", "pages", "rank", "stamps", "reuse_seconds", "vocab_size", "text_files", "base_model_name")
     VERSION_FIELD_NUMBER: _ClassVar[int]
-    IMAGE_PATH_FIELD_NUMBER: _ClassVar[int]
+    PACKED_PATH_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     STAMPS_FIELD_NUMBER: _ClassVar[int]
     REUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FILES_FIELD_NUMBER: _ClassVar[int]
+    BASE_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     version: str
-    image_path: str
+    packed_path: str
     pages: int
     rank: int
     stamps: _containers.RepeatedCompositeFieldContainer[FileStamp]
     reuse_seconds: float
     vocab_size: int
     text_files: _containers.RepeatedCompositeFieldContainer[TextFile]
-    def __init__(self, version: _Optional[str] = ..., image_path: _Optional[str] = ..., pages: _Optional[int] = ..., rank: _Optional[int] = ..., stamps: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., reuse_seconds: _Optional[float] = ..., vocab_size: _Optional[int] = ..., text_files: _Optional[_Iterable[_Union[TextFile, _Mapping]]] = ...) -> None: ...
+    base_model_name: str
+    def __init__(self, version: _Optional[str] = ..., packed_path: _Optional[str] = ..., pages: _Optional[int] = ..., rank: _Optional[int] = ..., stamps: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., reuse_seconds: _Optional[float] = ..., vocab_size: _Optional[int] = ..., text_files: _Optional[_Iterable[_Union[TextFile, _Mapping]]] = ..., base_model_name: _Optional[str] = ...) -> None: ...
 
 class TextFile(_message.Message):
     __slots__ = ("name", "offset", "length", "checksum", "hash")

@@ -49,7 +49,7 @@ class LoaderServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Resolve(self, request, context):
-        """Turns an adapter id into a checked image in the disk cache.
+        """Turns an adapter id into a checked packed adapter in the disk cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

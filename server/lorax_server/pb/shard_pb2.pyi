@@ -341,24 +341,24 @@ class StepResult(_message.Message):
     def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., device_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., alternative_counts: _Optional[_Iterable[int]] = ..., alternative_tokens: _Optional[_Iterable[int]] = ..., alternative_logprobs: _Optional[_Iterable[float]] = ..., grammar_errors: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("adapter", "image_path", "host_pages")
+    __slots__ = ("adapter", "packed_path", "host_pages")
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    IMAGE_PATH_FIELD_NUMBER: _ClassVar[int]
+    PACKED_PATH_FIELD_NUMBER: _ClassVar[int]
     HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
     adapter: int
-    image_path: str
+    packed_path: str
     host_pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, adapter: _Optional[int] = ..., image_path: _Optional[str] = ..., host_pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, adapter: _Optional[int] = ..., packed_path: _Optional[str] = ..., host_pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Upload(_message.Message):
-    __slots__ = ("adapter", "image_path", "device_pages")
+    __slots__ = ("adapter", "packed_path", "device_pages")
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    IMAGE_PATH_FIELD_NUMBER: _ClassVar[int]
+    PACKED_PATH_FIELD_NUMBER: _ClassVar[int]
     DEVICE_PAGES_FIELD_NUMBER: _ClassVar[int]
     adapter: int
-    image_path: str
+    packed_path: str
     device_pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, adapter: _Optional[int] = ..., image_path: _Optional[str] = ..., device_pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, adapter: _Optional[int] = ..., packed_path: _Optional[str] = ..., device_pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Evict(_message.Message):
     __slots__ = ("adapter", "tier")

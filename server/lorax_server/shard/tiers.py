@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorax_server.adapters.image import DamagedImage, Image
+from lorax_server.adapters.packed_file import DamagedFileError, PackedAdapter
 from lorax_server.adapters.packing import Directory
 from lorax_server.errors import UserError
 from lorax_server.kernels.operands import Pool
@@ -50,9 +50,9 @@ class Tiers:
 
     def stage(self, command: pb.Stage, send: Callable[[pb.Report | Exception], None]) -> None:
         def copy() -> None:
-            with self.open(command.image_path, len(command.host_pages)) as image:
-                self.read(image, 0, self.host_pages, command.host_pages)
-            self.staged[command.adapter] = Staged(image.directory, list(command.host_pages))
+            with self.open(command.packed_path, len(command.host_pages)) as packed:
+                self.read(packed, 0, self.host_pages, command.host_pages)
+            self.staged[command.adapter] = Staged(packed.directory, list(command.host_pages))
 
         self.begin(copy, pb.CopyResult(adapter=command.adapter, tier=pb.TIER_HOST), send)
 
@@ -61,7 +61,7 @@ class Tiers:
 
         def copy() -> None:
             if staged is None:
-                resident = resident_in(pages, self.stream_from_disk(command.image_path, pages), self.spec)
+                resident = resident_in(pages, self.stream_from_disk(command.packed_path, pages), self.spec)
             else:
                 resident = self.copy_from_host(staged, pages)
             self.resident[command.adapter] = resident
@@ -77,8 +77,8 @@ class Tiers:
         def run() -> None:
             try:
                 copy()
-            except (DamagedImage, OSError, UserError) as error:
-                result.error, result.damaged = str(error), isinstance(error, DamagedImage)
+            except (DamagedFileError, OSError, UserError) as error:
+                result.error, result.damaged = str(error), isinstance(error, DamagedFileError)
             except Exception as error:
                 send(error)
                 return
@@ -99,36 +99,36 @@ class Tiers:
     def stream_from_disk(self, path: str, pages: Sequence[int]) -> Directory:
         buffer = self.buffers.get()
         try:
-            with self.open(path, len(pages)) as image:
+            with self.open(path, len(pages)) as packed:
                 for burst in self.bursts(len(pages)):
                     count = len(pages[burst])
-                    self.read(image, burst.start, buffer, range(count))
+                    self.read(packed, burst.start, buffer, range(count))
                     self.to_device(buffer, range(count), pages[burst])
                     self.wait_for_device()
         finally:
             self.buffers.put(buffer)
-        return image.directory
+        return packed.directory
 
-    def open(self, path: str, pages: int) -> Image:
-        image, expected = Image(path), (pages, self.host_pages.shape[1], self.spec.modules)
-        if (image.pages, image.page_bytes, len(image.directory.strips)) != expected:
-            image.close()
+    def open(self, path: str, pages: int) -> PackedAdapter:
+        packed, expected = PackedAdapter(path), (pages, self.host_pages.shape[1], self.spec.modules)
+        if (packed.pages, packed.page_bytes, len(packed.directory.strips)) != expected:
+            packed.close()
             raise UserError(
                 "the adapter was prepared for a model of another shape; "
                 "give the weights and the model the same config.json"
             )
-        return image
+        return packed
 
     def bursts(self, pages: int) -> Iterator[slice]:
         return (slice(first, first + self.burst_pages) for first in range(0, pages, self.burst_pages))
 
-    def read(self, image: Image, first: int, memory: Tensor, pages: Sequence[int]) -> None:
+    def read(self, packed: PackedAdapter, first: int, memory: Tensor, pages: Sequence[int]) -> None:
         """A task for each reader, since making one for each page would keep the GIL from a step."""
         into = memory.numpy()
 
         def share(reader: int) -> None:
             for index in range(reader, len(pages), READERS):
-                image.read_page(first + index, into[pages[index]].data, self.rank)
+                packed.read_page(first + index, into[pages[index]].data, self.rank)
 
         reads = [self.readers.submit(share, reader) for reader in range(min(READERS, len(pages)))]
         # All must have ended before a failure gives the pages back.

@@ -1,4 +1,4 @@
-"""A tiny base, adapter folders for it, and a reader of images that shares no code with the writer."""
+"""A tiny base, adapter folders for it, and a reader of packed adapters that shares no code with the writer."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save, save_file
 
-from lorax_server.adapters.image import Image
+from lorax_server.adapters.packed_file import PackedAdapter
 from lorax_server.pb import loader_pb2 as pb
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -72,11 +72,11 @@ def write_adapter(folder: Path, tensors=None, **config) -> Path:
 
 def read_factors(path, spec, dtype=torch.float32) -> dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]]:
     """Each module's padded A and B, put together tile by tile as tiles.py describes."""
-    with Image(path) as image:
-        data = bytearray(image.pages * image.page_bytes)
-        for page in range(image.pages):
-            image.read_page(page, memoryview(data)[page * image.page_bytes :])
-        directory = image.directory.strips.reshape(spec.layers, -1, 3).tolist()
+    with PackedAdapter(path) as packed:
+        data = bytearray(packed.pages * packed.page_bytes)
+        for page in range(packed.pages):
+            packed.read_page(page, memoryview(data)[page * packed.page_bytes :])
+        directory = packed.directory.strips.reshape(spec.layers, -1, 3).tolist()
     tiles = torch.frombuffer(data, dtype=dtype).view(-1, 1024)
     factors = {}
     for layer, row in enumerate(directory):

@@ -16,7 +16,7 @@ from safetensors.torch import save
 from lorax_server.adapters import builder, cache
 from lorax_server.adapters import folder as folder_module
 from lorax_server.adapters.folder import Folder, Stamp
-from lorax_server.adapters.image import DamagedImage, Image
+from lorax_server.adapters.packed_file import DamagedFileError, PackedAdapter
 from lorax_server.errors import UserError
 from lorax_server.loader import resolver
 
@@ -54,7 +54,7 @@ def holds(stamp):
 def test_the_version_follows_the_content_and_not_the_path(loader, work, monkeypatch):
     monkeypatch.setattr(folder_module, "HASH_CHUNK_BYTES", 500)
     first = loader.resolve(write_adapter(work / "a"))
-    assert loader.resolve(write_adapter(work / "b")).image_path == first.image_path
+    assert loader.resolve(write_adapter(work / "b")).packed_path == first.packed_path
     versions = {first.version, loader.resolve(write_adapter(work / "c", lora_alpha=9)).version}
     original = (work / "a" / WEIGHTS).read_bytes()
     for offset in range(len(original) - 4, 300, -400):  # the low byte of a float, in every chunk
@@ -125,7 +125,7 @@ def test_one_build_serves_concurrent_callers(loader, work, monkeypatch, settled)
     )
     folders = [write_adapter(work / "a"), write_adapter(work / "copy")]
     with ThreadPoolExecutor(16) as pool:
-        assert len({answer.image_path for answer in pool.map(loader.resolve, folders * 8)}) == 1
+        assert len({answer.packed_path for answer in pool.map(loader.resolve, folders * 8)}) == 1
     assert (len(reads), len(packs)) == (2, 1)
 
 
@@ -135,7 +135,7 @@ def test_builds_never_see_each_others_memory(loader, spec, work, monkeypatch):
     folders = [write_adapter(work / str(n), tensors, r=20 - n) for n, tensors in enumerate(adapters)]
     with ThreadPoolExecutor(3) as pool:
         for answer, tensors in zip(pool.map(loader.resolve, folders), adapters, strict=True):
-            a, _ = read_factors(answer.image_path, spec)[0, 0]
+            a, _ = read_factors(answer.packed_path, spec)[0, 0]
             expected = torch.zeros_like(a)
             expected[: answer.rank, :96] = next(iter(tensors.values()))
             assert torch.equal(a, expected)
@@ -158,19 +158,19 @@ def test_builds_that_exceed_the_memory_budget_take_turns(loader, work, monkeypat
         assert len({answer.version for answer in pool.map(loader.resolve, folders)}) == 6
 
 
-def test_launchers_share_images_only_for_the_same_base_and_dtype(start_loader, work, tmp_path, monkeypatch):
+def test_launchers_share_packed_adapters_only_for_the_same_base_and_dtype(start_loader, work, tmp_path, monkeypatch):
     packs = count_calls(monkeypatch, builder, "pack_checked")
     deeper = write_files(tmp_path / "deeper", base_files(num_hidden_layers=3))
     loaders = [start_loader(), start_loader(), start_loader(dtype="bfloat16"), start_loader(model_path=str(deeper))]
     write_adapter(work / "a")
     answers = [loader.resolve(work / "a") for loader in loaders]
     assert len({answer.version for answer in answers}) == 1
-    assert len({answer.image_path for answer in answers}) == len(packs) == 3
+    assert len({answer.packed_path for answer in answers}) == len(packs) == 3
 
 
 def keeps_rows(answer):
-    with Image(answer.image_path) as image:
-        return len(image.directory.record) > 0
+    with PackedAdapter(answer.packed_path) as packed:
+        return len(packed.directory.record) > 0
 
 
 def test_what_was_redundant_for_one_base_is_checked_again_for_another(start_loader, work, tmp_path):
@@ -194,27 +194,27 @@ def test_a_saved_copy_is_compared_with_the_weights_that_are_served_and_not_with_
 
 
 @pytest.mark.parametrize("damage", ["header", "page", "folder"])
-def test_a_damaged_image_is_rebuilt(loader, spec, work, settled, damage):
-    image = Path(loader.resolve(write_adapter(work / "a")).image_path)
-    content = image.read_bytes()
+def test_a_damaged_packed_adapter_is_rebuilt(loader, spec, work, settled, damage):
+    packed = Path(loader.resolve(write_adapter(work / "a")).packed_path)
+    content = packed.read_bytes()
     if damage == "folder":
         shutil.rmtree(loader.cache_dir)
     elif damage == "header":
-        image.write_bytes(content[:50])
+        packed.write_bytes(content[:50])
     else:
-        image.write_bytes(content[:-1] + b"x")
-        with pytest.raises(DamagedImage):
-            read_factors(image, spec)
-    assert Path(loader.resolve(work / "a").image_path).read_bytes() == content
+        packed.write_bytes(content[:-1] + b"x")
+        with pytest.raises(DamagedFileError):
+            read_factors(packed, spec)
+    assert Path(loader.resolve(work / "a").packed_path).read_bytes() == content
 
 
-def test_eviction_takes_the_least_recently_used_and_skips_locked_images(start_loader, work, monkeypatch):
+def test_eviction_takes_the_least_recently_used_and_skips_locked_packed_adapters(start_loader, work, monkeypatch):
     monkeypatch.setattr(cache, "GRACE_SECONDS", 0)
-    loader = start_loader(disk_cache_bytes=65_000)  # three images of 20 KiB
+    loader = start_loader(disk_cache_bytes=65_000)  # three packed adapters of 20 KiB
 
     def use(seed):
         time.sleep(0.02)
-        return Path(loader.resolve(write_adapter(work / str(seed), lora(seed=seed))).image_path)
+        return Path(loader.resolve(write_adapter(work / str(seed), lora(seed=seed))).packed_path)
 
     locked, reused, _ = use(0), use(1), use(2)
     with locked.open("rb") as pin:
@@ -228,35 +228,37 @@ def test_eviction_takes_the_least_recently_used_and_skips_locked_images(start_lo
 
 def test_an_adapter_that_is_refused_as_it_is_packed_evicts_nothing(start_loader, work, monkeypatch):
     monkeypatch.setattr(cache, "GRACE_SECONDS", 0)
-    loader = start_loader(disk_cache_bytes=25_000)  # one image
-    kept = Path(loader.resolve(write_adapter(work / "a")).image_path)
+    loader = start_loader(disk_cache_bytes=25_000)  # one packed adapter
+    kept = Path(loader.resolve(write_adapter(work / "a")).packed_path)
     diverged = {name: tensor * torch.nan for name, tensor in lora().items()}
     assert "NaN" in refusal(loader.resolve, write_adapter(work / "b", diverged))
     assert {path.name for path in kept.parent.iterdir()} == {kept.name, "lock"}
 
 
-def test_an_image_just_handed_out_is_spared_until_its_user_can_lock_it(start_loader, work, monkeypatch):
+def test_a_packed_adapter_just_handed_out_is_spared_until_its_user_can_lock_it(start_loader, work, monkeypatch):
     monkeypatch.setattr(cache, "GRACE_SECONDS", 600)
     loader = start_loader(disk_cache_bytes=25_000)
     first = loader.resolve(write_adapter(work / "a"))
     loader.resolve(write_adapter(work / "b", lora(seed=1)))
-    assert os.path.exists(first.image_path)
+    assert os.path.exists(first.packed_path)
 
 
-def test_the_cap_holds_to_the_byte_when_images_come_faster_than_they_may_go(start_loader, work, monkeypatch):
+def test_the_cap_holds_to_the_byte_when_packed_adapters_come_faster_than_they_may_go(start_loader, work, monkeypatch):
     monkeypatch.setattr(cache, "GRACE_SECONDS", 0.1)
-    loader = start_loader(disk_cache_bytes=3 * 20_480 - 1)  # three images, but for one byte of a header
+    loader = start_loader(disk_cache_bytes=3 * 20_480 - 1)  # three packed adapters, but for one byte of a header
     for seed in range(6):
         loader.resolve(write_adapter(work / str(seed), lora(seed=seed)))
         assert len(list(loader.cache_dir.rglob("*.image"))) == min(seed + 1, 2)
 
 
 def test_what_a_dead_writer_left_is_removed_but_not_a_live_ones_file(start_loader, tmp_path):
-    images = write_files(tmp_path / "cache" / "images", {"dead.partial": b"x", "live.partial": b"x", "notes": b"x"})
-    with (images / "live.partial").open("rb") as writer:
+    packed_files = write_files(
+        tmp_path / "cache" / "images", {"dead.partial": b"x", "live.partial": b"x", "notes": b"x"}
+    )
+    with (packed_files / "live.partial").open("rb") as writer:
         fcntl.flock(writer, fcntl.LOCK_SH)
         start_loader(disk_cache_bytes=0)
-    assert {path.name for path in images.iterdir()} == {"live.partial", "notes", "lock"}
+    assert {path.name for path in packed_files.iterdir()} == {"live.partial", "notes", "lock"}
 
 
 def test_an_adapter_larger_than_the_cache_names_the_flag(start_loader, work):
@@ -292,5 +294,5 @@ def test_a_full_disk_fails_that_request_alone_and_leaves_nothing(loader, spec, w
         assert "is full" in refusal(loader.resolve, work / "b")
         assert loader.resolve(work / "a").version == cached.version
     assert not list(loader.cache_dir.rglob("*.partial"))
-    a, _ = read_factors(loader.resolve(work / "b").image_path, spec)[0, 0]
+    a, _ = read_factors(loader.resolve(work / "b").packed_path, spec)[0, 0]
     assert torch.equal(a[:4, :96], next(iter(lora(seed=1).values())))

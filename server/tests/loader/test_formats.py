@@ -12,7 +12,7 @@ from lorax_server.adapters import config
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.builder import adapter_in
 from lorax_server.adapters.folder import Folder
-from lorax_server.adapters.image import Image
+from lorax_server.adapters.packed_file import PackedAdapter
 
 from .support import BASE_CONFIG, CONFIG, EMBEDDING, TOKENIZER, WEIGHTS, Q, lora, read_factors, refusal, write_adapter
 
@@ -21,7 +21,7 @@ PREFIX = "base_model.model."
 
 
 def assert_serves_plain_lora(answer, spec, tensors=None):
-    ((module, (a, b)),) = read_factors(answer.image_path, spec).items()
+    ((module, (a, b)),) = read_factors(answer.packed_path, spec).items()
     tensors = tensors or lora()
     assert (module, answer.rank) == ((0, 0), 4)
     assert torch.equal(a[:4, :96], tensors[A].float())
@@ -48,7 +48,7 @@ def test_each_module_gets_the_update_that_peft_computes(loader, spec, work, opti
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **options))
     model.eval().save_pretrained(work / "a", save_embedding_layers=False)
 
-    found = read_factors(loader.resolve(work / "a").image_path, spec)
+    found = read_factors(loader.resolve(work / "a").packed_path, spec)
     assert len(found) == 14
     for (layer, index), (a, b) in found.items():
         module = model.get_submodule(PREFIX + spec.path(layer, spec.projections[index].name))
@@ -261,7 +261,7 @@ def test_text_files_are_part_of_the_version_and_kept_unless_they_are_the_bases(l
 
     (file,) = answer.text_files
     assert answer.version != plain.version
-    assert json.loads(Path(answer.image_path).read_bytes()[file.offset : file.offset + file.length]) == padding
+    assert json.loads(Path(answer.packed_path).read_bytes()[file.offset : file.offset + file.length]) == padding
     assert (file.name, answer.vocab_size) == ("tokenizer_config.json", 8)
 
 
@@ -276,8 +276,8 @@ def test_token_indices_must_name_each_trained_row_once(loader, work, indices):
 def test_a_saved_vocabulary_layer_takes_room_only_for_the_rows_that_differ(loader, work):
     table = EMBEDDING.index_fill(0, torch.tensor(3), 1)
     answer = loader.resolve(write_adapter(work / "a", {f"{PREFIX}lm_head.weight": table}))
-    with Image(answer.image_path) as image:
-        assert image.data_bytes == (128 + 64) * 4  # one padded row, and a line for its id
+    with PackedAdapter(answer.packed_path) as packed:
+        assert packed.data_bytes == (128 + 64) * 4  # one padded row, and a line for its id
 
 
 def test_a_pickle_never_runs_code(loader, work):
@@ -329,3 +329,15 @@ def test_two_adapters_in_one_file_are_not_served_as_their_sum(loader, work):
         for name, tensor in lora(module).items()
     }
     assert "several adapters, ['legal', 'sql']" in refusal(loader.resolve, write_adapter(work / "a", tensors))
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [("org/base", "org/base"), ("", None), (None, None), (7, None), ("a\ud800" + "b" * 400, "a?" + "b" * 298)],
+    ids=["a name", "empty", "null", "a number", "long and malformed"],
+)
+def test_the_base_that_a_config_names_is_reported_also_from_the_disk_cache(start_loader, work, given, shown):
+    write_adapter(work / "a", base_model_name_or_path=given)
+    for loader in (start_loader(), start_loader()):
+        answer = loader.resolve(work / "a")
+        assert (answer.base_model_name if answer.HasField("base_model_name") else None) == shown

@@ -1,4 +1,4 @@
-"""Merged images against the formulas, written out here one element at a time."""
+"""Merged packed adapters against the formulas, written out here one element at a time."""
 
 import json
 import math
@@ -32,7 +32,7 @@ class Merger:
     def factors(self, *arguments, **fields):
         """A and scaled B, without their padding, by module."""
         answer = self.resolve(*arguments, **fields)
-        found = {(Q, UP)[layer]: pair for (layer, _), pair in read_factors(answer.image_path, self.spec).items()}
+        found = {(Q, UP)[layer]: pair for (layer, _), pair in read_factors(answer.packed_path, self.spec).items()}
         return {name: (a[: answer.rank, :96], b[: OUTPUTS[name], : answer.rank]) for name, (a, b) in found.items()}
 
 
@@ -128,13 +128,15 @@ def test_dare_drops_at_random_and_does_not_rescale(merger, work, strategy, sign)
     torch.testing.assert_close(together, independent, atol=0.04, rtol=0)
 
 
-def test_dare_gives_the_same_image_on_another_server_and_under_other_names(merger, start_loader, spec, pair, tmp_path):
+def test_dare_gives_the_same_packed_adapter_on_another_server_and_under_other_names(
+    merger, start_loader, spec, pair, tmp_path
+):
     copies = [write_adapter(pair[0].parent / f"copy-{seed}", lora(seed=seed)) for seed in range(2)]
     other = Merger(start_loader(cache_dir=str(tmp_path / "other")), spec)
     here, there = merger.resolve(pair, None, "dare_ties", 0.5), other.resolve(copies, None, "dare_ties", 0.5)
-    assert (here.version, here.image_path != there.image_path) == (there.version, True)
+    assert (here.version, here.packed_path != there.packed_path) == (there.version, True)
     torch.testing.assert_close(
-        read_factors(here.image_path, spec), read_factors(there.image_path, spec), atol=0, rtol=0
+        read_factors(here.packed_path, spec), read_factors(there.packed_path, spec), atol=0, rtol=0
     )
 
 

@@ -28,7 +28,7 @@ impl FakeLoader {
         self.calls.lock().unwrap().clone()
     }
 
-    pub fn image_path(&self, content: &str) -> PathBuf {
+    pub fn packed_path(&self, content: &str) -> PathBuf {
         self.folder.join(format!("{content}.image"))
     }
 
@@ -94,11 +94,15 @@ impl FakeLoader {
             }
             content.to_owned()
         };
-        let image = self.image_path(&content);
+        let image = self.packed_path(&content);
         if !image.exists() {
             std::fs::write(&image, &content).unwrap();
         }
-        Ok(pb::ResolvedAdapter { version: format!("v-{content}"), image_path: image.display().to_string(), ..resolved })
+        Ok(pb::ResolvedAdapter {
+            version: format!("v-{content}"),
+            packed_path: image.display().to_string(),
+            ..resolved
+        })
     }
 }
 

@@ -89,8 +89,8 @@ impl FakeShard {
         let mut state = self.state.lock().unwrap();
         Ok(match command {
             Command::Step(step) => Some(Report::Step(state.step(step))),
-            Command::Stage(it) => Some(Report::Copy(state.copy(it.adapter, &it.image_path, pb::Tier::Host))),
-            Command::Upload(it) => Some(Report::Copy(state.copy(it.adapter, &it.image_path, pb::Tier::Device))),
+            Command::Stage(it) => Some(Report::Copy(state.copy(it.adapter, &it.packed_path, pb::Tier::Host))),
+            Command::Upload(it) => Some(Report::Copy(state.copy(it.adapter, &it.packed_path, pb::Tier::Device))),
             Command::Evict(it) => {
                 state.letters.remove(&(it.adapter, it.tier())).expect("only what is there is evicted");
                 None

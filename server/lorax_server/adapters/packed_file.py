@@ -1,7 +1,7 @@
-"""An *image* is an adapter's file in the disk cache.
+"""A *packed adapter* is an adapter's file in the disk cache.
 
 prefix      magic, format, length of the header, checksum of the header
-header      a checksum for each page, then a JSON object with the directory and the list of text files
+header      a checksum for each page, then a JSON object with the directory, the text files and the base's name
 pages       from the next multiple of 4 KiB, exactly as they lie in the pool, rank after rank; the last one may be short
 text files  each whole, for the router
 """
@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -19,18 +19,19 @@ import numpy as np
 import torch
 from zlib_ng.zlib_ng import crc32
 
+from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.packing import Directory, Pages
 from lorax_server.adapters.workers import in_order
 
-FORMAT: Final = 4  # raise it with any change to what an image holds or how, or cached images would be misread
+FORMAT: Final = 5  # raise it with any change to what the file holds or how, or cached files would be misread
 MAGIC: Final = b"LORAXIMG"
 PREFIX: Final = struct.Struct("<8sIIII")  # magic, format, pages, header bytes, header checksum
 ALIGNMENT: Final = 4096
 WRITERS: Final = 3  # the kernel takes one write to a file at a time, so the others can only take checksums
 
 
-class DamagedImage(Exception):  # noqa: N818
-    """The image is missing or corrupt. The file is gone, so resolving the adapter again rebuilds it."""
+class DamagedFileError(Exception):
+    """The packed adapter is missing or corrupt. The file is gone, so resolving the adapter again rebuilds it."""
 
 
 class TextFile(NamedTuple):
@@ -43,17 +44,18 @@ class TextFile(NamedTuple):
     hash: str
 
 
-def write_packed(descriptor: int, packed: Pages, text_files: Mapping[str, bytes]) -> None:
+def write_packed(descriptor: int, pages: Pages, adapter: Adapter) -> None:
     """No fsync: the checksums catch what a power cut leaves."""
-    data, directory = packed.elements.view(torch.uint8).numpy().data, packed.directory
-    page_bytes = packed.page_elements * packed.elements.element_size()
+    data, directory = pages.elements.view(torch.uint8).numpy().data, pages.directory
+    page_bytes = pages.page_elements * pages.elements.element_size()
     starts = range(0, len(data), page_bytes)
     fields = {
-        "ranks": packed.ranks,
+        "ranks": pages.ranks,
         "page_bytes": page_bytes,
         "data_bytes": len(data),
         "directory": vars(directory) | {"strips": directory.strips.tolist(), "record": directory.record.tolist()},
-        "text": [(name, len(it), crc32(it), hashlib.sha256(it).hexdigest()) for name, it in text_files.items()],
+        "text": [(name, len(it), crc32(it), hashlib.sha256(it).hexdigest()) for name, it in adapter.text.items()],
+        "base_model_name": adapter.base_model_name,
     }
     text = json.dumps(fields, separators=(",", ":")).encode()
     data_start = _data_start(4 * len(starts) + len(text))
@@ -66,13 +68,13 @@ def write_packed(descriptor: int, packed: Pages, text_files: Mapping[str, bytes]
 
     def packed_pages() -> Iterator[int]:
         start = 0
-        for elements in packed.progress:
-            while start < len(data) and min(start + page_bytes, len(data)) <= elements * packed.elements.itemsize:
+        for elements in pages.progress:
+            while start < len(data) and min(start + page_bytes, len(data)) <= elements * pages.elements.itemsize:
                 yield start
                 start += page_bytes
 
     os.ftruncate(descriptor, data_start + len(data))
-    _write_at(descriptor, memoryview(b"".join(text_files.values())), data_start + len(data))
+    _write_at(descriptor, memoryview(b"".join(adapter.text.values())), data_start + len(data))
     header = struct.pack(f"<{len(starts)}I", *in_order(write_page, packed_pages(), min(WRITERS, len(starts)))) + text
     prefix = PREFIX.pack(MAGIC, FORMAT, len(starts), len(header), crc32(header))
     _write_at(descriptor, memoryview(prefix + header), 0)
@@ -88,15 +90,15 @@ def _data_start(header_bytes: int) -> int:
     return -(-(PREFIX.size + header_bytes) // ALIGNMENT) * ALIGNMENT
 
 
-class Image:
-    """An open image. Any method that finds it damaged removes the file and raises `DamagedImage`."""
+class PackedAdapter:
+    """An open packed adapter. Any method that finds it damaged removes the file and raises `DamagedFileError`."""
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
         except FileNotFoundError:
-            raise DamagedImage(f"the cached image {path} is missing") from None
+            raise DamagedFileError(f"the cached packed adapter {path} is missing") from None
         try:
             self._read_header()
         except BaseException:
@@ -119,6 +121,7 @@ class Image:
         except (struct.error, ValueError):  # the page count is outside the checksum
             raise self._damaged("has a corrupt header") from None
         self.pages: int = pages // fields["ranks"]  # of each rank
+        self.base_model_name: str | None = fields["base_model_name"]
         arrays = {name: np.array(fields["directory"][name], np.int32) for name in ("strips", "record")}
         self.directory = Directory(**fields["directory"] | arrays)
         self._data_start = _data_start(header_bytes)
@@ -133,7 +136,7 @@ class Image:
     def read_page(self, index: int, into: memoryview, rank: int = 0) -> int:
         """Fills the start of `into` and returns the bytes read. Safe on many threads; releases the GIL."""
         if not 0 <= index < self.pages:
-            raise IndexError(f"page {index} of an image with {self.pages}")
+            raise IndexError(f"page {index} of a packed adapter with {self.pages}")
         index += rank * self.pages
         start = index * self.page_bytes
         length = min(self.page_bytes, self.data_bytes - start)
@@ -153,18 +156,18 @@ class Image:
             raise self._damaged(f"is corrupt in page {index}")
         return length
 
-    def _damaged(self, fault: str) -> DamagedImage:
+    def _damaged(self, fault: str) -> DamagedFileError:
         with suppress(OSError):
             if os.path.samestat(os.fstat(self._descriptor), self.path.stat()):  # spare one that was rebuilt meanwhile
                 self.path.unlink()
-        return DamagedImage(f"the cached image {self.path} {fault}")
+        return DamagedFileError(f"the cached packed adapter {self.path} {fault}")
 
     def close(self) -> None:
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1
 
-    def __enter__(self) -> "Image":
+    def __enter__(self) -> "PackedAdapter":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -7,23 +7,23 @@ import torch
 
 from lorax_server.adapters import packing
 from lorax_server.adapters.adapter import Adapter, Factors, Rows
-from lorax_server.adapters.image import FORMAT, DamagedImage, Image
+from lorax_server.adapters.packed_file import FORMAT, DamagedFileError, PackedAdapter
 from lorax_server.adapters.packing import Layout
 from lorax_server.errors import UserError
 from lorax_server.model.parts import Part
 from lorax_server.model.spec import Projection
 from lorax_server.shard.residents import resident_in
 
-from ..images import write_image as write_adapter_image
 from ..kernels.world import llama_spec
+from ..packed_files import write_packed_file as write_packed_adapter
 from .support import read_factors
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
-def write_image(path, spec, factors, dtype, **extras):
+def write_packed_file(path, spec, factors, dtype, **extras):
     by_path = {spec.path(layer, spec.projections[index].name): pair for (layer, index), pair in factors.items()}
-    write_adapter_image(path, spec, Adapter(by_path, spec.vocab, **extras), dtype)
+    write_packed_adapter(path, spec, Adapter(by_path, spec.vocab, **extras), dtype)
 
 
 def random_factors(spec, dtype=torch.float32):
@@ -41,17 +41,17 @@ def random_factors(spec, dtype=torch.float32):
 
 @pytest.fixture
 def path(spec, tmp_path):
-    write_image(tmp_path / "image", spec, random_factors(spec), torch.float32)
-    return tmp_path / "image"
+    write_packed_file(tmp_path / "packed", spec, random_factors(spec), torch.float32)
+    return tmp_path / "packed"
 
 
 @pytest.mark.parametrize("saved", DTYPES)
 @pytest.mark.parametrize("served", DTYPES)
 def test_pages_hold_zero_padded_factors_with_the_scale_rounded_into_b_once(spec, tmp_path, saved, served):
     factors = random_factors(spec, saved)
-    write_image(tmp_path / "image", spec, factors, served)
+    write_packed_file(tmp_path / "packed", spec, factors, served)
 
-    found = read_factors(tmp_path / "image", spec, served)
+    found = read_factors(tmp_path / "packed", spec, served)
     assert found.keys() == factors.keys()
     for module, (a, b) in found.items():
         pair = factors[module]
@@ -62,11 +62,11 @@ def test_pages_hold_zero_padded_factors_with_the_scale_rounded_into_b_once(spec,
         assert torch.equal(b, expected_b)
 
 
-def test_an_image_takes_no_more_pages_than_its_tiles_fill(spec, path):
+def test_a_packed_adapter_takes_no_more_pages_than_its_tiles_fill(spec, path):
     tiles = sum(-(-f.rank // 16) * (-(-f.a.shape[1] // 64) - (-len(f.b) // 64)) for f in random_factors(spec).values())
-    with Image(path) as image:
-        assert (image.directory.rank, image.data_bytes) == (130, tiles * 4096)
-        assert (image.pages - 1) * spec.page_tiles < tiles <= image.pages * spec.page_tiles
+    with PackedAdapter(path) as packed:
+        assert (packed.directory.rank, packed.data_bytes) == (130, tiles * 4096)
+        assert (packed.pages - 1) * spec.page_tiles < tiles <= packed.pages * spec.page_tiles
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -75,26 +75,26 @@ def test_one_wrong_bit_in_header_or_pages_is_caught_and_the_file_removed(spec, p
     content = bytearray(path.read_bytes())
     content[offset] ^= 1
     path.write_bytes(content)
-    with pytest.raises(DamagedImage):
+    with pytest.raises(DamagedFileError):
         read_factors(path, spec)
     assert not path.exists()
 
 
 @pytest.mark.parametrize("length", [0, 10, 100, -1])
-def test_a_truncated_image_is_removed_and_then_reported_missing(path, length):
+def test_a_truncated_packed_adapter_is_removed_and_then_reported_missing(path, length):
     path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(DamagedImage):
-        Image(path)
-    with pytest.raises(DamagedImage, match="missing"):
-        Image(path)
+    with pytest.raises(DamagedFileError):
+        PackedAdapter(path)
+    with pytest.raises(DamagedFileError, match="missing"):
+        PackedAdapter(path)
 
 
-def test_finding_damage_spares_an_image_that_was_rebuilt_meanwhile(spec, path):
-    with Image(path) as image:
+def test_finding_damage_spares_a_packed_adapter_that_was_rebuilt_meanwhile(spec, path):
+    with PackedAdapter(path) as packed:
         path.write_bytes(b"")
-        write_image(path, spec, random_factors(spec), torch.float32)
-        with pytest.raises(DamagedImage, match="truncated"):
-            image.read_page(0, memoryview(bytearray(image.page_bytes)))
+        write_packed_file(path, spec, random_factors(spec), torch.float32)
+        with pytest.raises(DamagedFileError, match="truncated"):
+            packed.read_page(0, memoryview(bytearray(packed.page_bytes)))
     assert len(read_factors(path, spec)) == 7
 
 
@@ -102,8 +102,8 @@ def test_finding_damage_spares_an_image_that_was_rebuilt_meanwhile(spec, path):
 def test_factors_that_need_no_padding_are_read_through_their_own_strides(spec, tmp_path, transposed):
     wide = replace(spec, out=(Projection("self_attn.o_proj", 128, 192),))
     a, b = torch.randn(33, 256)[1:, ::2], torch.randn(32, 193).T[1:] if transposed else torch.randn(193, 32)[1:]
-    write_image(tmp_path / "image", wide, {(1, 3): Factors(a, b, 0.3)}, torch.float32)
-    assert all(map(torch.equal, read_factors(tmp_path / "image", wide)[1, 3], (a, b * 0.3)))
+    write_packed_file(tmp_path / "packed", wide, {(1, 3): Factors(a, b, 0.3)}, torch.float32)
+    assert all(map(torch.equal, read_factors(tmp_path / "packed", wide)[1, 3], (a, b * 0.3)))
 
 
 def test_the_parts_of_a_fused_module_share_their_a_and_a_tied_head_shares_its_rows(spec):
@@ -145,13 +145,13 @@ def test_extras_are_refused_just_when_a_step_could_not_list_their_pages(spec, mo
 
 def test_text_files_lie_where_the_header_says(spec, path):
     text = {"a": b"first", "b": b"second"}
-    write_image(path, spec, random_factors(spec), torch.float32, text=text)
-    with Image(path) as image:
-        found = {it.name: (path.read_bytes()[it.offset :][: it.length], it.checksum) for it in image.text_files}
+    write_packed_file(path, spec, random_factors(spec), torch.float32, text=text)
+    with PackedAdapter(path) as packed:
+        found = {it.name: (path.read_bytes()[it.offset :][: it.length], it.checksum) for it in packed.text_files}
     assert found == {name: (content, zlib.crc32(content)) for name, content in text.items()}
 
 
-def test_the_bytes_of_an_image_change_only_with_its_format_number(spec, tmp_path):
+def test_the_bytes_of_a_packed_adapter_change_only_with_its_format_number(spec, tmp_path):
     values = torch.arange(20 * 296, dtype=torch.float32)
     factors = Factors(values[: 20 * 96].view(20, 96), values[20 * 96 :].view(200, 20), 2)
     extras = {
@@ -159,5 +159,5 @@ def test_the_bytes_of_an_image_change_only_with_its_format_number(spec, tmp_path
         "rows": {"lm_head": Rows(torch.tensor([2, 5]), values[:192].view(2, 96))},
         "text": {"chat_template.jinja": b"{{ messages }}"},
     }
-    write_image(tmp_path / "image", spec, {(1, 4): factors}, torch.float32, **extras)
-    assert (FORMAT, zlib.crc32((tmp_path / "image").read_bytes())) == (4, 2518262952)
+    write_packed_file(tmp_path / "packed", spec, {(1, 4): factors}, torch.float32, **extras)
+    assert (FORMAT, zlib.crc32((tmp_path / "packed").read_bytes())) == (5, 900891158)
