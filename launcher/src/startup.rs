@@ -10,7 +10,7 @@ use anyhow::{anyhow, bail};
 use bytesize::ByteSize;
 use futures_util::future::try_join_all;
 use lorax_router::pb::{fetch_model_event, start_event};
-use lorax_router::{Backend, Finding, LoaderClient, Pace, ShardClient, connect_loader, connect_shard, pb};
+use lorax_router::{Backend, CostModel, Finding, LoaderClient, ShardClient, connect_loader, connect_shard, pb};
 
 use crate::config::Config;
 use crate::console::Console;
@@ -78,9 +78,9 @@ impl Startup<'_> {
         log_capacity(&info);
         (self.set_phase)("timing a step");
         let shards: Vec<_> = ranks.into_iter().map(|(shard, _)| shard).collect();
-        let pace = Pace::measure(&shards, &device, &info, self.config.shard.eager).await.map_err(failed)?;
-        log_speed(&pace, &device);
-        Ok(Backend { model: model.clone(), device, info, pace, shards, loader: loader.clone() })
+        let cost_model = CostModel::measure(&shards, &device, &info, self.config.shard.eager).await.map_err(failed)?;
+        log_speed(&cost_model, &device);
+        Ok(Backend { model: model.clone(), device, info, cost_model, shards, loader: loader.clone() })
     }
 
     pub async fn fetch_model(&self, loader_socket: &Path) -> anyhow::Result<(LoaderClient, pb::FetchedModel)> {
@@ -169,9 +169,9 @@ fn log_capacity(info: &pb::ShardInfo) {
     );
 }
 
-fn log_speed(Pace { step_seconds, floor_seconds, info, .. }: &Pace, device: &pb::Device) {
+fn log_speed(CostModel { step_seconds, roofline_seconds, info, .. }: &CostModel, device: &pb::Device) {
     let weights = ByteSize(info.weight_bytes);
-    let floor = match floor_seconds {
+    let floor = match roofline_seconds {
         Some(floor) => format!(
             "the floor for this model and card is {:.2} ms ({weights} of weights at {:.0} GB/s)",
             floor * 1e3,

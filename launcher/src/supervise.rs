@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use lorax_router::{Backend, Examiner, LoaderClient, Server, pb};
+use lorax_router::{Backend, Examiner, Finding, LoaderClient, Server, pb};
 use tokio::time::{sleep, timeout};
 
 use crate::child::{Child, Role};
@@ -128,7 +128,7 @@ impl Supervisor<'_> {
     }
 
     async fn attach(&self, backend: Backend) -> anyhow::Result<()> {
-        self.server.report(Examiner::Calibration, vec![backend.pace.finding()]);
+        self.server.report(Examiner::Calibration, vec![Finding::of_speed(&backend.cost_model)]);
         self.server.set_phase("loading the tokenizer and adapters");
         Ok(self.server.attach(backend).await?)
     }

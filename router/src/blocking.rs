@@ -1,8 +1,6 @@
 //! Keeps slow work off the threads that carry steps and tokens.
 
-use std::sync::Arc;
-
-use tokio::sync::Semaphore;
+use crate::fairness::{Line, Party};
 
 /// Runs `work` on tokio's blocking threads.
 pub async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -19,18 +17,19 @@ const LARGE_JOB_BYTES: usize = 256 << 10;
 
 /// Runs parsing and tokenising, a few jobs at a time, so that large inputs cannot take every core or all memory.
 ///
-/// Large jobs wait in a line of their own, so that an ordinary prompt is never behind them.
+/// Large jobs have their own line, so an ordinary prompt is never behind them. Clones share the one pool.
+#[derive(Clone)]
 pub struct Workers {
     count: usize,
-    ordinary: Arc<Semaphore>,
-    large: Arc<Semaphore>,
+    ordinary: Line,
+    large: Line,
 }
 
 impl Workers {
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let count = (cores / 2).clamp(2, 16);
-        Self { count, ordinary: Arc::new(Semaphore::new(count)), large: Arc::new(Semaphore::new(count / 2)) }
+        Self { count, ordinary: Line::new(count), large: Line::new(count / 2) }
     }
 
     pub fn count(&self) -> usize {
@@ -38,12 +37,17 @@ impl Workers {
     }
 
     /// `bytes` is the size of the job's input.
-    pub async fn run<T: Send + 'static>(&self, bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+    pub async fn run<T: Send + 'static>(
+        &self,
+        party: Party,
+        bytes: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
         let line = if bytes > LARGE_JOB_BYTES { &self.large } else { &self.ordinary };
-        let permit = line.clone().acquire_owned().await;
-        // The job holds the permit, since it runs on even if its client leaves.
+        let turn = line.turn(party).await;
+        // The job holds the turn, since it runs on even if its client leaves.
         run(move || {
-            let _permit = permit;
+            let _turn = turn;
             work()
         })
         .await
@@ -58,18 +62,19 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+    use crate::caller::Tenant;
 
     #[tokio::test]
     async fn an_ordinary_job_passes_any_number_of_large_ones() {
-        let workers = Workers::new();
+        let (workers, party) = (Workers::new(), Party::new(Tenant::KEYLESS, ()));
         let mut unfinished = Vec::new();
         for _ in 0..2 * workers.count() {
             let (hold, held) = mpsc::channel::<()>();
-            let mut job = Box::pin(workers.run(LARGE_JOB_BYTES + 1, move || held.recv()));
+            let mut job = Box::pin(workers.run(party, LARGE_JOB_BYTES + 1, move || held.recv()));
             assert!(job.as_mut().now_or_never().is_none());
             unfinished.push((hold, job));
         }
-        let ordinary = tokio::time::timeout(Duration::from_secs(60), workers.run(LARGE_JOB_BYTES, || "done"));
+        let ordinary = tokio::time::timeout(Duration::from_secs(60), workers.run(party, LARGE_JOB_BYTES, || "done"));
         assert_eq!(ordinary.await, Ok("done"));
     }
 }

@@ -1,31 +1,27 @@
 //! The HTTP server, and everything between it and the shard.
 //!
-//! A request's way: `http` reads it, `adapters` resolves and holds its adapter, `prompts` tokenises it by its `text`,
-//! and it becomes a `request::Request`. A `generation::Generation` submits that to the `engine`, the one task that
-//! drives the scheduler and the shard, and turns the tokens that come back into text for `http` to write.
+//! `http` reads a request. The `pipeline` has `adapters` resolve and hold its adapter, tokenises it with `text`, and
+//! submits it to the `engine`, the one task that drives the scheduler and the shards. It then turns the tokens that
+//! come back into text for `http` to write. `observe` logs each call, watches the shard, and serves the metrics.
 //!
-//! Beside that way, `trace` follows each call, `health` watches the shard, and `metrics` shows both.
+//! Imports point one way, and `tests/imports.rs` fails on a cycle. From the top: `lifecycle`, `http`, `observe`,
+//! `pipeline`, `engine`, `text` and `tools`, `adapters`, and then the small modules that all of them share.
 
 mod adapters;
-mod app;
-mod backlog;
 mod blocking;
+mod caller;
 mod engine;
 mod error;
-mod generation;
-mod health;
+mod fairness;
 mod http;
-mod keys;
-mod metrics;
-mod prompts;
-mod request;
+mod lifecycle;
+mod observe;
+mod pipeline;
 mod rpc;
-mod server;
-mod service;
 mod settings;
+mod stats;
 mod text;
 mod tools;
-mod trace;
 
 /// The messages and stubs of `proto/`.
 pub mod pb {
@@ -33,10 +29,10 @@ pub mod pb {
 }
 
 pub use adapters::prepare_state_dir;
-pub use health::{Diagnosis, Examiner, Finding, Pace, Status};
-pub use http::{Cors, CorsFlags};
-pub use keys::Keys;
+pub use engine::CostModel;
+pub use lifecycle::{AttachError, Server};
+pub use observe::health::{Diagnosis, Examiner, Finding, Status};
+pub use pipeline::Backend;
 pub use rpc::{LoaderClient, ShardClient, connect_loader, connect_shard, ping};
-pub use server::{AttachError, Backend, Server};
-pub use settings::{AdapterSource, OperatorAdapter, Secret, Settings};
+pub use settings::{AdapterSource, Cors, CorsFlags, Keys, OperatorAdapter, Secret, Settings};
 pub use text::{RENDER_TEMPLATES, render_templates};

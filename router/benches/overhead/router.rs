@@ -53,7 +53,7 @@ pub fn serve(folder: &Path, context: u32) {
             model: pb::FetchedModel { path: folder.display().to_string(), ..Default::default() },
             device: pb::Device::default(),
             info: shard_info(context),
-            pace: Default::default(),
+            cost_model: Default::default(),
             shards: vec![connect_shard(&folder.join("shard.sock")).await.unwrap()],
             loader: connect_loader(&folder.join("loader.sock")).await.unwrap(),
         };

@@ -20,21 +20,22 @@ use lorax_scheduler::AdapterHandle;
 pub use self::listing::{Audience, Listed};
 pub use self::merge::{Merge, Recipe, SignMethod, Strategy};
 use self::naming::Part;
-pub use self::naming::{AdapterChoice, BASE_MODEL, Reference};
+pub use self::naming::{AdapterChoice, Reference};
 use self::resolver::Resolver;
 use self::store::Store;
 pub use self::store::{Draft, IfTaken};
 pub use self::updates::Checked;
-pub use self::versions::{Image, Version};
+pub use self::versions::{PackedAdapter, Version};
 use crate::error::{Error, Kind, Quoted, Result};
-use crate::metrics::Histogram;
+pub use crate::settings::BASE_MODEL;
+use crate::stats::Histogram;
 use crate::{AdapterSource, LoaderClient, OperatorAdapter, Secret, Settings, blocking, pb};
 
 /// A request's hold on its adapter.
 #[derive(Clone)]
 pub struct Lease {
     pub reference: Arc<Reference>,
-    pub image: Arc<Image>,
+    pub packed: Arc<PackedAdapter>,
 }
 
 pub struct Adapters {
@@ -157,7 +158,7 @@ impl Adapters {
     }
 
     fn fits(&self, lease: &Lease) -> Result<()> {
-        let pages = lease.image.version.adapter.pages;
+        let pages = lease.packed.version.adapter.pages;
         if pages >= self.shard.device_pages {
             return Err(too_large(&lease.reference.name, pages, &self.shard));
         }

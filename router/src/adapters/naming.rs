@@ -5,13 +5,11 @@ use std::path::{Path, PathBuf};
 use super::merge::{Merge, Recipe};
 use super::store::{Remote, Store};
 use crate::error::{Error, Kind, Quoted, Result};
+use crate::settings::BASE_MODEL;
 use crate::{AdapterSource, OperatorAdapter, Secret, Settings, pb};
 
-/// The id that asks for the base model, even when there is a default adapter.
-pub const BASE_MODEL: &str = "__base_model__";
 const MAX_ID_BYTES: usize = 4096;
 const MAX_TOKEN_BYTES: usize = 4096;
-
 /// What a request said about its adapter.
 #[derive(Default)]
 pub struct AdapterChoice {

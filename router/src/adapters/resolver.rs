@@ -16,9 +16,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tonic::{Code, Status};
 
 use super::versions::Versions;
-use super::{Image, Lease, Reference, Version, store};
+use super::{Lease, PackedAdapter, Reference, Version, store};
 use crate::error::{Error, Kind, Quoted, Result};
-use crate::metrics::Histogram;
+use crate::stats::Histogram;
 use crate::{LoaderClient, blocking, pb};
 
 /// An answer takes about a kilobyte, and one that falls out costs only another call.
@@ -77,15 +77,15 @@ impl Resolver {
     }
 
     pub async fn resolve(self: &Arc<Self>, reference: Arc<Reference>) -> Result<Lease> {
-        let (image, _) = self.lock_current(&reference).await?;
-        Ok(Lease { reference, image })
+        let (packed, _) = self.lock_current(&reference).await?;
+        Ok(Lease { reference, packed })
     }
 
     /// Keeps no answer. Also returns the paths that the loader read.
     pub async fn resolve_once(self: &Arc<Self>, reference: Arc<Reference>) -> Result<(Lease, Vec<PathBuf>)> {
-        let (image, answer) = self.lock_current(&reference).await?;
+        let (packed, answer) = self.lock_current(&reference).await?;
         self.forget(&reference);
-        Ok((Lease { reference, image }, answer.stamps.iter().map(|stamp| stamp.path.clone().into()).collect()))
+        Ok((Lease { reference, packed }, answer.stamps.iter().map(|stamp| stamp.path.clone().into()).collect()))
     }
 
     /// The most recently used first.
@@ -113,7 +113,7 @@ impl Resolver {
         std::mem::take(&mut self.state.lock().unwrap().orphans)
     }
 
-    async fn lock_current(self: &Arc<Self>, reference: &Arc<Reference>) -> Result<(Arc<Image>, Arc<Answer>)> {
+    async fn lock_current(self: &Arc<Self>, reference: &Arc<Reference>) -> Result<(Arc<PackedAdapter>, Arc<Answer>)> {
         let arrived_at = Instant::now();
         let failed = |cause: String| {
             Error::new(Kind::AdapterFailed, format!("the image of adapter {} {cause}", Quoted(&reference.name)))
@@ -126,8 +126,8 @@ impl Resolver {
             };
             let checked = answer.clone();
             let locked = blocking::run(move || checked.lock_if_current(arrived_at)).await;
-            if let Some(image) = locked.map_err(|error| failed(format!("cannot be locked: {error}")))? {
-                return Ok((image, answer));
+            if let Some(packed) = locked.map_err(|error| failed(format!("cannot be locked: {error}")))? {
+                return Ok((packed, answer));
             }
         }
         Err(failed("left the disk cache as soon as it was written; raise `--disk-cache-size`".to_owned()))
@@ -211,7 +211,7 @@ fn overloaded(cause: &str) -> Error {
 
 impl Answer {
     /// `None` if the loader must be asked again. Blocks on the file system.
-    fn lock_if_current(&self, arrived_at: Instant) -> std::io::Result<Option<Arc<Image>>> {
+    fn lock_if_current(&self, arrived_at: Instant) -> std::io::Result<Option<Arc<PackedAdapter>>> {
         // A call that began before the request arrived, even one still running then, may have read older files.
         if self.asked_at < arrived_at {
             let age = (arrived_at - self.asked_at).as_secs_f64();
@@ -219,7 +219,7 @@ impl Answer {
                 return Ok(None);
             }
         }
-        self.version.lock_image()
+        self.version.lock_packed()
     }
 }
 

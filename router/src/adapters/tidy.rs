@@ -16,7 +16,6 @@ use tokio::time::{sleep, timeout};
 use super::store::{Standing, Store};
 use super::{Adapters, Version};
 use crate::blocking;
-use crate::engine::Engine;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// Reading every record takes long if there are many, so it is followed by a rest this many times as long.
@@ -26,7 +25,7 @@ const TICK: Duration = Duration::from_secs(3);
 
 struct Tidier {
     adapters: Arc<Adapters>,
-    engine: Engine,
+    retire: Box<dyn Fn(AdapterHandle) + Send>,
     /// Versions that have lost a name.
     orphans: HashMap<AdapterHandle, Arc<Version>>,
     /// How the store last looked, and since when.
@@ -40,11 +39,11 @@ struct Tidier {
 }
 
 impl Adapters {
-    /// Runs in the background until the engine ends.
-    pub fn keep_tidy(self: &Arc<Self>, engine: Engine) {
+    /// Never returns. `retire` is given each version that should leave the device and the host.
+    pub async fn keep_tidy(self: Arc<Self>, retire: impl Fn(AdapterHandle) + Send + 'static) {
         let tidier = Tidier {
-            adapters: self.clone(),
-            engine: engine.clone(),
+            adapters: self,
+            retire: Box::new(retire),
             orphans: HashMap::new(),
             seen: ([None; 2], Instant::now()),
             settled: false,
@@ -52,12 +51,7 @@ impl Adapters {
             last_error: None,
             strays: HashSet::new(),
         };
-        tokio::spawn(async move {
-            tokio::select! {
-                () = tidier.run() => {}
-                _ = engine.ended() => {}
-            }
-        });
+        tidier.run().await;
     }
 }
 
@@ -147,8 +141,8 @@ impl Tidier {
         let named: HashSet<_> = resolver.answers().iter().map(|(_, version)| version.adapter.handle).collect();
         self.orphans.retain(|id, _| !named.contains(id));
         for (id, version) in self.orphans.extract_if(|_, version| !version.is_held()) {
-            self.engine.retire(id);
-            if let Err(error) = version.remove_image() {
+            (self.retire)(id);
+            if let Err(error) = version.remove_packed() {
                 tracing::debug!(version = version.hash, "an old image is left to the disk cache: {error}");
             }
         }

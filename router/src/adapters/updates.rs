@@ -90,7 +90,7 @@ impl Adapters {
             return Err(changed());
         }
         match self.check(draft).await {
-            Ok(checked) if checked.record.version == original.image.version.hash => Ok(checked),
+            Ok(checked) if checked.record.version == original.packed.version.hash => Ok(checked),
             Err(error) if error.kind != Kind::AdapterFailed => Err(error),
             _ => Err(changed()),
         }
@@ -105,7 +105,7 @@ impl Adapters {
         synced.map_err(|error| draft.store.failure(&error))?;
         let lease = lease?;
         self.fits(&lease)?;
-        let version = &lease.image.version;
+        let version = &lease.packed.version;
         let record = Record {
             name: draft.name.clone(),
             update: draft.update.clone(),

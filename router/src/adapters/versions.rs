@@ -23,16 +23,16 @@ pub struct Version {
     pub text_files: Vec<pb::TextFile>,
     pub packed_path: String,
     /// Shared, so that open files follow the versions in use and not the requests.
-    image: Mutex<Weak<Image>>,
+    packed: Mutex<Weak<PackedAdapter>>,
 }
 
 /// A shared `flock` on a version's image, which the disk cache's eviction respects.
-pub struct Image {
+pub struct PackedAdapter {
     pub version: Arc<Version>,
     file: File,
 }
 
-impl Image {
+impl PackedAdapter {
     /// Requests share it, so read at an offset and never seek.
     pub fn file(&self) -> &File {
         &self.file
@@ -49,12 +49,12 @@ impl Image {
 
 impl Version {
     /// `None` if the image has left the disk. Blocks on the file system.
-    pub fn lock_image(self: &Arc<Self>) -> io::Result<Option<Arc<Image>>> {
-        let mut shared = self.image.lock().unwrap();
-        if let Some(image) = shared.upgrade()
-            && leads_to(&self.packed_path, image.file())?
+    pub fn lock_packed(self: &Arc<Self>) -> io::Result<Option<Arc<PackedAdapter>>> {
+        let mut shared = self.packed.lock().unwrap();
+        if let Some(packed) = shared.upgrade()
+            && leads_to(&self.packed_path, packed.file())?
         {
-            return Ok(Some(image));
+            return Ok(Some(packed));
         }
         let Some(file) = unless_missing(File::open(&self.packed_path))? else { return Ok(None) };
         lock(&file, FlockOperation::LockShared)?;
@@ -64,18 +64,18 @@ impl Version {
         }
         // The cache evicts by this time, and the loader never hears of a request whose answer was reused.
         let _ = file.set_modified(SystemTime::now());
-        let image = Arc::new(Image { version: self.clone(), file });
-        *shared = Arc::downgrade(&image);
-        Ok(Some(image))
+        let packed = Arc::new(PackedAdapter { version: self.clone(), file });
+        *shared = Arc::downgrade(&packed);
+        Ok(Some(packed))
     }
 
     /// Whether a request or the engine has its image. Blocks on the file system.
     pub(super) fn is_held(&self) -> bool {
-        self.image.lock().unwrap().strong_count() > 0
+        self.packed.lock().unwrap().strong_count() > 0
     }
 
     /// Evicts the image as the disk cache would, so it fails while another launcher has it locked. Blocks too.
-    pub(super) fn remove_image(&self) -> io::Result<()> {
+    pub(super) fn remove_packed(&self) -> io::Result<()> {
         let file = File::options().write(true).open(&self.packed_path)?;
         lock(&file, FlockOperation::NonBlockingLockExclusive)?;
         if leads_to(&self.packed_path, &file)? { std::fs::remove_file(&self.packed_path) } else { Ok(()) }
@@ -107,7 +107,7 @@ impl Versions {
             vocab_size: resolved.vocab_size,
             text_files: resolved.text_files.clone(),
             packed_path: resolved.packed_path.clone(),
-            image: Mutex::default(),
+            packed: Mutex::default(),
         });
         self.by_hash.insert(version.hash.clone(), Arc::downgrade(&version));
         version

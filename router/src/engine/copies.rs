@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use lru::LruCache;
 
-use crate::metrics::Histogram;
 use crate::pb::{self, Tier};
+use crate::stats::Histogram;
 
 /// How many adapters are remembered as having been on the device.
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
@@ -41,7 +41,7 @@ pub struct CopyLog {
 
 struct SentCopy {
     at: Instant,
-    image: u64,
+    packed: u64,
     pages: u32,
     from_host: bool,
 }
@@ -68,8 +68,8 @@ impl CopyLog {
     }
 
     pub fn sent(&mut self, adapter: u64, packed_path: &str, to: Tier, pages: &[u32], at: Instant) {
-        let image = self.hasher.hash_one(packed_path);
-        let copy = SentCopy { at, image, pages: pages.len() as u32, from_host: self.holds(adapter, Tier::Host) };
+        let packed = self.hasher.hash_one(packed_path);
+        let copy = SentCopy { at, packed, pages: pages.len() as u32, from_host: self.holds(adapter, Tier::Host) };
         self.running.insert((adapter, to), copy);
     }
 
@@ -85,11 +85,11 @@ impl CopyLog {
             (&mut totals.from_disk, &mut totals.reload_seconds_from_disk)
         };
         times.observe(seconds);
-        if self.been_on_device.contains(&copy.image) {
+        if self.been_on_device.contains(&copy.packed) {
             *reload_seconds += seconds;
         }
         if result.tier() == Tier::Device {
-            totals.reloads += u64::from(self.been_on_device.put(copy.image, ()).is_some());
+            totals.reloads += u64::from(self.been_on_device.put(copy.packed, ()).is_some());
         }
     }
 

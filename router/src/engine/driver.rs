@@ -10,10 +10,10 @@ use lorax_scheduler::{Action, AdapterHandle, Config, Event, Request, RequestId, 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::log::Log;
-use super::ranks;
+use super::shards;
 use super::wire::{self, Reports};
 use super::{Ending, Grammar, Message, SharedId, Stats, Submission, Update};
-use crate::adapters::{Image, Version};
+use crate::adapters::{PackedAdapter, Version};
 use crate::pb::command::Command;
 use crate::pb::report::Report;
 use crate::{ShardClient, pb};
@@ -25,7 +25,7 @@ pub async fn run(
     end: Arc<OnceLock<Ending>>,
     log: Arc<Mutex<Log>>,
 ) {
-    let (commands, mut reports) = ranks::open(&shards);
+    let (commands, mut reports) = shards::open(&shards);
     let mut driver = Driver {
         scheduler: Scheduler::new(config),
         commands,
@@ -71,12 +71,12 @@ struct KnownAdapter {
     /// Keeps the handle while the adapter is in a tier.
     version: Arc<Version>,
     /// Keeps the file for a copy that outlives its requests.
-    image: Option<Arc<Image>>,
+    packed: Option<Arc<PackedAdapter>>,
     clients: usize,
 }
 
 enum Release {
-    Image,
+    PackedAdapter,
     Everything,
 }
 
@@ -155,10 +155,10 @@ impl Driver {
             grammar,
             prompt_logprobs,
             cache_salt,
-            image,
+            packed,
         } = submission;
         end_tokens.extend(grammar.iter().flat_map(|grammar| &grammar.end_tokens));
-        let adapter = image.as_ref().map(|image| image.version.adapter);
+        let adapter = packed.as_ref().map(|packed| packed.version.adapter);
         let max_new_tokens = max_new_tokens.unwrap_or_else(|| {
             let longest = self.scheduler.longest_sequence(adapter.map_or(0, |adapter| adapter.pages));
             // At least one, so that a prompt that leaves no room is refused as too long.
@@ -183,10 +183,10 @@ impl Driver {
         };
         shared_id.get_or_init(|| id);
         self.clients.insert(id, Client { updates, adapter: adapter.map(|adapter| adapter.handle), _grammar: grammar });
-        if let Some(image) = image {
-            let new = || KnownAdapter { version: image.version.clone(), image: None, clients: 0 };
-            let known = self.adapters.entry(image.version.adapter.handle).or_insert_with(new);
-            known.image = Some(image);
+        if let Some(packed) = packed {
+            let new = || KnownAdapter { version: packed.version.clone(), packed: None, clients: 0 };
+            let known = self.adapters.entry(packed.version.adapter.handle).or_insert_with(new);
+            known.packed = Some(packed);
             known.clients += 1;
             self.log.lock().unwrap().copies.wanted(known.version.adapter.handle.0);
         }
@@ -227,7 +227,7 @@ impl Driver {
                 self.updates.push((request, Update::Token { scored, finish, at: now }));
             }
             Action::Failed { request, failure } => self.updates.push((request, Update::Failed(failure))),
-            Action::AdapterUnused(adapter) => self.releases.push((adapter, Release::Image)),
+            Action::AdapterUnused(adapter) => self.releases.push((adapter, Release::PackedAdapter)),
             Action::AdapterForgotten(adapter) => self.releases.push((adapter, Release::Everything)),
         }
         None
@@ -259,7 +259,7 @@ impl Driver {
             // A request may have come for the adapter after the scheduler let go of it, in the same turn.
             let Some(known) = self.adapters.get_mut(&adapter).filter(|known| known.clients == 0) else { continue };
             match release {
-                Release::Image => known.image = None,
+                Release::PackedAdapter => known.packed = None,
                 Release::Everything => drop(self.adapters.remove(&adapter)),
             }
         }

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
+use super::CostModel;
 use super::copies::CopyLog;
-use super::steps::StepLog;
-use crate::health::Pace;
+use super::step_stats::StepLog;
 use crate::pb::Tier;
 use crate::pb::command::Command;
 
@@ -14,8 +14,8 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn new(pace: Pace) -> Self {
-        Self { steps: StepLog::new(pace), copies: CopyLog::new() }
+    pub fn new(cost_model: CostModel) -> Self {
+        Self { steps: StepLog::new(cost_model), copies: CopyLog::new() }
     }
 
     pub fn sent(&mut self, command: &Command, at: Instant) {

@@ -1,12 +1,15 @@
 //! The one task that drives the scheduler and the shard's `Run` stream, and the handle by which requests reach it.
 
+mod calibration;
 mod copies;
+mod cost_model;
 mod driver;
 mod grammars;
 mod log;
-pub mod ranks;
-mod steps;
-pub mod wire;
+mod shards;
+mod slowness;
+mod step_stats;
+mod wire;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
@@ -19,15 +22,16 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
 use self::copies::CopyTotals;
+pub use self::cost_model::CostModel;
 pub use self::grammars::Grammar;
 use self::grammars::Grammars;
 use self::log::Log;
-pub use self::steps::Method;
-use self::steps::StepTotals;
+pub use self::slowness::Slowness;
+pub use self::step_stats::Method;
+use self::step_stats::StepTotals;
 use crate::ShardClient;
-use crate::adapters::Image;
+use crate::adapters::PackedAdapter;
 use crate::error::{Error, Kind, Result};
-use crate::health::Pace;
 use crate::text::Text;
 
 pub struct Submission {
@@ -41,7 +45,7 @@ pub struct Submission {
     /// Asks for [`Update::Prompt`], with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
     pub cache_salt: Option<CacheSalt>,
-    pub image: Option<Arc<Image>>,
+    pub packed: Option<Arc<PackedAdapter>>,
 }
 
 /// What becomes of a submission. Times are the engine's, so a slow reader does not distort them.
@@ -104,11 +108,11 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn spawn(config: Config, shards: Vec<ShardClient>, pace: Pace) -> Self {
+    pub fn spawn(config: Config, shards: Vec<ShardClient>, cost_model: CostModel) -> Self {
         let (inbox, messages) = mpsc::unbounded_channel();
         let ending = Arc::new(OnceLock::new());
         let grammars = Arc::new(Grammars::new(shards.clone(), inbox.downgrade()));
-        let log = Arc::new(Mutex::new(Log::new(pace)));
+        let log = Arc::new(Mutex::new(Log::new(cost_model)));
         tokio::spawn(driver::run(config, shards, messages, ending.clone(), log.clone()));
         Self { inbox, ending, grammars, log }
     }

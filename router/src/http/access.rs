@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, header};
+use axum::http::{Extensions, HeaderMap, Method, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::body;
 use super::failure::Api;
-use crate::app::App;
+use super::transport::body;
+use crate::caller::Caller;
 use crate::error::{Error, Kind, Result};
+use crate::http::App;
 use crate::{Secret, Settings};
 
 const PROBES: [&str; 6] = ["/", "/health", "/ping", "/live", "/startup", "/metrics"];
@@ -18,13 +19,20 @@ const PROBES: [&str; 6] = ["/", "/health", "/ping", "/live", "/startup", "/metri
 const STATIC_PAGES: [&str; 3] = ["/docs", "/api-doc", "/ui"];
 
 /// Lies around all routes, so that a new one needs the key unless it is listed here.
-pub async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+pub async fn require_key(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let keys = &app.settings.keys;
+    let caller = keys.identify(bearer(request.headers()).as_ref());
+    request.extensions_mut().insert(caller);
     if keys.api.is_empty() || is_open(&request) || bearer(request.headers()).is_some_and(|key| keys.contains(&key)) {
         return next.run(request).await;
     }
     let error = unauthorized(request.headers(), "the server's `--api-key`");
     refuse(request, &error)
+}
+
+/// Who sent a request that has passed `require_key`. A handler may take `Extension<Caller>` instead.
+pub fn caller(extensions: &Extensions) -> Caller {
+    extensions.get().cloned().expect("`require_key` lies around all routes")
 }
 
 pub fn bearer(headers: &HeaderMap) -> Option<Secret> {

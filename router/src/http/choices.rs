@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 
 use crate::error::{Kind, Result};
-use crate::generation::{Generation, Token};
-use crate::request::Request;
-use crate::service::Service;
+use crate::pipeline::Service;
+use crate::pipeline::generation::{Generation, Token};
+use crate::pipeline::request::Request;
 
 /// The most samples of one prompt.
 pub const MAX_N: u32 = 128;

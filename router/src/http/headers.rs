@@ -6,8 +6,8 @@ use axum::http::{HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::adapters::Lease;
-use crate::generation::{Finish, Times};
-use crate::service::Service;
+use crate::pipeline::Service;
+use crate::pipeline::generation::{Finish, Times};
 
 /// Beside all that is not ASCII. A comma would split a list, and a space at either end would be trimmed.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b',').add(b' ');
@@ -16,10 +16,10 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b',').add(b' ');
 pub fn identity(service: &Service, adapter: Option<&Lease>) -> HeaderMap {
     let mut headers = HeaderMap::new();
     headers.insert("x-model-id", text(&service.settings.model_id));
-    if let Some(Lease { reference, image }) = adapter {
+    if let Some(Lease { reference, packed }) = adapter {
         headers.insert("x-adapter-id", list(reference.names()));
         headers.insert("x-adapter-source", HeaderValue::from_static(reference.source().as_str()));
-        headers.insert("x-adapter-version", text(&image.version.hash));
+        headers.insert("x-adapter-version", text(&packed.version.hash));
     }
     headers
 }

@@ -7,8 +7,8 @@ use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::app::App;
 use crate::error::Result;
+use crate::http::App;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Info {

@@ -2,24 +2,19 @@
 
 mod access;
 mod adapters;
-mod body;
+mod app_state;
+mod call;
 mod choices;
-mod connections;
-mod cors;
-mod exchange;
 mod failure;
-mod fields;
 mod headers;
-mod impatient;
 mod info;
-mod json;
 mod native;
 mod openai;
-mod openapi;
 mod playground;
-mod shared;
+mod schema;
 mod status;
 mod tokens;
+mod transport;
 
 use std::sync::Arc;
 
@@ -30,11 +25,11 @@ use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::Response;
 use axum::routing::post;
 
-pub use self::connections::serve;
-pub use self::cors::{Cors, CorsFlags};
+pub use self::app_state::App;
 use self::failure::Api;
-use self::openapi::Routes;
-use crate::app::App;
+use self::schema::openapi::Routes;
+use self::transport::body;
+pub use self::transport::serve;
 use crate::error::{Error, Kind, Quoted};
 
 /// The routes of models that do not generate.

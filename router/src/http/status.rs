@@ -3,22 +3,24 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use futures_util::TryStreamExt;
 
 use super::info::{Info, info};
-use super::openapi::{Operation, Routes};
+use super::schema::openapi::{Operation, Routes};
 use crate::adapters::AdapterChoice;
-use crate::app::App;
+use crate::caller::Caller;
 use crate::error::{Kind, Result};
-use crate::generation::Generation;
-use crate::health::Diagnosis;
-use crate::metrics::{self, Page};
-use crate::request::Request;
-use crate::service::Service;
+use crate::http::App;
+use crate::observe::health::Diagnosis;
+use crate::observe::metrics;
+use crate::pipeline::Service;
+use crate::pipeline::generation::Generation;
+use crate::pipeline::request::Request;
+use crate::stats::Page;
 
 pub fn routes(routes: &mut Routes) {
     routes.add(Method::GET, "/live", async || {}, Operation::new("live", "200 from the moment the port opens"));
@@ -37,9 +39,9 @@ async fn health(State(app): State<Arc<App>>) -> Result<()> {
     app.healthy()
 }
 
-async fn startup(State(app): State<Arc<App>>) -> Result<Response> {
+async fn startup(State(app): State<Arc<App>>, Extension(caller): Extension<Caller>) -> Result<Response> {
     let (service, _in_flight) = app.accept()?;
-    match generate_a_token(service).await {
+    match generate_a_token(service, caller).await {
         Ok(()) => Ok(().into_response()),
         Err(error) if matches!(error.kind, Kind::Overloaded | Kind::Unavailable) => Err(error),
         Err(error) => Ok((StatusCode::INTERNAL_SERVER_ERROR, error).into_response()),
@@ -47,10 +49,10 @@ async fn startup(State(app): State<Arc<App>>) -> Result<Response> {
 }
 
 /// As a request that names no adapter would.
-async fn generate_a_token(service: Arc<Service>) -> Result<()> {
+async fn generate_a_token(service: Arc<Service>, caller: Caller) -> Result<()> {
     let mut adapter = service.lease(AdapterChoice::default(), None).await?;
-    let text = service.text(&mut adapter).await?;
-    let request = Request { prompt: [0].into(), max_new_tokens: Some(1), ..Request::new(adapter, text) };
+    let text = service.text(caller.tenant, &mut adapter).await?;
+    let request = Request { prompt: [0].into(), max_new_tokens: Some(1), ..Request::new(caller, adapter, text) };
     Generation::start(service, request).into_stream().try_for_each(async |_| Ok(())).await
 }
 
@@ -67,5 +69,7 @@ async fn metrics(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> i
     } else {
         (Page::text(), "text/plain; version=0.0.4; charset=utf-8")
     };
-    ([(header::CONTENT_TYPE, kind)], metrics::render(&app, page).await)
+    let (service, is_ready) = (app.service().ok(), app.healthy().is_ok());
+    let page = metrics::render(&app.metrics, &app.health, service.as_deref(), is_ready, page).await;
+    ([(header::CONTENT_TYPE, kind)], page)
 }

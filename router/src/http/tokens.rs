@@ -10,15 +10,16 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
-use super::exchange::{self, Call};
+use super::call::{self, Call};
 use super::failure::Api;
-use super::fields::{Fields, refuse_unknown};
-use super::openapi::{Operation, Routes};
+use super::schema::fields::{Fields, refuse_unknown};
+use super::schema::openapi::{Operation, Routes};
 use super::{headers, openai};
 use crate::adapters::AdapterChoice;
-use crate::app::App;
 use crate::error::{Error, Result};
-use crate::request::check_token_ids;
+use crate::fairness::Party;
+use crate::http::App;
+use crate::pipeline::request::check_token_ids;
 use crate::text::{Chat, Text};
 
 /// A text is tokenised whole here, however long, at some hundred bytes of memory a token.
@@ -90,7 +91,7 @@ async fn tokenize(State(app): State<Arc<App>>, request: Request) -> Result<Respo
         true => Ok((Api::Native, parse_native(fields))),
         false => Ok((Api::OpenAi, parse_vllm(fields))),
     };
-    let (call, _in_flight, (api, body)) = exchange::receive(&app, request, parse).await?;
+    let (call, _in_flight, (api, body)) = call::receive(&app, request, parse).await?;
     let answer = async { tokens_of(&app, call, body?, api).await };
     Ok(answer.await.unwrap_or_else(|error| api.respond(&error)))
 }
@@ -100,7 +101,7 @@ async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Respon
     let (headers, text) = text_of(&call, adapter).await?;
     let input = match input {
         Input::Text(input) => input,
-        Input::Chat(chat) => call.service.renderer.render(&text, *chat).await?,
+        Input::Chat(chat) => call.service.renderer.render(call.caller.tenant, &text, *chat).await?,
     };
     if input.len() > MAX_TEXT_BYTES {
         let limit = MAX_TEXT_BYTES >> 20;
@@ -109,6 +110,7 @@ async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Respon
         )));
     }
     let (size, max_model_len) = (input.len(), call.service.shard.max_total_tokens);
+    let party = Party::new(call.caller.tenant, text.tokenizer.key());
     let work = move || {
         let pieces = text.tokenizer.encode_with_offsets(&input, add_special_tokens);
         let pieces = pieces.map_err(|error| Error::invalid(format!("the text cannot be tokenised: {error}")))?;
@@ -120,20 +122,21 @@ async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Respon
         let answer = Tokenized { count: tokens.len(), max_model_len, tokens, token_strs: token_strs.then_some(texts) };
         Ok((headers, Json(answer)).into_response())
     };
-    app.workers.run(size, work).await
+    app.workers.run(party, size, work).await
 }
 
 async fn detokenize(State(app): State<Arc<App>>, request: Request) -> Response {
     let answer = async {
-        let (call, _in_flight, (adapter, tokens)) = exchange::receive(&app, request, parse_tokens).await?;
+        let (call, _in_flight, (adapter, tokens)) = call::receive(&app, request, parse_tokens).await?;
         let (headers, text) = text_of(&call, adapter).await?;
         check_token_ids("`tokens`", &tokens, &text)?;
         let size = size_of_val(tokens.as_slice());
+        let party = Party::new(call.caller.tenant, text.tokenizer.key());
         let work = move || match text.tokenizer.decode(&tokens) {
             Ok(prompt) => Ok((headers, Json(Detokenized { prompt })).into_response()),
             Err(error) => Err(Error::invalid(format!("the tokens cannot be decoded: {error}"))),
         };
-        app.workers.run(size, work).await
+        app.workers.run(party, size, work).await
     };
     answer.await.unwrap_or_else(|error| Api::OpenAi.respond(&error))
 }
@@ -141,7 +144,7 @@ async fn detokenize(State(app): State<Arc<App>>, request: Request) -> Response {
 /// An adapter may have a tokenizer of its own.
 async fn text_of(call: &Call, model: AdapterChoice) -> Result<(HeaderMap, Arc<Text>)> {
     let mut adapter = openai::lease(call, model).await?;
-    let text = call.service.text(&mut adapter).await?;
+    let text = call.service.text(call.caller.tenant, &mut adapter).await?;
     Ok((headers::identity(&call.service, adapter.as_ref()), text))
 }
 

@@ -14,9 +14,11 @@ use tokio::sync::watch;
 use super::added::additions;
 use super::files::{self, BrokenFile, CONFIG_FILES, Files, TOKENIZER};
 use super::{Base, Templates, Text, Tokenizer};
-use crate::adapters::Image;
+use crate::adapters::PackedAdapter;
 use crate::blocking::{self, Workers};
+use crate::caller::Tenant;
 use crate::error::Quoted;
+use crate::fairness::Party;
 use crate::pb;
 
 /// An estimate, which leaves out what only running requests hold.
@@ -65,14 +67,14 @@ pub struct Texts {
 }
 
 impl Texts {
-    pub fn new(base: Base) -> Arc<Self> {
+    pub fn new(base: Base, workers: Workers) -> Arc<Self> {
         Arc::new(Self {
             base,
             entries: Mutex::new(LruCache::unbounded()),
             tokenizers: Mutex::default(),
             building_tokenizer: tokio::sync::Mutex::default(),
             hasher: RandomState::new(),
-            workers: Workers::new(),
+            workers,
         })
     }
 
@@ -80,19 +82,24 @@ impl Texts {
         &self.base.text
     }
 
-    pub async fn of(self: &Arc<Self>, image: &Arc<Image>) -> Outcome {
+    pub async fn of(self: &Arc<Self>, tenant: Tenant, image: &Arc<PackedAdapter>) -> Outcome {
         let (files, base) = (&image.version.text_files, &self.base.text);
         let vocab_size = Some(image.version.vocab_size).filter(|&size| size > 0).unwrap_or(base.vocab_size);
         if files.is_empty() && vocab_size == base.vocab_size {
             return Ok(base.clone());
         }
         let key = (vocab_size, files.iter().map(|file| (file.name.clone(), file.hash.clone())).collect());
-        let mut outcome = self.join_or_start(key, image);
+        let mut outcome = self.join_or_start(Party::new(tenant, &image.version.hash), key, image);
         let built = outcome.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
         built.unwrap_or_else(|| Err(BrokenFile::new(TOKENIZER, "the tokenizers library failed on it").into()))
     }
 
-    fn join_or_start(self: &Arc<Self>, key: Key, image: &Arc<Image>) -> watch::Receiver<Option<Outcome>> {
+    fn join_or_start(
+        self: &Arc<Self>,
+        party: Party,
+        key: Key,
+        image: &Arc<PackedAdapter>,
+    ) -> watch::Receiver<Option<Outcome>> {
         let mut entries = self.entries.lock().unwrap();
         if let Some(entry) = entries.get(&key) {
             return entry.outcome.clone();
@@ -108,7 +115,7 @@ impl Texts {
         // A task of its own, so that the work outlives a client that leaves.
         let (texts, image) = (self.clone(), image.clone());
         tokio::spawn(async move {
-            let built = texts.build(image, key.0, config_bytes).await;
+            let built = texts.build(party, image, key.0, config_bytes).await;
             let evicted = {
                 let mut entries = texts.entries.lock().unwrap();
                 if matches!(built, Err(Fault::Damaged)) {
@@ -123,9 +130,15 @@ impl Texts {
         outcome
     }
 
-    async fn build(self: &Arc<Self>, image: Arc<Image>, vocab_size: u32, config_bytes: u64) -> Outcome {
+    async fn build(
+        self: &Arc<Self>,
+        party: Party,
+        image: Arc<PackedAdapter>,
+        vocab_size: u32,
+        config_bytes: u64,
+    ) -> Outcome {
         let held = image.clone();
-        let mut own = self.workers.run(config_bytes as usize, move || read_files(&held)).await?;
+        let mut own = self.workers.run(party, config_bytes as usize, move || read_files(&held)).await?;
         // Trainers save a copy of the base's template, which is not to undo `--tokenizer-config-path`.
         own.templates.take_if(|it| self.base.shipped_templates.as_ref().is_some_and(|base| it.reads_as(base)));
 
@@ -142,7 +155,7 @@ impl Texts {
         Ok(Arc::new(Text::new(tokenizer, end_tokens, vocab_size, templates, &self.base.files.under(&own))))
     }
 
-    async fn tokenizer(&self, image: Arc<Image>, own: &Arc<Files>) -> Result<Arc<Tokenizer>, Fault> {
+    async fn tokenizer(&self, image: Arc<PackedAdapter>, own: &Arc<Files>) -> Result<Arc<Tokenizer>, Fault> {
         let plain = match image.version.text_files.iter().find(|file| file.name == TOKENIZER).cloned() {
             None => self.base.text.tokenizer.clone(),
             Some(file) => {
@@ -210,7 +223,7 @@ fn evict(entries: &mut LruCache<Key, Entry>, base: &Arc<Tokenizer>, mut room: u6
     (keep..entries.len()).filter_map(|_| Some(entries.pop_lru()?.1)).collect()
 }
 
-fn read_files(image: &Image) -> Result<Files, Fault> {
+fn read_files(image: &PackedAdapter) -> Result<Files, Fault> {
     let mut contents = BTreeMap::new();
     for file in image.version.text_files.iter().filter(|file| CONFIG_FILES.contains(&file.name.as_str())) {
         contents.insert(file.name.as_str(), read(image, file, MAX_CONFIG_BYTES)?);
@@ -218,7 +231,7 @@ fn read_files(image: &Image) -> Result<Files, Fault> {
     Ok(Files::parse(&contents)?)
 }
 
-fn read(image: &Image, file: &pb::TextFile, limit: u64) -> Result<Vec<u8>, Fault> {
+fn read(image: &PackedAdapter, file: &pb::TextFile, limit: u64) -> Result<Vec<u8>, Fault> {
     if file.length > limit {
         return Err(BrokenFile::new(&file.name, format!("it is over the limit of {} MiB", limit >> 20)).into());
     }

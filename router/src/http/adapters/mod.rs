@@ -10,6 +10,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::BodyDataStream;
 use axum::extract::{Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, Uri};
 use axum::response::{IntoResponse, Response};
 use lorax_scheduler::Tier;
@@ -18,13 +19,15 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use self::upload::Upload;
-use super::openapi::{Operation, Routes};
-use super::{access, body};
+use super::access;
+use super::schema::openapi::{Operation, Routes};
+use super::transport::body;
 use crate::adapters::{Audience, Checked, IfTaken, Listed};
-use crate::app::App;
 use crate::blocking;
+use crate::caller::Caller;
 use crate::error::{Error, Result};
-use crate::service::Service;
+use crate::http::App;
+use crate::pipeline::Service;
 use crate::text::TEXT_FILES;
 
 const NAME: &str = "Any text of up to 4,096 bytes, percent-encoded.";
@@ -103,12 +106,13 @@ async fn list(State(app): State<Arc<App>>, headers: HeaderMap) -> Result<Json<Ad
 async fn push(State(app): State<Arc<App>>, request: Request) -> Response {
     let (head, body) = request.into_parts();
     let mut chunks = body.into_data_stream();
-    let pushed = receive_push(&app, &head.uri, &head.headers, &mut chunks).await;
+    let pushed = receive_push(&app, &head, &mut chunks).await;
     body::discard(chunks);
     pushed.map(Json).into_response()
 }
 
-async fn receive_push(app: &App, uri: &Uri, headers: &HeaderMap, body: &mut BodyDataStream) -> Result<PushedAdapter> {
+async fn receive_push(app: &App, head: &Parts, body: &mut BodyDataStream) -> Result<PushedAdapter> {
+    let (uri, headers, caller) = (&head.uri, &head.headers, access::caller(&head.extensions));
     access::check_may_update(&app.settings, headers)?;
     let name = rest_of_path(uri, "/adapters/")?;
     let upload = Upload::begin(headers, body, &app.settings)?;
@@ -118,7 +122,7 @@ async fn receive_push(app: &App, uri: &Uri, headers: &HeaderMap, body: &mut Body
         upload.write(body, &draft).await?;
         service.adapters.check(draft).await
     };
-    let version = publish(&service, check, IfTaken::Replace).await?;
+    let version = publish(&service, &caller, check, IfTaken::Replace).await?;
     Ok(PushedAdapter { name, version })
 }
 
@@ -133,11 +137,12 @@ async fn delete(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Re
 /// Returns the version. The loader does not read an adapter's text files as a request will, so that is done here.
 async fn publish(
     service: &Arc<Service>,
+    caller: &Caller,
     check: impl Future<Output = Result<Checked>>,
     if_taken: IfTaken,
 ) -> Result<String> {
     let checked = service.engine.unless_ended(check).await?;
-    service.text(&mut Some(checked.lease.clone())).await?;
+    service.text(caller.tenant, &mut Some(checked.lease.clone())).await?;
     checked.publish(if_taken).await
 }
 

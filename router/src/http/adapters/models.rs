@@ -10,11 +10,11 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::app::App;
 use crate::blocking;
 use crate::error::{Error, Kind, Quoted, Result};
+use crate::http::App;
 use crate::http::failure::Api;
-use crate::http::openapi::{Operation, Routes};
+use crate::http::schema::openapi::{Operation, Routes};
 
 #[derive(Serialize, JsonSchema)]
 struct ModelList {

@@ -8,13 +8,13 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
 use crate::adapters::IfTaken;
-use crate::app::App;
 use crate::error::Result;
+use crate::http::App;
+use crate::http::access;
+use crate::http::call::{self, Call};
 use crate::http::failure::Api;
-use crate::http::fields::Fields;
-use crate::http::openapi::{Operation, Routes};
-use crate::http::{access, exchange};
-use crate::service::Service;
+use crate::http::schema::fields::Fields;
+use crate::http::schema::openapi::{Operation, Routes};
 
 struct Load {
     name: String,
@@ -40,17 +40,17 @@ pub fn routes(routes: &mut Routes) {
 }
 
 async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
-    let work = |service: Arc<Service>, Load { name, path, if_taken }| async move {
+    let work = |Call { service, caller, .. }, Load { name, path, if_taken }| async move {
         let adapters = &service.adapters;
         let check = async { adapters.import(adapters.draft(name.clone(), if_taken).await?, path).await };
-        super::publish(&service, check, if_taken).await?;
+        super::publish(&service, &caller, check, if_taken).await?;
         Ok(format!("Success: LoRA adapter '{name}' added successfully."))
     };
     serve(&app, request, parse_load, work).await
 }
 
 async fn unload(State(app): State<Arc<App>>, request: Request) -> Response {
-    let work = |service: Arc<Service>, name: String| async move {
+    let work = |Call { service, .. }, name: String| async move {
         service.adapters.delete(name.clone()).await?;
         Ok(format!("Success: LoRA adapter '{name}' removed successfully."))
     };
@@ -61,14 +61,14 @@ async fn serve<Parsed: Send + 'static, Work: Future<Output = Result<String>>>(
     app: &App,
     request: Request,
     parse: fn(Fields) -> Result<Parsed>,
-    work: impl FnOnce(Arc<Service>, Parsed) -> Work,
+    work: impl FnOnce(Call, Parsed) -> Work,
 ) -> Response {
     if let Err(error) = access::check_may_update(&app.settings, request.headers()) {
         return access::refuse(request, &error);
     }
     let done = async {
-        let (call, _in_flight, parsed) = exchange::receive(app, request, parse).await?;
-        work(call.service, parsed).await
+        let (call, _in_flight, parsed) = call::receive(app, request, parse).await?;
+        work(call, parsed).await
     };
     done.await.map_or_else(|error| Api::OpenAi.respond(&error), IntoResponse::into_response)
 }

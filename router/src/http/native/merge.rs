@@ -2,7 +2,7 @@
 
 use crate::adapters::{BASE_MODEL, Merge, Recipe, SignMethod, Strategy};
 use crate::error::Result;
-use crate::http::fields::{FieldType, Fields, refuse_unknown};
+use crate::http::schema::fields::{FieldType, Fields, refuse_unknown};
 
 const MAX_ADAPTERS: usize = 32;
 const SYNONYMS: &[(&str, &str)] =

@@ -15,14 +15,14 @@ use lorax_scheduler::Sampling;
 
 use self::output::{Output, StreamEvent, Whole};
 use self::parse::{Body, example, parse};
-use super::exchange::{self, Answer, Call};
-use super::openapi::{Operation, Routes};
+use super::call::{self, Answer, Call};
+use super::schema::openapi::{Operation, Routes};
 use super::{choices, headers};
-use crate::app::App;
 use crate::error::{Error, Result};
-use crate::generation::{Generation, Token};
-use crate::prompts::Encoder;
-use crate::request::{Prompt, Request, check_best_of, check_stop_strings};
+use crate::http::App;
+use crate::pipeline::generation::{Generation, Token};
+use crate::pipeline::prompts::Encoder;
+use crate::pipeline::request::{Prompt, Request, check_best_of, check_stop_strings};
 use crate::text::{Chat, StopText};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,7 +47,7 @@ pub fn routes(routes: &mut Routes) {
             Route::Invoke => operation.answers::<[Whole; 1]>().streams::<StreamEvent>(),
         };
         let handler = move |State(app): State<Arc<App>>, request: extract::Request| {
-            exchange::serve(app, request, parse, move |call, body| answer(call, body, route))
+            call::serve(app, request, parse, move |call, body| answer(call, body, route))
         };
         routes.add(Method::POST, path, handler, operation.body("GenerateRequest", parse, example()));
     }
@@ -87,7 +87,7 @@ async fn answer(call: Call, body: Body, route: Route) -> Result<Answer> {
         let json = if route == Route::Invoke { Json([whole]).into_response() } else { Json(whole).into_response() };
         Answer::Whole((headers, json).into_response())
     };
-    Ok(exchange::write(entries, respond).await)
+    Ok(call::write(entries, respond).await)
 }
 
 fn streams(body: &Body, route: Route) -> Result<bool> {
@@ -105,7 +105,7 @@ fn streams(body: &Body, route: Route) -> Result<bool> {
 }
 
 async fn validate(call: &Call, body: Body) -> Result<Request> {
-    let service = &call.service;
+    let (service, tenant) = (&call.service, call.caller.tenant);
     check_best_of(body.best_of, service.settings.max_best_of)?;
     let stop = check_stop_strings(body.stop, StopText::Keep, service.settings.max_stop_sequences)?;
     if body.truncate.is_some_and(|tokens| tokens > service.max_input_length) {
@@ -114,15 +114,15 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
     }
 
     let mut adapter = service.lease(body.adapter, call.bearer.clone()).await?;
-    let text = service.text(&mut adapter).await?;
+    let text = service.text(tenant, &mut adapter).await?;
     let prompt = if body.apply_chat_template {
-        let chat = service.renderer.render(&text, Chat::of_user(&body.inputs)).await?;
+        let chat = service.renderer.render(tenant, &text, Chat::of_user(&body.inputs)).await?;
         Prompt::Text { text: chat.into(), add_special_tokens: false }
     } else {
         Prompt::Text { text: body.inputs, add_special_tokens: true }
     };
     let (truncate, max_new_tokens) = (body.truncate, body.max_new_tokens);
-    let encoder = Encoder { service: service.clone(), text: text.clone(), truncate, max_new_tokens };
+    let encoder = Encoder { tenant, service: service.clone(), text: text.clone(), truncate, max_new_tokens };
     Ok(Request {
         prompt: encoder.one(prompt).await?,
         max_new_tokens,
@@ -131,7 +131,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
         prompt_logprobs: body.decoder_input_details.then_some(0),
         end_tokens: if body.ignore_eos_token { Arc::default() } else { text.end_tokens.as_slice().into() },
         stop,
-        trace: call.trace.clone(),
-        ..Request::new(adapter, text)
+        log: call.log.clone(),
+        ..Request::new(call.caller.clone(), adapter, text)
     })
 }

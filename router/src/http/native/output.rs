@@ -7,10 +7,10 @@ use lorax_scheduler::{FinishReason, Scored};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::backlog::Share;
-use crate::generation::{Finish, Token};
-use crate::http::exchange;
-use crate::request::Request;
+use crate::http::call;
+use crate::pipeline::backlog::Share;
+use crate::pipeline::generation::{Finish, Token};
+use crate::pipeline::request::Request;
 use crate::text::{Tokenizer, read_prompt};
 
 pub struct Output {
@@ -44,7 +44,7 @@ impl Output {
     pub fn event(&mut self, token: Token) -> Event {
         self.text += &token.text;
         let details = token.finish.filter(|_| self.details);
-        exchange::event(&StreamEvent {
+        call::event(&StreamEvent {
             generated_text: token.finish.map(|_| self.text.as_str()),
             details: details.map(|it| StreamDetails { ending: self.ending(&it, 0), prompt_tokens: self.prompt.len() }),
             token: self.token(token),

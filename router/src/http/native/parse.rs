@@ -10,9 +10,9 @@ use crate::adapters::AdapterChoice;
 use crate::error::Result;
 use crate::http::choices::MAX_N;
 use crate::http::failure::Api;
-use crate::http::fields::{Fields, Neutral, refuse_unknown};
-use crate::http::shared;
-use crate::request::SamplingOptions;
+use crate::http::schema::common_fields;
+use crate::http::schema::fields::{Fields, Neutral, refuse_unknown};
+use crate::pipeline::request::SamplingOptions;
 
 /// What other APIs call our fields.
 const SYNONYMS: &[(&str, &str)] = &[
@@ -64,7 +64,7 @@ pub fn parse(mut top: Fields) -> Result<Body> {
         max_new_tokens: fields.count("max_new_tokens", "By default, as many as fit.")?,
         sampling: sampling(fields, best_of)?,
         best_of,
-        schema: shared::response_format(fields, Api::Native)?,
+        schema: common_fields::response_format(fields, Api::Native)?,
         stop: fields.take("stop", "The output ends right after the first of these.")?.unwrap_or_default(),
         ignore_eos_token: fields.flag("ignore_eos_token", "Go on past end tokens.")?,
         apply_chat_template: fields.flag("apply_chat_template", "Make `inputs` a user's message in a chat.")?,
@@ -84,7 +84,7 @@ pub fn parse(mut top: Fields) -> Result<Body> {
 fn adapter(fields: &mut Fields) -> Result<AdapterChoice> {
     let about = "A Hub id, a path, a bucket URL or an adapter's name. By default `--adapter-id`, or the base model.";
     let id = fields.take("adapter_id", about)?;
-    let choice = shared::adapter(fields, id)?;
+    let choice = common_fields::adapter(fields, id)?;
     Ok(AdapterChoice { merge: parse_merge(fields)?, ..choice })
 }
 
@@ -94,7 +94,7 @@ fn sampling(fields: &mut Fields, best_of: usize) -> Result<SamplingOptions> {
     let options = SamplingOptions {
         top_k: fields.count("top_k", "Keeps this many of the likeliest tokens.")?.map(u64::from),
         seed: fields.take("seed", "The same seed gives the same sample. By default, a random one.")?,
-        ..shared::sampling(fields)?
+        ..common_fields::sampling(fields)?
     };
     let values = [options.temperature, options.top_p, options.typical_p];
     let samples = do_sample || options.top_k.is_some() || values.iter().flatten().any(|&value| value != 1.0);

@@ -9,9 +9,9 @@ use crate::adapters::AdapterChoice;
 use crate::error::{Error, Quoted, Result};
 use crate::http::choices::MAX_N;
 use crate::http::failure::Api;
-use crate::http::fields::{Fields, Neutral, looks_like_adapter};
-use crate::http::shared;
-use crate::request::SamplingOptions;
+use crate::http::schema::common_fields;
+use crate::http::schema::fields::{Fields, Neutral, looks_like_adapter};
+use crate::pipeline::request::SamplingOptions;
 use crate::text::{Specials, StopText};
 
 /// The scheduler looks through them at every token.
@@ -91,7 +91,7 @@ impl Common {
             adapter: model(fields)?,
             n: fields.whole("n", 1..=MAX_N, "Choices for each prompt. 1 by default.")?.unwrap_or(1) as usize,
             sampling: sampling(fields)?,
-            schema: shared::response_format(fields, Api::OpenAi)?,
+            schema: common_fields::response_format(fields, Api::OpenAi)?,
             stop: stop(fields)?,
             stop_tokens: stop_tokens(fields)?,
             stop_text: if keeps_stop { StopText::Keep } else { StopText::Drop },
@@ -111,7 +111,7 @@ impl Common {
 
 pub fn model(fields: &mut Fields) -> Result<AdapterChoice> {
     let id = fields.take("model", "An adapter's id or name, or a name of the base model.")?;
-    shared::adapter(fields, id)
+    common_fields::adapter(fields, id)
 }
 
 /// Unknown fields are ignored, but for one that would have the base model answer in an adapter's place.
@@ -130,7 +130,7 @@ fn sampling(fields: &mut Fields) -> Result<SamplingOptions> {
         seed: seed(fields)?,
         logit_bias: logit_bias(fields)?,
         min_tokens: fields.take("min_tokens", min_tokens)?.unwrap_or(0),
-        ..shared::sampling(fields)?
+        ..common_fields::sampling(fields)?
     })
 }
 

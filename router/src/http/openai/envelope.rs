@@ -14,9 +14,9 @@ use serde::Serialize;
 
 use super::common::Shape;
 use crate::error::{Error, Result};
-use crate::generation::{Finish, Token};
+use crate::http::call::{self, event};
 use crate::http::choices::{Tokens, best_first};
-use crate::http::exchange::{self, event};
+use crate::pipeline::generation::{Finish, Token};
 
 /// A whole answer is built in memory, at about a hundred bytes for each logprob.
 const MAX_ENTRIES: usize = 1 << 23;
@@ -119,7 +119,7 @@ impl<W: Writer> Envelope<W> {
             let choices: Vec<_> = choices.into_iter().flatten().collect();
             Json(self.body(W::OBJECT, &choices, Some(usage))).into_response()
         };
-        Ok(exchange::write(logprobs + usage.total_tokens / TOKENS_PER_ENTRY, respond).await)
+        Ok(call::write(logprobs + usage.total_tokens / TOKENS_PER_ENTRY, respond).await)
     }
 
     async fn choices(&mut self, prompt: usize, mut samples: Vec<Vec<Token>>) -> Vec<W::Whole> {
@@ -130,7 +130,7 @@ impl<W: Writer> Envelope<W> {
         let writers: Vec<_> = (first..first + self.n).map(|index| (self.new_writer)(index, prompt)).collect();
         let entries: usize = samples.iter().flatten().map(Token::entries).sum();
         let write = move || writers.into_iter().zip(samples).map(|(writer, tokens)| writer.whole(tokens)).collect();
-        exchange::write(entries + self.n * prompt.len() / TOKENS_PER_ENTRY, write).await
+        call::write(entries + self.n * prompt.len() / TOKENS_PER_ENTRY, write).await
     }
 
     pub fn events(self, tokens: Tokens) -> BoxStream<'static, Result<Event>> {
@@ -141,7 +141,7 @@ impl<W: Writer> Envelope<W> {
             };
             let entries = token.entries();
             let write = move || (vec![envelope.chunk(index, token)], Some((envelope, tokens)));
-            Ok(Some(exchange::write(entries, write).await))
+            Ok(Some(call::write(entries, write).await))
         });
         batches.map_ok(|events| stream::iter(events).map(Ok)).try_flatten().boxed()
     }

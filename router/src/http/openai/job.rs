@@ -8,13 +8,13 @@ use lorax_scheduler::Sampling;
 use super::common::{Common, Shape, Truncate};
 use super::envelope::{Envelope, Writer};
 use crate::adapters::{AdapterChoice, BASE_MODEL, Lease};
-use crate::backlog::Share;
 use crate::error::{Error, Result};
-use crate::http::exchange::{Answer, Call};
+use crate::http::call::{Answer, Call};
 use crate::http::{choices, headers};
-use crate::prompts::Encoder;
-use crate::request::{Request, check_stop_strings, check_token_ids};
-use crate::service::Service;
+use crate::pipeline::Service;
+use crate::pipeline::backlog::Share;
+use crate::pipeline::prompts::Encoder;
+use crate::pipeline::request::{Request, check_stop_strings, check_token_ids};
 use crate::text::StopText;
 
 /// The route sets what only it knows, such as `request.max_new_tokens`, before it calls `encoder`.
@@ -42,7 +42,7 @@ impl Common {
         let model = model.or_else(|| adapter.as_ref().map(|lease| lease.reference.name.clone()));
         let model = model.unwrap_or_else(|| settings.served_model_names.first().unwrap_or(&settings.model_id).clone());
 
-        let text = service.text(&mut adapter).await?;
+        let text = service.text(call.caller.tenant, &mut adapter).await?;
         check_token_ids("`stop_token_ids`", &self.stop_tokens, &text)?;
         let own_end_tokens = text.end_tokens.iter().copied().filter(|_| !self.ignore_eos);
         let is_seeded = self.sampling.seed.is_some();
@@ -54,8 +54,8 @@ impl Common {
             cache_salt: self.cache_salt,
             stop,
             specials: self.specials,
-            trace: call.trace.clone(),
-            ..Request::new(adapter, text)
+            log: call.log.clone(),
+            ..Request::new(call.caller.clone(), adapter, text)
         };
         let Call { service, share, .. } = call;
         let Self { n, shape, truncate, .. } = self;
@@ -88,7 +88,13 @@ impl Job {
         if let Some(most) = max_new_tokens.filter(|&most| most < sampling.min_tokens) {
             return Err(Error::invalid(format!("`min_tokens` must be at most `max_tokens`, which is {most}")));
         }
-        Ok(Encoder { service: self.service.clone(), text: text.clone(), truncate: self.truncation(), max_new_tokens })
+        Ok(Encoder {
+            tenant: self.request.caller.tenant,
+            service: self.service.clone(),
+            text: text.clone(),
+            truncate: self.truncation(),
+            max_new_tokens,
+        })
     }
 
     /// `writer` is given a choice's index and its prompt.

@@ -3,7 +3,7 @@
 //! Front ends send one setting under several names, to suit any server. So beside ours, another name is ignored.
 
 use crate::error::{Error, Result};
-use crate::http::fields::{Fields, Neutral};
+use crate::http::schema::fields::{Fields, Neutral};
 
 /// The other name, its value that asks for nothing, and the names that work here.
 pub type Misnamed = (&'static str, Neutral, &'static [&'static str]);

@@ -13,7 +13,7 @@ mod misnamed;
 pub use self::chat::conversation;
 pub use self::common::{model, refuse_leftovers};
 pub use self::job::lease;
-use super::openapi::Routes;
+use super::schema::openapi::Routes;
 
 pub fn routes(routes: &mut Routes) {
     chat::routes(routes);

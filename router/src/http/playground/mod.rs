@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::http::header;
 use axum::routing::{MethodRouter, get};
 
-use super::openapi::Routes;
-use crate::app::App;
+use super::schema::openapi::Routes;
+use crate::http::App;
 
 /// Nothing comes from elsewhere, and no string can become markup or code: with Trusted Types required and no policy
 /// allowed, `innerHTML` throws.

@@ -22,7 +22,9 @@ pub use self::sandbox::{RENDER_TEMPLATES, render_templates};
 use super::Text;
 use super::files::TemplateSources;
 use crate::blocking::Workers;
+use crate::caller::Tenant;
 use crate::error::{Error, Kind, Result};
+use crate::fairness::Party;
 
 /// Of the sandbox's processes, so that one slow template cannot take them all.
 const PROCESSES_PER_TEMPLATE: usize = 2;
@@ -87,12 +89,12 @@ pub struct Renderer {
 }
 
 impl Renderer {
-    pub fn new() -> Self {
-        Self { workers: Workers::new(), sandbox: Sandbox::new() }
+    pub fn new(workers: Workers) -> Self {
+        Self { workers, sandbox: Sandbox::new() }
     }
 
     /// The prompt has whatever special tokens it needs, so the tokenizer is to add none.
-    pub async fn render(&self, text: &Text, chat: Chat) -> Result<String> {
+    pub async fn render(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<String> {
         let Some(template) = text.templates.choose(&chat) else {
             return Err(Error::invalid(
                 "the model has no chat template; give it one with `--tokenizer-config-path`, save one with the \
@@ -100,6 +102,7 @@ impl Renderer {
             ));
         };
         let (size, tokens, shared) = (chat.rough_size(), text.named_tokens.clone(), template.clone());
+        let party = Party::new(tenant, Arc::as_ptr(&template));
         let rendered = match &template.runs {
             Runs::Here(compiled) => {
                 let compiled = compiled.clone();
@@ -107,13 +110,14 @@ impl Renderer {
                     Ok(compiled) => chat.render(compiled, &tokens),
                     Err(failure) => Err(failure.clone()),
                 };
-                self.workers.run(size, render).await
+                self.workers.run(party, size, render).await
             }
             Runs::InSandbox(turns) => {
                 let _turn = turns.acquire().await;
-                let job = self.workers.run(size, move || sandbox::write_job(&shared.source, &tokens, &chat)).await;
+                let job =
+                    self.workers.run(party, size, move || sandbox::write_job(&shared.source, &tokens, &chat)).await;
                 match self.sandbox.exchange(&job).await {
-                    Some(reply) => self.workers.run(reply.len(), move || sandbox::read_reply(&reply)).await,
+                    Some(reply) => self.workers.run(party, reply.len(), move || sandbox::read_reply(&reply)).await,
                     None => Err(Failure::Died),
                 }
             }

@@ -110,7 +110,7 @@ impl Harness {
             },
             device: pb::Device { kind: "cpu".to_owned(), name: "Fake".to_owned(), ..Default::default() },
             info: self.info.clone(),
-            pace: Default::default(),
+            cost_model: Default::default(),
             shards: vec![connect_shard(&shard_socket).await.unwrap()],
             loader: connect_loader(&loader_socket).await.unwrap(),
         };

@@ -4,8 +4,8 @@ use serde_json::{Map, Value, json};
 
 use super::tools;
 use crate::error::{Error, Quoted, Result};
-use crate::http::fields::{Fields, Neutral};
-use crate::http::json;
+use crate::http::schema::fields::{Fields, Neutral};
+use crate::http::transport::json;
 use crate::text::Chat;
 use crate::tools::schema::Function;
 

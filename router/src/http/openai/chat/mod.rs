@@ -16,11 +16,11 @@ pub use self::conversation::conversation;
 use self::output::{Choice, ChoiceDelta, Output};
 use self::parse::{Body, parse};
 use super::envelope::Completion;
-use crate::app::App;
 use crate::error::Result;
-use crate::http::exchange::{self, Answer, Call};
-use crate::http::openapi::{Operation, Routes};
-use crate::request::Prompt;
+use crate::http::App;
+use crate::http::call::{self, Answer, Call};
+use crate::http::schema::openapi::{Operation, Routes};
+use crate::pipeline::request::Prompt;
 use crate::text::Specials;
 use crate::tools::{Expect, MARKERS};
 
@@ -34,7 +34,7 @@ pub fn routes(routes: &mut Routes) {
 }
 
 async fn chat(State(app): State<Arc<App>>, request: extract::Request) -> Response {
-    exchange::serve(app, request, parse, answer).await
+    call::serve(app, request, parse, answer).await
 }
 
 async fn answer(call: Call, body: Body) -> Result<Answer> {
@@ -48,7 +48,7 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
         job.request.specials = Specials::Only(MARKERS);
     }
 
-    let text = job.service.renderer.render(&job.request.text, chat).await?.into();
+    let text = job.service.renderer.render(job.request.caller.tenant, &job.request.text, chat).await?.into();
     let prompt = job.encoder()?.one(Prompt::Text { text, add_special_tokens }).await?;
     let (tokenizer, token_ids) = (job.request.text.tokenizer.clone(), job.shape.token_ids);
     let logprobs = logprobs.map(|_| tokenizer);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::generation::Token;
 use crate::http::openai::envelope::{Writer, finish_reason};
+use crate::pipeline::generation::Token;
 use crate::text::Tokenizer;
 use crate::tools::{CallPiece, Expect, Parser};
 

@@ -6,9 +6,9 @@ use serde_json::json;
 use super::conversation::{MESSAGES, conversation_and_functions};
 use super::tools;
 use crate::error::Result;
-use crate::http::fields::{Fields, Neutral};
 use crate::http::openai::common::{Common, refuse_leftovers};
 use crate::http::openai::misnamed::{Misnamed, refuse_misnamed};
+use crate::http::schema::fields::{Fields, Neutral};
 use crate::text::Chat;
 use crate::tools::Expect;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::error::{Error, Quoted, Result};
-use crate::http::fields::Fields;
+use crate::http::schema::fields::Fields;
 use crate::tools::Expect;
 use crate::tools::schema::{self, Function};
 

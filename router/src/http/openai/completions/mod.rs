@@ -13,11 +13,11 @@ use serde_json::json;
 use self::output::{Choice, Echo, Output};
 use self::parse::{Body, parse};
 use super::envelope::{Completion, check_entries};
-use crate::app::App;
 use crate::error::Result;
-use crate::http::exchange::{self, Answer, Call};
-use crate::http::openapi::{Operation, Routes};
-use crate::request::{Prompt, check_best_of};
+use crate::http::App;
+use crate::http::call::{self, Answer, Call};
+use crate::http::schema::openapi::{Operation, Routes};
+use crate::pipeline::request::{Prompt, check_best_of};
 use crate::text::Specials;
 
 pub fn routes(routes: &mut Routes) {
@@ -29,7 +29,7 @@ pub fn routes(routes: &mut Routes) {
 }
 
 async fn completions(State(app): State<Arc<App>>, request: extract::Request) -> Response {
-    exchange::serve(app, request, parse, answer).await
+    call::serve(app, request, parse, answer).await
 }
 
 async fn answer(call: Call, body: Body) -> Result<Answer> {

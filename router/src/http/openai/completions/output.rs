@@ -7,8 +7,8 @@ use lorax_scheduler::Scored;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
-use crate::generation::Token;
 use crate::http::openai::envelope::{Writer, finish_reason};
+use crate::pipeline::generation::Token;
 use crate::text::{Read, Tokenizer, read_prompt};
 
 pub struct Output {

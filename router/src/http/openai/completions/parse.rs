@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
 use crate::http::choices::MAX_N;
-use crate::http::fields::{Fields, Neutral};
 use crate::http::openai::common::{Common, refuse_leftovers};
 use crate::http::openai::misnamed::{Misnamed, refuse_misnamed};
-use crate::request::Prompt;
+use crate::http::schema::fields::{Fields, Neutral};
+use crate::pipeline::request::Prompt;
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 /// Prompts times samples.

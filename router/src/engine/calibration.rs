@@ -1,0 +1,80 @@
+//! Times a few steps on a shard that has just started.
+
+use futures_util::StreamExt;
+use lorax_scheduler::{Admission, Step};
+use tokio::sync::mpsc::UnboundedSender;
+use tonic::Status;
+
+use super::CostModel;
+use super::shards;
+use super::wire::{self, Reports};
+use crate::pb::command::Command;
+use crate::pb::report::Report;
+use crate::{ShardClient, pb};
+
+/// Enough for a step to be bound by arithmetic, not by reading the weights.
+const GPU_PROMPT_TOKENS: u32 = 512;
+const CPU_PROMPT_TOKENS: u32 = 64;
+/// A step is repeated this often, unless that would take longer than this. The first run may still load something.
+const REPEATS: usize = 8;
+const SECONDS: f64 = 0.25;
+
+impl CostModel {
+    /// Call it before the scheduler has the shard: it writes to slot 0 and to the first pages.
+    pub async fn measure(
+        shards: &[ShardClient],
+        device: &pb::Device,
+        info: &pb::ShardInfo,
+        eager: bool,
+    ) -> Result<Self, Status> {
+        let on_gpu = device.kind == "cuda";
+        let wanted = if on_gpu { GPU_PROMPT_TOKENS } else { CPU_PROMPT_TOKENS };
+        let rows = wanted.min(info.max_step_tokens).min(info.max_total_tokens - 1);
+        let pages: Vec<_> = (0..=rows / info.block_tokens).collect();
+        let chunk = |start, length: u32| Step {
+            chunk_slots: vec![0],
+            chunk_starts: vec![start],
+            chunk_lengths: vec![length],
+            chunk_samples: vec![true],
+            tokens: vec![0; length as usize],
+            ..Step::default()
+        };
+        let prompt = Step {
+            admissions: vec![Admission { prompt_tokens: rows, ..Admission::default() }],
+            block_slots: vec![0; pages.len()],
+            block_indices: pages.clone(),
+            block_pages: pages,
+            ..chunk(0, rows)
+        };
+
+        let (commands, mut reports) = shards::open(shards);
+        let prompt_seconds = least_seconds(prompt, &commands, &mut reports).await?;
+        let step_seconds = least_seconds(chunk(rows, 1), &commands, &mut reports).await?;
+        // The shard has left its loop when the stream ends.
+        drop(commands);
+        reports.next().await.transpose()?;
+
+        let peak = Some(device.peak_bytes_per_second).filter(|&peak| peak > 0.0);
+        Ok(Self {
+            step_seconds,
+            roofline_seconds: peak.map(|peak| info.weight_bytes as f64 / peak),
+            row_seconds: prompt_seconds / f64::from(rows),
+            on_gpu,
+            has_graphs: on_gpu && !eager,
+            info: info.clone(),
+        })
+    }
+}
+
+async fn least_seconds(step: Step, commands: &UnboundedSender<Command>, reports: &mut Reports) -> Result<f64, Status> {
+    let mut times: Vec<f64> = Vec::new();
+    while times.len() < 2 || (times.len() < REPEATS && times.iter().sum::<f64>() < SECONDS) {
+        // If the stream is closed, the reports say why.
+        let _ = commands.send(wire::step(step.clone()));
+        match reports.next().await.transpose()?.and_then(|report| report.report) {
+            Some(Report::Step(result)) => times.push(result.device_seconds.into()),
+            _ => return Err(Status::internal("the shard did not report its first step")),
+        }
+    }
+    Ok(times.into_iter().fold(f64::INFINITY, f64::min))
+}

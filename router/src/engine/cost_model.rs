@@ -1,0 +1,219 @@
+//! How long a step should take: timed at the start, and scaled by each step's work.
+//!
+//! The estimate errs on the long side, since it is there to find steps that are several times too slow.
+
+use std::ops::Range;
+
+use crate::pb;
+
+/// How many times its estimate a step may take. A CPU is shared with other programs, and a GPU is not.
+const GPU_TOLERANCE: f64 = 4.0;
+const CPU_TOLERANCE: f64 = 20.0;
+/// And this much more: on the device, and with all that the host does around it.
+const DEVICE_SLACK: f64 = 0.01;
+const HOST_SLACK: f64 = 0.25;
+const GRAMMAR_SLACK: f64 = 0.01;
+/// Filters and alternatives go over a row of float32 logits dozens of times.
+const BYTES_PER_LOGIT: f64 = 256.0;
+/// LoRA's thin products get this many times less from the device than the base's.
+const LORA_PENALTY: f64 = 4.0;
+
+/// What a step does.
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub chunks: u32,
+    pub grammar_chunks: u32,
+    pub rows: u32,
+    pub prompt_rows: u32,
+    pub scored_rows: u32,
+    /// Of its adapters, each counted once.
+    pub adapter_pages: u32,
+    /// These three are sums over rows.
+    pub prompt_positions: f64,
+    pub generated_positions: f64,
+    pub row_adapter_pages: f64,
+}
+
+impl Work {
+    pub fn add_chunk(&mut self, Range { start, end }: Range<u32>, prompt_tokens: u32, adapter_pages: u32) {
+        let sum = |start: u32, end: u32| f64::from(end - start) * (f64::from(start) + f64::from(end)) / 2.0;
+        let prompt_end = prompt_tokens.clamp(start, end);
+        self.chunks += 1;
+        self.rows += end - start;
+        self.prompt_rows += prompt_end - start;
+        self.prompt_positions += sum(start, prompt_end);
+        self.generated_positions += sum(prompt_end, end);
+        self.row_adapter_pages += f64::from(end - start) * f64::from(adapter_pages);
+    }
+}
+
+/// The default was never timed, and finds nothing slow.
+#[derive(Clone, Default)]
+pub struct CostModel {
+    /// A step of one generated token.
+    pub step_seconds: f64,
+    /// Reading the weights once at the card's peak bandwidth.
+    pub roofline_seconds: Option<f64>,
+    /// A prompt token's share of a step of many.
+    pub row_seconds: f64,
+    pub on_gpu: bool,
+    pub has_graphs: bool,
+    pub info: pb::ShardInfo,
+}
+
+impl CostModel {
+    pub fn expected_seconds(&self, work: &Work) -> f64 {
+        let info = &self.info;
+        let (weight_bytes, page_bytes) = (info.weight_bytes.max(1) as f64, info.page_bytes as f64);
+        let sampled = f64::from(work.chunks + work.scored_rows);
+        let bytes = weight_bytes
+            + page_bytes * f64::from(work.adapter_pages)
+            + page_bytes * work.generated_positions / f64::from(info.block_tokens.max(1))
+            + BYTES_PER_LOGIT * f64::from(info.vocab_size) * sampled;
+        let rows = f64::from(work.rows + work.scored_rows)
+            + work.prompt_positions / f64::from(info.double_cost_position.max(1))
+            + LORA_PENALTY * work.row_adapter_pages * page_bytes / weight_bytes;
+        self.healthy_share() * (self.step_seconds * bytes / weight_bytes + self.row_seconds * rows)
+    }
+
+    /// For the whole of a step, as the router sees it.
+    pub fn allowance_seconds(&self, work: &Work) -> f64 {
+        let tolerance = if self.on_gpu { GPU_TOLERANCE } else { CPU_TOLERANCE };
+        tolerance * self.expected_seconds(work) + HOST_SLACK + GRAMMAR_SLACK * f64::from(work.grammar_chunks)
+    }
+
+    pub(super) fn is_slow(&self, work: &Work, seconds: f64, device_seconds: f64) -> bool {
+        let slow_device = device_seconds > GPU_TOLERANCE * self.expected_seconds(work) + DEVICE_SLACK;
+        self.step_seconds > 0.0 && (seconds > self.allowance_seconds(work) || (slow_device && self.runs_alone(work)))
+    }
+
+    /// Whether the device never waits for the host within the step, so that a busy host cannot lengthen its time.
+    fn runs_alone(&self, work: &Work) -> bool {
+        self.has_graphs && work.grammar_chunks == 0 && work.scored_rows == 0
+    }
+
+    /// The longest that a healthy card takes for the step that was timed.
+    fn limit_seconds(&self) -> Option<f64> {
+        Some(GPU_TOLERANCE * self.roofline_seconds? + if self.has_graphs { DEVICE_SLACK } else { HOST_SLACK })
+    }
+
+    /// A card that crawled from the start must not set its own standard.
+    fn healthy_share(&self) -> f64 {
+        let exceeded = self.limit_seconds().filter(|&limit| self.step_seconds > limit);
+        exceeded.map_or(1.0, |limit| limit / GPU_TOLERANCE / self.step_seconds)
+    }
+
+    /// Whether the timed step took longer than it would on a healthy card.
+    pub fn started_slow(&self) -> bool {
+        self.healthy_share() < 1.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Slowness;
+
+    /// Llama-3-8B on an H100, as in docs/performance.md.
+    fn h100(step_ms: f64) -> CostModel {
+        let info = pb::ShardInfo {
+            weight_bytes: 15_010_000_000,
+            page_bytes: 2 << 20,
+            block_tokens: 16,
+            vocab_size: 128_256,
+            double_cost_position: 13_312,
+            ..Default::default()
+        };
+        let step_seconds = step_ms / 1e3;
+        let row_seconds = 0.376 / 16_384.0 * step_ms / 5.77;
+        CostModel { step_seconds, roofline_seconds: Some(0.00448), row_seconds, on_gpu: true, has_graphs: true, info }
+    }
+
+    const RANK_16: u32 = 40;
+    const RANK_256: u32 = 640;
+
+    fn decode(batch: u32, position: u32, adapters: u32, pages: u32) -> Work {
+        let mut work = Work { adapter_pages: adapters * pages, ..Work::default() };
+        (0..batch).for_each(|_| work.add_chunk(position..position + 1, 1, pages));
+        work
+    }
+
+    fn prefill(chunks: u32, positions: Range<u32>, pages: u32) -> Work {
+        let mut work = Work { adapter_pages: pages, ..Work::default() };
+        (0..chunks).for_each(|_| work.add_chunk(positions.clone(), u32::MAX, pages));
+        work
+    }
+
+    /// After how many seconds of these steps, in turn, there is a verdict. Each has its milliseconds on both clocks.
+    fn verdict(cost_model: &CostModel, steps: &[(Work, f64, f64)]) -> Option<f64> {
+        let (mut slowness, mut elapsed) = (Slowness::default(), 0.0);
+        for (work, ms, device_ms) in steps.iter().cycle() {
+            slowness.add(cost_model, work, ms / 1e3, device_ms / 1e3);
+            elapsed += ms / 1e3;
+            if slowness.take_if_lasting().is_some() || elapsed > 300.0 {
+                break;
+            }
+        }
+        (elapsed <= 300.0).then_some(elapsed)
+    }
+
+    fn measured() -> Vec<(Work, f64)> {
+        vec![
+            (decode(1, 512, 0, 0), 5.77),
+            (decode(32, 576, 1, RANK_256), 8.38),
+            (decode(32, 576, 32, RANK_16), 8.62),
+            (decode(256, 300, 1, RANK_16), 13.7),
+            (decode(1, 32_000, 1, RANK_16), 7.52),
+            (prefill(16, 0..512, 0), 188.0),
+            (prefill(16, 0..512, RANK_256), 231.0),
+            (prefill(1, 19_700..20_000, 0), 27.0),
+        ]
+    }
+
+    #[test]
+    fn the_estimate_is_near_every_measured_step_so_a_healthy_card_has_room_to_spare() {
+        let cost_model = h100(5.77);
+        assert!(!cost_model.started_slow());
+        for (work, ms) in measured() {
+            let ratio = ms / 1e3 / cost_model.expected_seconds(&work);
+            assert!((0.5..1.3).contains(&ratio), "{ms} ms is {ratio} times the estimate");
+            assert_eq!(verdict(&cost_model, &[(work, 3.0 * ms, 3.0 * ms)]), None);
+        }
+    }
+
+    #[test]
+    fn a_card_that_is_ten_times_too_slow_is_found_within_a_quarter_of_a_minute_under_any_load() {
+        for (work, ms) in measured() {
+            assert!(
+                verdict(&h100(5.77), &[(work, 10.0 * ms, 10.0 * ms)]).is_some_and(|seconds| seconds < 15.0),
+                "{ms}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_card_that_crawls_from_the_start_is_held_to_its_floor() {
+        let cost_model = h100(1250.0);
+        assert!(cost_model.started_slow());
+        assert!(verdict(&cost_model, &[(decode(1, 512, 0, 0), 1250.0, 1250.0)]).is_some_and(|seconds| seconds < 15.0));
+    }
+
+    #[test]
+    fn a_busy_host_is_tolerated_and_a_stalled_one_is_not() {
+        let (cost_model, plain) = (h100(5.77), decode(32, 576, 0, 0));
+        let with_grammar = Work { grammar_chunks: 32, ..plain };
+        let scored = Work { scored_rows: 512, ..prefill(1, 0..512, 0) };
+        for step in [(plain, 200.0, 7.3), (with_grammar, 400.0, 400.0), (scored, 200.0, 200.0)] {
+            assert_eq!(verdict(&cost_model, &[step]), None);
+        }
+        assert!(verdict(&cost_model, &[(plain, 1000.0, 7.3)]).is_some());
+    }
+
+    #[test]
+    fn pauses_between_good_steps_do_not_add_up() {
+        let work = decode(1, 512, 0, 0);
+        let mut steps = vec![(work, 6.0, 5.8); 500];
+        steps.push((work, 30_000.0, 5.8));
+        assert_eq!(verdict(&h100(5.77), &steps), None);
+    }
+}

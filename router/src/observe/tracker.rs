@@ -1,0 +1,126 @@
+//! Follows one call from its arrival to its end, and then counts it, logs it and exports it.
+//!
+//! Nothing here sees a prompt, an output or a key.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::metrics::{Metrics, Outcome, Requests};
+use super::otlp::{Exporter, Parent};
+use crate::error::{Error, Kind};
+use crate::pipeline::generation::Times;
+use crate::pipeline::request_log::{Progress, RequestLog};
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const MAX_ID_BYTES: usize = 128;
+
+/// Reports the call when it is dropped, which is all that happens to a call whose client leaves.
+pub struct Tracker {
+    pub log: Arc<RequestLog>,
+    pub outcome: Outcome,
+    pub(super) id: String,
+    pub(super) route: String,
+    metrics: Arc<Metrics>,
+    export: Option<(Arc<Exporter>, Parent)>,
+    /// Only of a failure that is the server's to explain. Other messages may quote the request.
+    error: Option<String>,
+}
+
+impl Tracker {
+    pub fn begin(metrics: Arc<Metrics>, exporter: Option<Arc<Exporter>>, route: &str, headers: &HeaderMap) -> Self {
+        metrics.requests.lock().unwrap().received += 1;
+        let export = exporter.map(|exporter| (exporter, Parent::of(headers)));
+        let log = Arc::new(RequestLog::new(metrics.adapters.clone()));
+        let route = route.to_owned();
+        Self { log, outcome: Outcome::Dropped, id: request_id(headers), route, metrics, export, error: None }
+    }
+
+    pub fn id(&self) -> HeaderValue {
+        HeaderValue::from_str(&self.id).expect("an id is plain")
+    }
+
+    pub fn fail(&mut self, error: &Error) {
+        self.outcome = error.kind.into();
+        self.error = matches!(error.kind, Kind::AdapterFailed | Kind::ShardFailed).then(|| error.message.clone());
+    }
+
+    fn count(&self, progress: Option<&Progress>) {
+        if let Some(progress) = progress {
+            let mut series = progress.series.lock().unwrap();
+            *if self.outcome == Outcome::Success { &mut series.successes } else { &mut series.failures } += 1;
+        }
+        let mut requests = self.metrics.requests.lock().unwrap();
+        requests.by_outcome[self.outcome as usize] += 1;
+        if let Some(progress) = progress.filter(|_| self.outcome == Outcome::Success) {
+            observe(progress, self.log.arrived, &mut requests);
+        }
+    }
+
+    fn write_line(&self, progress: Option<&Progress>, ended: Instant, trace_id: Option<String>) {
+        let milliseconds = |span: Duration| span.as_micros() as f64 / 1e3;
+        let times = progress.and_then(|progress| progress.times);
+        macro_rules! line {
+            ($level:ident, $message:literal) => {
+                // Text that is given as a field is escaped, so that a user's cannot forge a line.
+                tracing::$level!(
+                    request_id = self.id,
+                    trace_id,
+                    route = self.route,
+                    adapter = progress.map(|progress| progress.adapter.as_str()),
+                    outcome = self.outcome.label(),
+                    prompt_tokens = progress.map(|progress| progress.prompt_tokens),
+                    generated_tokens = progress.map(|progress| progress.generated_tokens),
+                    queue_ms = times.map(|times| milliseconds(times.started - times.queued)),
+                    first_token_ms = times.map(|times| milliseconds(times.first_token - self.log.arrived)),
+                    total_ms = milliseconds(ended - self.log.arrived),
+                    error = self.error,
+                    $message
+                )
+            };
+        }
+        match self.outcome {
+            _ if self.error.is_some() => line!(warn, "a request failed"),
+            // A flood must not become a flood of lines.
+            Outcome::Overloaded => line!(debug, "a request was turned away"),
+            _ => line!(info, "a request ended"),
+        }
+    }
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        let (progress, ended) = (self.log.take_progress(), Instant::now());
+        self.count(progress.as_ref());
+        let exporter = self.export.as_ref();
+        let trace_id = exporter.and_then(|(exporter, parent)| exporter.export(self, parent, progress.as_ref(), ended));
+        self.write_line(progress.as_ref(), ended, trace_id);
+    }
+}
+
+fn observe(progress: &Progress, arrived: Instant, requests: &mut Requests) {
+    let Some(Times { queued, started, last_token, .. }) = progress.times else { return };
+    let inference = (last_token - started).as_secs_f64();
+    requests.choices += progress.choices;
+    requests.total.observe((last_token - arrived).as_secs_f64());
+    requests.validation.observe((queued - arrived).as_secs_f64());
+    requests.queue.observe((started - queued).as_secs_f64());
+    requests.inference.observe(inference);
+    requests.per_token.observe(inference / progress.generated_tokens.max(1) as f64);
+    requests.prompt_tokens.observe(progress.prompt_tokens as f64);
+    requests.generated_tokens.observe(progress.generated_tokens as f64);
+    if let Some(limit) = progress.max_new_tokens {
+        requests.max_new_tokens.observe(limit.into());
+    }
+}
+
+/// The caller's own, if it is short and plain.
+fn request_id(headers: &HeaderMap) -> String {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:/=+".contains(&byte);
+    let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
+    match given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(is_plain)) {
+        Some(id) => id.to_owned(),
+        None => format!("{:016x}{:016x}", fastrand::u64(..), fastrand::u64(..)),
+    }
+}
