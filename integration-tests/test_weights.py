@@ -98,22 +98,43 @@ def test_a_placeholder_for_the_order_of_inputs_means_their_own(tmp_path, index):
     load_and_compare(tmp_path)
 
 
+def gptq_zero_points(folder, name, word, **settings):
+    """Those that are read from a checkpoint with this packed word, as it lies in the file."""
+    saved_model(folder, layers_only(name))
+    word = int.from_bytes(bytes.fromhex(word), "little", signed=True)
+    changes = {"qzeros": lambda it: torch.full_like(it, word), "qweight": torch.zeros_like, "scales": torch.ones_like}
+    folder = edited(folder / "quantised", **changes)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] |= settings
+    (folder / "config.json").write_text(json.dumps(config))
+    weight = Checkpoint(read_spec(folder), folder).weight("model.layers.0.self_attn.o_proj")
+    return (-weight[: 32 // config["quantization_config"]["bits"], 0]).tolist()
+
+
 @pytest.mark.parametrize(
-    ("name", "words", "zeros"),
+    ("name", "writer", "word", "zeros"),
     [
-        ("gptq-act-order", "3fef0df7", [0, 5, 0, 0, 15, 1, 8, 0]),
-        ("gptq-v2-one-group", "50001f08", [0, 5, 0, 0, 15, 1, 8, 0]),
-        ("gptq-8-bit", "ffc6feff", [0, 200, 255, 0]),
+        # What GPTQModel 7.7.0 packs. In the first format, a 0 borrows from the next zero point.
+        ("gptq-act-order", ["gptqmodel:7.7.0"], "3fef0df7", [0, 5, 0, 0, 15, 1, 8, 0]),
+        ("gptq-act-order", "gptqmodel:0.9.10-dev0", "3fef0df7", [0, 5, 0, 0, 15, 1, 8, 0]),
+        ("gptq-8-bit", ["optimum:2.3.1", "gptqmodel:7.7.0"], "ffc6feff", [0, 200, 255, 0]),
+        ("gptq-v2-one-group", None, "50001f08", [0, 5, 0, 0, 15, 1, 8, 0]),
+        # Its later source does not borrow.
+        ("gptq-act-order", ["gptqmodel:7.10.0"], "4fff0ef7", [0, 5, 0, 0, 15, 1, 8, 0]),
+        ("gptq-8-bit", ["gptqmodel:8.0.0"], "ffc7feff", [0, 200, 255, 0]),
+        # All writers agree on a 0 in a word's last field.
+        ("gptq-act-order", None, "40200ef7", [1, 5, 1, 3, 15, 1, 8, 0]),
     ],
 )
-def test_gptq_zero_points_of_0_are_read_as_gptqmodel_saves_them(tmp_path, name, words, zeros):
-    """The words are what GPTQModel 7.7.0 packs for these zeros. In the first format, a 0 borrows from the next."""
-    saved_model(tmp_path, layers_only(name))
-    word = int.from_bytes(bytes.fromhex(words), "little", signed=True)
-    changes = {"qzeros": lambda it: torch.full_like(it, word), "qweight": torch.zeros_like, "scales": torch.ones_like}
-    folder = edited(tmp_path / "quantised", **changes)
-    weight = Checkpoint(read_spec(folder), folder).weight("model.layers.0.self_attn.o_proj")
-    assert (-weight[: len(zeros), 0]).tolist() == zeros
+def test_gptq_zero_points_of_0_are_read_as_the_named_writer_saves_them(tmp_path, name, writer, word, zeros):
+    assert gptq_zero_points(tmp_path, name, word, meta={"quantizer": writer}) == zeros
+
+
+@pytest.mark.parametrize("word", ["3fef0df7", "4fff0ef7", "f4ffffff"], ids=["borrowing", "wrapping", "overwriting"])
+@pytest.mark.parametrize("meta", [None, {"quantizer": ["optimum:1.24.0", "auto_gptq:0.7.1"]}])
+def test_gptq_zero_points_of_0_from_any_other_writer_are_refused(tmp_path, word, meta):
+    with pytest.raises(UserError, match=r"o_proj.qzeros has zero points of 0.*gptq_v2"):
+        gptq_zero_points(tmp_path, "gptq-act-order", word, meta=meta)
 
 
 def test_the_early_name_of_compressed_tensors_settings_is_read(tmp_path):

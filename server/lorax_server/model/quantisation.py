@@ -1,11 +1,20 @@
 """How a checkpoint says that it was quantised: its `quantization_config`, as plain data."""
 
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lorax_server.model.files import unsupported
 
 FLOAT_FORMATS = ("float-quantized", "naive-quantized")
+
+# GPTQ's first format stores each zero point less one, so a zero point of 0 underflows. Writers differ on what follows:
+#   "borrowing"  one is subtracted from every field of the packed word at once, so a 0 borrows from the next field
+#   "wrapping"   each field wraps around by itself
+#   "unknown"    either of those, or as in AutoGPTQ, where the underflow overwrites the rest of the word
+# "exact" is the second format, which stores zero points as they are.
+ZeroPoints = Literal["exact", "borrowing", "wrapping", "unknown"]
+LAST_BORROWING_GPTQMODEL = (7, 7, 0)
 
 
 @dataclass(frozen=True)
@@ -13,7 +22,7 @@ class Quantisation:
     method: str  # "awq", "gptq", "compressed-tensors" or "fp8"
     group: int | None = None  # inputs that share a scale
     block_outputs: int | None = None  # and outputs that do
-    zeros_less_one: bool = False  # as GPTQ's first format saves them
+    zero_points: ZeroPoints = "exact"
 
 
 def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
@@ -21,7 +30,7 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
         return None
 
     def one_of(where: dict[str, Any], field: str, *served: object) -> object:
-        """The first is also the default."""
+        """The first value that is served is also the default."""
         value = served[0] if where.get(field) is None else where[field]
         value = value.lower() if isinstance(value, str) else value
         if value not in served:
@@ -37,7 +46,8 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
             one_of(fields, "bits", 4, 8)
             one_of(fields, "is_marlin_format", False)
             layouts = {one_of(fields, field, "gptq", "gptq_v2") for field in ("checkpoint_format", "format")}
-            return Quantisation("gptq", fields.get("group_size"), zeros_less_one="gptq_v2" not in layouts)
+            zero_points = "exact" if "gptq_v2" in layouts else _first_format_zero_points(fields.get("meta"))
+            return Quantisation("gptq", fields.get("group_size"), zero_points=zero_points)
         case "fp8" | "fbgemm_fp8":
             height, width = fields.get("weight_block_size") or (None, None)
             return Quantisation("fp8", width, height)
@@ -57,3 +67,11 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
             return Quantisation("compressed-tensors", group, height)
         case other:
             raise unsupported("quant_method", other, "awq, gptq, compressed-tensors, fp8, or unquantised weights")
+
+
+def _first_format_zero_points(meta: object) -> ZeroPoints:
+    """GPTQModel and Optimum record their versions in `meta.quantizer`, as one "name:version" or a list of them."""
+    writers = str(meta.get("quantizer")) if isinstance(meta, dict) else ""
+    if not (found := re.search(r"\bgptqmodel:(\d+)\.(\d+)\.(\d+)", writers, re.IGNORECASE)):
+        return "unknown"
+    return "borrowing" if tuple(map(int, found.groups())) <= LAST_BORROWING_GPTQMODEL else "wrapping"

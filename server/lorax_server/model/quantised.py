@@ -77,7 +77,7 @@ class SavedLinear(ABC):
         self.coding = "int8" if words == -(-self.inputs // 4) else "int4"
 
     def settle_groups(self, groups: int, size: int | None, index_name: str = "") -> None:
-        """The config's `size` counts where it fits, since a short last group would hide it."""
+        """The config's `size` is used if it gives that many groups, since a short last group hides the true size."""
         if not size or size < 0 or -(-self.inputs // size) != groups:
             size = -(-self.inputs // groups)
         self.group_of = torch.arange(self.inputs) // size
@@ -132,9 +132,25 @@ class Gptq(SavedLinear):
     def scales_and_zeros(self) -> tuple[Tensor, Tensor]:
         scales = self.part("scales", None, self.outputs)
         words = self.part("qzeros", len(scales), self.words(self.outputs), dtype=torch.int32)
-        if self.scheme.zeros_less_one:  # taken off the whole word, so a zero of 0 has borrowed from its neighbour
-            words = words + (0x11111111 if self.bits == 4 else 0x01010101)
-        return scales.T, self.unpacked(words, ALL, self.outputs).T
+        return scales.T, self.zero_points(words).T
+
+    def zero_points(self, words: Tensor) -> Tensor:
+        """`[groups, outputs]`. See `ZeroPoints` for the ways in which they are stored."""
+        stored = self.unpacked(words, ALL, self.outputs)
+        if self.scheme.zero_points == "exact":
+            return stored
+        wrapping = (stored + 1) & (2**self.bits - 1)
+        if self.scheme.zero_points == "wrapping":
+            return wrapping
+        borrowing = self.unpacked(words + (0x11111111 if self.bits == 4 else 0x01010101), ALL, self.outputs)
+        if self.scheme.zero_points == "unknown" and not torch.equal(borrowing, wrapping):
+            raise UserError(
+                f"tensor {self.path}.qzeros has zero points of 0, which GPTQ tools store in different ways (AutoGPTQ "
+                "overwrites their neighbours), and config.json does not say which way; if GPTQModel wrote it, add "
+                '"meta": {"quantizer": ["gptqmodel:VERSION"]} to quantization_config, and otherwise quantise the '
+                "model again with sym=True or in the gptq_v2 format"
+            )
+        return borrowing
 
 
 class PackQuantized(SavedLinear):
