@@ -24,6 +24,7 @@ mod text;
 mod tools;
 
 /// The messages and stubs of `proto/`.
+#[allow(clippy::large_enum_variant, reason = "nearly every command is a step, so boxing it would save nothing")]
 pub mod pb {
     tonic::include_proto!("lorax");
 }
