@@ -77,8 +77,8 @@ def test_a_source_that_is_not_supported_is_refused_by_name(server):
 
 
 @pytest.mark.parametrize("adapter", ["s3://bucket/a", "gs://bucket/a"])
-def test_a_bucket_that_is_out_of_reach_gets_directions(server, adapter):
-    assert "check the network, the endpoint" in error(server, "/generate", 424, adapter_id=adapter)
+def test_a_bucket_that_is_not_a_root_is_not_read(server, adapter):
+    assert "--adapter-root" in error(server, "/generate", 403, adapter_id=adapter)
 
 
 def test_a_body_that_is_not_json_gets_a_json_error(server):

@@ -114,6 +114,8 @@ impl Config {
             cache_dir: self.loader.cache_dir.clone(),
             disk_cache_bytes: self.loader.disk_cache_bytes,
             adapter_roots: self.loader.adapter_roots.clone(),
+            named_roots_only: false,
+            state_dir: self.router.state_dir.as_ref().map(|folder| folder.display().to_string()),
             hub_cache: self.model.hub_cache.clone(),
         }
     }

@@ -30,6 +30,7 @@ from lorax_server.adapters.weights import parse_weights
 from lorax_server.errors import UserError
 from lorax_server.loader.hub import hub_cache, prepare_library
 from lorax_server.loader.models import fetch_model, has_weights
+from lorax_server.loader.roots import Roots
 from lorax_server.loader.sources import Sources
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.sizes import size_text
@@ -84,7 +85,8 @@ def inspect(flags: Mapping[str, Any]) -> Report:
         report.dtype = flags["dtype"] or base.spec.default_dtype
         subject = "the adapter"
         with tempfile.TemporaryDirectory() as downloads:
-            sources = Sources([], hub_cache(cache), Path(downloads), os.environ, lambda name, size: None)
+            hub = hub_cache(cache)
+            sources = Sources(Roots.anywhere(hub), hub, Path(downloads), os.environ, lambda name, size: None)
             with sources.locate(adapter).open() as folder:
                 _judge(folder, base, report)
         if not has_weights(path) and {"modules_to_save", "bias"} & set(report.features or ()):

@@ -198,7 +198,7 @@ impl Part {
             source: self.source.as_str().to_owned(),
             token: self.token.as_ref().map(expose),
             trusted: self.trusted,
-            merge: None,
+            ..Default::default()
         }
     }
 }

@@ -70,8 +70,11 @@ def needed_files(exists: Callable[[str], bool], listing: Callable[[], Iterable[s
 class Folder:
     """A PEFT folder as it was when this object was made. Reading a file that has changed since is an error."""
 
-    def __init__(self, path: Path, follow: Callable[[Path], Path] = Path.resolve) -> None:
-        """`follow` resolves a file's links, and may refuse where they lead."""
+    def __init__(
+        self, path: Path, follow: Callable[[Path], Path] = Path.resolve, recorded_version: str | None = None
+    ) -> None:
+        """`follow` resolves a file's links, and may refuse where they lead. A stored folder has a recorded version."""
+        self.recorded_version = recorded_version
         names = needed_files(lambda name: os.path.lexists(path / name), lambda: os.listdir(path))
         self.weights_name = names[1]
         self._targets = {name: follow(path / name) for name in names}
@@ -89,7 +92,10 @@ class Folder:
         return self.stamps[self.weights_name].size
 
     def read(self, allocate: Allocate = fresh) -> Content:
-        """Reads and hashes in one pass, so the version is the hash of the very bytes that are served."""
+        """Reads and hashes in one pass, so the version is the hash of the very bytes that are served.
+
+        State directories record versions, so the hash of a folder that could be stored must never change.
+        """
         config = self._read_text_file(CONFIG)
         text = {name: self._read_text_file(name) for name in TEXT_FILES if name in self.stamps}
         weights = allocate(self.weights_bytes)
@@ -108,6 +114,11 @@ class Folder:
         if self.weights_name != SAFETENSORS:  # the name says how the bytes are read, and so whether they are refused
             digests.append(self.weights_name.encode())
         version = hashlib.sha256(b"".join([hashlib.sha256(config).digest(), *digests])).hexdigest()
+        if self.recorded_version not in (None, version):
+            raise UserError(
+                f"its files in the state directory are damaged or were edited: they have version {version[:12]}, and "
+                f"were stored as {self.recorded_version!s:.12}; restore them from a backup, or push the adapter again"
+            )
         return Content(version, config, weights, text)
 
     def _read_text_file(self, name: str) -> bytes:

@@ -12,6 +12,7 @@ from lorax_server.adapters.builder import Builder
 from lorax_server.adapters.cache import CachedAdapter, DiskCache
 from lorax_server.loader.hub import hub_cache
 from lorax_server.loader.merging import resolve_merge
+from lorax_server.loader.roots import Roots
 from lorax_server.loader.sources import Located, Sources
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.sizes import host_memory_bytes
@@ -28,9 +29,8 @@ class Resolver:
         cache = DiskCache(Path(settings.cache_dir), base, DTYPES[settings.dtype], capacity)
         self._builder = Builder(base, cache, int(host_memory_bytes() * MAX_SHARE_OF_MEMORY))
         downloads = Path(settings.cache_dir).absolute() / "downloads"
-        self._sources = Sources(
-            settings.adapter_roots, hub_cache(settings.hub_cache), downloads, os.environ, self._builder.check_size
-        )
+        hub = hub_cache(settings.hub_cache)
+        self._sources = Sources(Roots.of_settings(settings, hub), hub, downloads, os.environ, self._builder.check_size)
         gc.freeze()  # a full collection over all that torch and transformers import would double some loads
 
     def resolve(self, request: pb.ResolveRequest) -> pb.ResolvedAdapter:

@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lorax_server.errors import UserError
 from lorax_server.loader.address import Address, is_bucket_url
 from lorax_server.loader.errors import NotFoundError, OutsideRootsError
+from lorax_server.pb import loader_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -15,14 +16,23 @@ REMEDY = "move the adapter under one of them, or start the server with --adapter
 
 
 class Roots:
-    def __init__(self, roots: Sequence[Path], buckets: Sequence[Address], hub_cache: Path) -> None:
+    def __init__(
+        self, roots: Sequence[Path], buckets: Sequence[Address] | None, hub_cache: Path, closed: Sequence[Path] = ()
+    ) -> None:
+        """`buckets` of None allows every bucket. `closed` folders are refused even under a root."""
         self._roots = [root.absolute() for root in roots]
         self._buckets = buckets
         self._hub_cache = hub_cache
+        self._closed = [folder.absolute() for folder in closed]
 
     @classmethod
-    def of_flags(cls, roots: Sequence[str], hub_cache: Path) -> "Roots":
-        """Folders and buckets each keep their default until a root of their kind is given."""
+    def anywhere(cls, hub_cache: Path) -> "Roots":
+        """For the adapters that the operator names."""
+        return cls([Path("/")], None, hub_cache)
+
+    @classmethod
+    def of_settings(cls, settings: pb.ConfigureRequest, hub_cache: Path) -> "Roots":
+        roots = settings.adapter_roots
         try:
             buckets = [Address.parse(root) for root in roots if is_bucket_url(root)]
         except UserError as error:
@@ -30,10 +40,19 @@ class Roots:
         folders = [Path(root).expanduser() for root in roots if not is_bucket_url(root)]
         for missing in (folder for folder in folders if not os.path.isdir(folder)):
             log.warning("the --adapter-root %r is not a folder yet; check the path if it should be", str(missing))
-        return cls(folders or [Path.cwd(), hub_cache], buckets, hub_cache)
+        if not folders and not settings.named_roots_only:
+            folders = [Path.cwd(), hub_cache]
+        # Stored adapters and private downloads lie in these. A path to one would skip the checks on its name or token.
+        closed = [Path(settings.cache_dir) / "downloads"]
+        if settings.state_dir:
+            closed.append(Path(settings.state_dir) / "folders")
+        return cls(folders, buckets, hub_cache, closed)
 
-    def check_bucket(self, address: Address) -> None:
-        if self._buckets and not any(map(address.is_under, self._buckets)):
+    def check_bucket(self, address: Address, environment: Mapping[str, str]) -> None:
+        if self._buckets is None or any(map(address.is_under, self._buckets)):
+            return
+        named = environment.get("PREDIBASE_MODEL_BUCKET", "").removeprefix("s3://").strip("/")
+        if not (named and f"{address}/".startswith(f"s3://{named}/")):
             raise OutsideRootsError(f"the address is outside the adapter roots; {REMEDY}")
 
     def find(self, adapter_id: str) -> tuple[Path, Path]:
@@ -65,7 +84,8 @@ class Roots:
 
     def _contains(self, real: Path) -> bool:
         # Roots are resolved each time: one may be a link that a deployment moves, or may not exist yet.
-        return any(real.is_relative_to(_real(root)) for root in self._roots)
+        is_closed = any(real.is_relative_to(_real(folder)) for folder in self._closed)
+        return not is_closed and any(real.is_relative_to(_real(root)) for root in self._roots)
 
 
 def _real(path: Path) -> Path:

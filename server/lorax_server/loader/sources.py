@@ -44,15 +44,15 @@ class Sources:
 
     def __init__(
         self,
-        roots: Sequence[str],
+        roots: Roots,
         hub_cache: Path,
         downloads: Path,
         environment: Mapping[str, str],
         check_size: Callable[[str, int], None],
     ) -> None:
         """`check_size` may refuse a file before it is downloaded."""
-        self._roots = Roots.of_flags(roots, hub_cache)
-        self._anywhere = Roots([Path("/")], [], hub_cache)
+        self._roots = roots
+        self._anywhere = Roots.anywhere(hub_cache)
         self._hub_cache, self._environment, self._check_size = hub_cache, environment, check_size
         self._downloads = Downloads(downloads)
         self._seen_public: set[str] = set()
@@ -63,7 +63,7 @@ class Sources:
         source, roots = request.source.lower(), self._anywhere if request.trusted else self._roots
         if source in SCHEMES:
             address = Address.of(request.id, source, self._environment)
-            roots.check_bucket(address)
+            roots.check_bucket(address, self._environment)
             return self._in_bucket(address)
         if source not in ("local", "hub"):
             fault = "is Predibase's service, which is not supported" if source == "pbase" else "is unknown"
@@ -73,7 +73,7 @@ class Sources:
                 f"it is in a bucket, but the source is `{source}`; set `adapter_source` to `s3` or `gcs`"
             )
         if source == "local":
-            return _in_folder(request.id, roots)
+            return _in_folder(request.id, roots, request.version or None)
         try:
             return self._on_hub(request)
         except NotFoundError as error:
@@ -173,12 +173,12 @@ class Sources:
         return Located(identity, opened)
 
 
-def _in_folder(adapter_id: str, roots: Roots) -> Located:
+def _in_folder(adapter_id: str, roots: Roots, version: str | None) -> Located:
     named, real = roots.find(adapter_id)
     try:
         # The folder's own stamp shows a file being added, or a link such as `latest` being moved.
         own = Stamp.of(named, real.stat())
-        folder = Folder(real, roots.follow)
+        folder = Folder(real, roots.follow, version)
     except OSError as error:
         raise UserError(f"the folder cannot be read ({error.strerror}); check its permissions") from None
     reuse_seconds = None if folder.settled and own.is_settled() else 0.0
@@ -186,4 +186,4 @@ def _in_folder(adapter_id: str, roots: Roots) -> Located:
 
 
 def _identity(folder: Folder) -> Hashable | None:
-    return tuple(folder.stamps.values()) if folder.settled else None
+    return (*folder.stamps.values(), folder.recorded_version) if folder.settled else None

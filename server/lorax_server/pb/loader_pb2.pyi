@@ -41,7 +41,7 @@ class FetchedModel(_message.Message):
     def __init__(self, path: _Optional[str] = ..., sha: _Optional[str] = ..., pipeline_tag: _Optional[str] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
-    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "ranks")
+    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "ranks", "named_roots_only", "state_dir")
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,8 @@ class ConfigureRequest(_message.Message):
     HUB_CACHE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    NAMED_ROOTS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    STATE_DIR_FIELD_NUMBER: _ClassVar[int]
     model_path: str
     dtype: str
     cache_dir: str
@@ -58,25 +60,29 @@ class ConfigureRequest(_message.Message):
     hub_cache: str
     weights_path: str
     ranks: int
-    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., ranks: _Optional[int] = ...) -> None: ...
+    named_roots_only: bool
+    state_dir: str
+    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., ranks: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ...) -> None: ...
 
 class ConfigureResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ResolveRequest(_message.Message):
-    __slots__ = ("id", "source", "token", "trusted", "merge")
+    __slots__ = ("id", "source", "token", "trusted", "merge", "version")
     ID_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     TRUSTED_FIELD_NUMBER: _ClassVar[int]
     MERGE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     id: str
     source: str
     token: str
     trusted: bool
     merge: Merge
-    def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., token: _Optional[str] = ..., trusted: bool = ..., merge: _Optional[_Union[Merge, _Mapping]] = ...) -> None: ...
+    version: str
+    def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., token: _Optional[str] = ..., trusted: bool = ..., merge: _Optional[_Union[Merge, _Mapping]] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Merge(_message.Message):
     __slots__ = ("parts", "weights", "strategy", "density", "majority_sign_method")

@@ -22,6 +22,12 @@ def one_adapter(buckets):
     buckets.put("models/a", adapter_files())
 
 
+@pytest.fixture
+def loader(start_loader):
+    names = ("models", "whole", "nothing")
+    return start_loader(adapter_roots=[scheme + name for scheme in ("s3://", "gs://") for name in names])
+
+
 def source_failure(loader, adapter, source="s3"):
     return refusal(loader.resolve, adapter, source, code=StatusCode.ABORTED)
 
@@ -104,10 +110,19 @@ def test_a_folder_that_is_nearly_an_adapter_gets_directions(loader, buckets):
     assert "is empty" in refusal(loader.resolve, "s3://models/a", "s3")
 
 
-def test_buckets_are_open_until_one_is_a_root(start_loader, buckets, work, tmp_path):
-    buckets.put("models/ab", adapter_files())
-    assert start_loader(adapter_roots=[str(tmp_path)]).resolve("s3://models/ab", "s3").rank == 4
+def test_no_bucket_is_read_unless_it_is_a_root_or_loraxs_variable_names_it(start_loader, buckets, monkeypatch):
+    loader = start_loader()
+    for adapter in [("s3://models/a", "s3"), ("models/a", "s3"), ("gs://models/a", "gcs")]:
+        assert "--adapter-root" in refusal(loader.resolve, *adapter, code=StatusCode.PERMISSION_DENIED)
+    monkeypatch.setenv("PREDIBASE_MODEL_BUCKET", "models")
+    for adapter in [("s3://models-too/a", "s3"), ("gs://models/a", "gcs")]:
+        refusal(loader.resolve, *adapter, code=StatusCode.PERMISSION_DENIED)
+    assert not buckets.requests
+    assert loader.resolve("a", "s3").rank == loader.resolve("s3://models/a", "s3").rank == 4
 
+
+def test_a_bucket_root_opens_only_what_is_under_it(start_loader, buckets, work):
+    buckets.put("models/ab", adapter_files())
     loader = start_loader(adapter_roots=["s3://models/a/"])
     buckets.requests.clear()
     outside = [("s3://models/ab", "s3"), ("s3://models", "s3"), ("nothing/a", "s3"), ("gs://models/a", "gcs")]

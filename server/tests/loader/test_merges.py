@@ -37,8 +37,8 @@ class Merger:
 
 
 @pytest.fixture
-def merger(loader, spec):
-    return Merger(loader, spec)
+def merger(start_loader, spec):
+    return Merger(start_loader(adapter_roots=["s3://models"]), spec)
 
 
 @pytest.fixture

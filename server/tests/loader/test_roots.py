@@ -7,6 +7,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
+from lorax_server.pb import loader_pb2 as pb
 from lorax_server.pb import loader_pb2_grpc
 
 from .support import CONFIG, WEIGHTS, Client, adapter_files, refusal, write_adapter, write_files
@@ -39,6 +40,35 @@ def test_given_roots_replace_the_defaults_and_may_be_links(start_loader, work, t
     loader = start_loader(adapter_roots=["../mounted"])
     assert loader.resolve(tmp_path / "volume" / "a").version == loader.resolve(tmp_path / "mounted" / "a").version
     denial(loader, write_adapter(work / "a"))
+
+
+def test_a_server_that_others_can_reach_has_only_the_roots_that_are_named(start_loader, work, tmp_path):
+    loader = start_loader(named_roots_only=True)
+    denial(loader, write_adapter(work / "a"))
+    denial(loader, write_adapter(tmp_path / "hub" / "a"))
+    assert start_loader(named_roots_only=True, adapter_roots=[str(work)]).resolve("./a").rank == 4
+
+
+def test_stored_adapters_and_private_downloads_cannot_be_named_by_path(start_loader, work, tmp_path):
+    loader = start_loader(adapter_roots=[str(tmp_path)], state_dir="state")
+    stored = write_adapter(work / "state" / "folders" / "a")
+    (work / "link").symlink_to(stored)
+    for path in (stored, "./link", write_adapter(loader.cache_dir / "downloads" / "a")):
+        denial(loader, path)
+    assert loader.resolve(stored, trusted=True).rank == 4
+
+
+def test_a_stored_adapter_whose_files_have_changed_is_refused_alone_and_in_a_merge(loader, work, settled):
+    folder = write_adapter(work / "stored")
+    version = loader.resolve(folder).version
+    assert loader.resolve(folder, version=version).version == version
+    (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-64] + bytes(64))
+    assert loader.resolve(folder).version != version
+
+    part = pb.ResolveRequest(id=str(folder), source="local", version=version)
+    merge = pb.Merge(parts=[part, part], weights=[1, 2], strategy="linear", density=1, majority_sign_method="total")
+    for fields in ({"version": version}, {"merge": merge}):
+        assert f"were stored as {version[:12]};" in refusal(loader.resolve, folder, **fields)
 
 
 def test_a_root_that_is_missing_gets_a_warning_and_works_once_it_is_there(start_loader, work, tmp_path, caplog):
