@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::fairness::Party;
 use crate::http::App;
 use crate::pipeline::request::check_token_ids;
-use crate::text::{Chat, Text};
+use crate::text::{Chat, Input, Text};
 
 /// A text is tokenised whole here, however long, at some hundred bytes of memory a token.
 const MAX_TEXT_BYTES: usize = 2 << 20;
@@ -41,12 +41,12 @@ pub fn routes(routes: &mut Routes) {
 
 struct Body {
     adapter: AdapterChoice,
-    input: Input,
+    input: Source,
     add_special_tokens: bool,
     token_strs: bool,
 }
 
-enum Input {
+enum Source {
     Text(String),
     Chat(Box<Chat>),
 }
@@ -54,7 +54,7 @@ enum Input {
 fn parse_native(mut fields: Fields) -> Result<Body> {
     let body = Body {
         adapter: AdapterChoice::default(),
-        input: Input::Text(fields.require("inputs", "The text.")?),
+        input: Source::Text(fields.require("inputs", "The text.")?),
         add_special_tokens: fields.take("add_special_tokens", "True by default.")?.unwrap_or(true),
         token_strs: false,
     };
@@ -63,8 +63,8 @@ fn parse_native(mut fields: Fields) -> Result<Body> {
 
 fn parse_vllm(mut fields: Fields) -> Result<Body> {
     let input = match (fields.take("prompt", "The text.")?, openai::conversation(&mut fields)?) {
-        (Some(prompt), None) => Input::Text(prompt),
-        (None, Some(chat)) => Input::Chat(Box::new(chat)),
+        (Some(prompt), None) => Source::Text(prompt),
+        (None, Some(chat)) => Source::Chat(Box::new(chat)),
         (Some(_), Some(_)) => return Err(Error::invalid("`prompt` and `messages` exclude each other; send one")),
         (None, None) => {
             return Err(Error::invalid("there is nothing to tokenise; send `inputs`, `prompt` or `messages`"));
@@ -73,7 +73,7 @@ fn parse_vllm(mut fields: Fields) -> Result<Body> {
     let add_special_tokens = fields.take("add_special_tokens", "By default true, but false with `messages`.")?;
     let body = Body {
         adapter: openai::model(&mut fields)?,
-        add_special_tokens: add_special_tokens.unwrap_or(matches!(input, Input::Text(_))),
+        add_special_tokens: add_special_tokens.unwrap_or(matches!(input, Source::Text(_))),
         input,
         token_strs: fields.flag("return_token_strs", "Add each token's piece of the vocabulary.")?,
     };
@@ -99,20 +99,21 @@ async fn tokenize(State(app): State<Arc<App>>, request: Request) -> Result<Respo
 async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Response> {
     let Body { adapter, input, add_special_tokens, token_strs } = body;
     let (headers, text) = text_of(&call, adapter).await?;
-    let input = match input {
-        Input::Text(input) => input,
-        Input::Chat(chat) => call.service.renderer.render(call.caller.tenant, &text, *chat).await?,
+    let mut input = match input {
+        Source::Text(input) => Input::raw(input, false),
+        Source::Chat(chat) => call.service.renderer.render(call.caller.tenant, &text, *chat).await?,
     };
-    if input.len() > MAX_TEXT_BYTES {
+    input.add_special_tokens = add_special_tokens;
+    if input.text.len() > MAX_TEXT_BYTES {
         let limit = MAX_TEXT_BYTES >> 20;
         return Err(Error::invalid(format!(
             "the text is over the limit of {limit} MiB for `/tokenize`; send it in parts"
         )));
     }
-    let (size, max_model_len) = (input.len(), call.service.shard.max_total_tokens);
+    let (size, max_model_len) = (input.text.len(), call.service.shard.max_total_tokens);
     let party = Party::new(call.caller.tenant, text.tokenizer.key());
     let work = move || {
-        let pieces = text.tokenizer.encode_with_offsets(&input, add_special_tokens);
+        let pieces = text.tokenizer.encode_with_offsets(&input);
         let pieces = pieces.map_err(|error| Error::invalid(format!("the text cannot be tokenised: {error}")))?;
         if api == Api::Native {
             let pieces = pieces.into_iter().map(|(id, text, start, stop)| Piece { id, text, start, stop });
@@ -132,10 +133,7 @@ async fn detokenize(State(app): State<Arc<App>>, request: Request) -> Response {
         check_token_ids("`tokens`", &tokens, &text)?;
         let size = size_of_val(tokens.as_slice());
         let party = Party::new(call.caller.tenant, text.tokenizer.key());
-        let work = move || match text.tokenizer.decode(&tokens) {
-            Ok(prompt) => Ok((headers, Json(Detokenized { prompt })).into_response()),
-            Err(error) => Err(Error::invalid(format!("the tokens cannot be decoded: {error}"))),
-        };
+        let work = move || Ok((headers, Json(Detokenized { prompt: text.tokenizer.decode(&tokens) })).into_response());
         app.workers.run(party, size, work).await
     };
     answer.await.unwrap_or_else(|error| Api::OpenAi.respond(&error))

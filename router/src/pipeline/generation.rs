@@ -85,7 +85,8 @@ impl Generation {
         }
         Self {
             ticket: submit(&service, &request),
-            reader: Reader::new(request.text.tokenizer.clone(), request.stop.clone(), request.specials),
+            reader: Reader::new(request.text.tokenizer.clone(), request.stop.clone(), request.specials)
+                .after(if request.begins_text { &[] } else { &request.prompt }),
             times: Times { queued: now, started: now, first_token: now, last_token: now },
             prompt_scores: None,
             generated: Vec::new(),

@@ -1,5 +1,6 @@
-//! Tokenises a request's prompts and checks them, in the order that finds a fault soonest.
+//! Tokenises a request's prompts and checks them.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
@@ -14,6 +15,8 @@ use crate::text::{Encoded, Overflow, Text};
 
 /// Counting the tokens of more than this is not worth it for an error's message alone.
 const COUNTED_BYTES: usize = 1024;
+/// Tokenising this much takes a few hundred microseconds, so it is not handed to a worker.
+const QUICK_BYTES: usize = 1024;
 /// A list goes to the workers in parts of this size. They share it, and other requests pass between its parts.
 const PART_BYTES: usize = 256 << 10;
 /// More than a tokenizer puts around a text.
@@ -22,15 +25,6 @@ const WHOSE_LIMIT: &str = "The limit is the model's context, unless `--max-total
 
 /// With its place in the request's list.
 type Placed = (usize, Prompt);
-
-/// The order in which a list is read.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Turn {
-    /// It needs no tokenising.
-    Free,
-    MayBeTooLong,
-    Fits,
-}
 
 pub struct Encoder {
     pub tenant: Tenant,
@@ -57,11 +51,12 @@ impl Encoder {
         }
         let is_list = prompts.len() > 1;
         if is_list {
-            self.check_doubtful_text(&prompts, &check_total)?;
+            self.check_list_size(&prompts)?;
         }
         let (mut encoded, mut total) = (vec![Arc::default(); prompts.len()], 0);
         let mut prompts: Vec<_> = prompts.into_iter().enumerate().collect();
-        prompts.sort_by_key(|(_, prompt)| self.turn(prompt));
+        // Token ids, then the longest texts: that order finds a fault soonest.
+        prompts.sort_by_key(|(_, prompt)| text_bytes(prompt).map(Reverse));
         let encoder = Arc::new(self);
         let encode = |part| encoder.work(size, move |encoder| encoder.encode_part(part, is_list));
         let mut parts = stream::iter(parts(prompts)).map(encode).buffered(encoder.service.workers.count());
@@ -81,20 +76,21 @@ impl Encoder {
         size: usize,
         job: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> T {
-        if size <= self.text.tokenizer.quick_bytes() {
+        if size <= QUICK_BYTES {
             return job(self);
         }
         let encoder = self.clone();
         self.service.workers.run(Party::new(self.tenant, self.text.tokenizer.key()), size, move || job(&encoder)).await
     }
 
-    /// Bounds the tokenising that may come before a refusal. A text has hardly more tokens than bytes, so only those
-    /// that would be past a limit at a token for each byte are in doubt.
-    fn check_doubtful_text(&self, prompts: &[Prompt], check_total: impl Fn(usize) -> Result<()>) -> Result<()> {
-        let all_are_doubtful = check_total(prompts.iter().map(length).sum()).is_err();
-        let texts = prompts.iter().filter(|prompt| matches!(prompt, Prompt::Text { .. }));
-        let doubtful = texts.filter(|text| all_are_doubtful || self.turn(text) == Turn::MayBeTooLong);
-        let bytes = doubtful.map(length).sum::<usize>() as u64;
+    /// `--max-prompt-list-size`. A text has hardly more tokens than bytes, so a short one fits and is not counted.
+    fn check_list_size(&self, prompts: &[Prompt]) -> Result<()> {
+        let room = self.room().min(self.service.max_input_length as usize);
+        if self.truncate.is_some_and(|kept| kept as usize <= room) {
+            return Ok(());
+        }
+        let long_texts = prompts.iter().filter_map(text_bytes).filter(|bytes| bytes + SPECIAL_TOKENS > room);
+        let bytes = long_texts.sum::<usize>() as u64;
         let limit = self.service.settings.max_prompt_list_bytes;
         if bytes <= limit {
             return Ok(());
@@ -107,16 +103,6 @@ impl Encoder {
         )))
     }
 
-    fn turn(&self, prompt: &Prompt) -> Turn {
-        let most = (length(prompt) + SPECIAL_TOKENS).min(self.truncate.map_or(usize::MAX, |kept| kept as usize));
-        match prompt {
-            Prompt::Tokens(_) => Turn::Free,
-            Prompt::Text { text, .. } if text.is_empty() => Turn::Free,
-            _ if most > self.room().min(self.service.max_input_length as usize) => Turn::MayBeTooLong,
-            _ => Turn::Fits,
-        }
-    }
-
     fn encode_part(&self, part: Vec<Placed>, is_list: bool) -> Result<Vec<(usize, Arc<[u32]>)>> {
         let encode = |(place, prompt)| match self.encode(prompt) {
             Err(error) if is_list => Err(Error::new(error.kind, format!("`prompt[{place}]`: {error}"))),
@@ -126,24 +112,17 @@ impl Encoder {
     }
 
     fn encode(&self, mut prompt: Prompt) -> Result<Arc<[u32]>> {
-        match (&mut prompt, self.truncate.map(|kept| kept as usize)) {
-            (Prompt::Tokens(tokens), Some(kept)) => drop(tokens.drain(..tokens.len().saturating_sub(kept))),
-            // If it is sure to be cut, its length is known, and finding the last tokens of a huge text can be slow.
-            (Prompt::Text { text, .. }, Some(kept))
-                if kept > self.room() && self.text.tokenizer.plainly_exceeds(text, kept) =>
-            {
-                return Err(self.no_room(kept));
-            }
-            _ => {}
+        if let (Prompt::Tokens(tokens), Some(kept)) = (&mut prompt, self.truncate) {
+            tokens.drain(..tokens.len().saturating_sub(kept as usize));
         }
         let limit = self.service.max_input_length as usize;
         let encoded = match prompt {
             Prompt::Tokens(tokens) if tokens.len() > limit => Encoded::TooLong(Some(tokens.len())),
             Prompt::Tokens(tokens) => Encoded::Tokens(tokens),
-            Prompt::Text { text, add_special_tokens } => {
+            Prompt::Text(input) => {
                 let (limit, overflow) =
                     self.truncate.map_or((limit, Overflow::Refuse), |n| (n as usize, Overflow::KeepLast));
-                let encoded = self.text.tokenizer.encode(&text, add_special_tokens, limit, overflow);
+                let encoded = self.text.tokenizer.encode(&input, limit, overflow);
                 encoded.map_err(|error| Error::invalid(format!("the prompt cannot be tokenised: {error}")))?
             }
         };
@@ -187,18 +166,17 @@ impl Encoder {
     }
 }
 
-/// In bytes or tokens.
-fn length(prompt: &Prompt) -> usize {
+fn text_bytes(prompt: &Prompt) -> Option<usize> {
     match prompt {
-        Prompt::Text { text, .. } => text.len(),
-        Prompt::Tokens(tokens) => tokens.len(),
+        Prompt::Text(input) => Some(input.text.len()),
+        Prompt::Tokens(_) => None,
     }
 }
 
 /// As bytes of text that take as long.
 fn cost(prompt: &Prompt) -> usize {
     match prompt {
-        Prompt::Text { text, .. } => text.len() + 16,
+        Prompt::Text(input) => input.text.len() + 16,
         Prompt::Tokens(tokens) => tokens.len() / 64 + 1,
     }
 }

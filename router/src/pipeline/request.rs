@@ -10,7 +10,7 @@ use crate::adapters::Lease;
 use crate::caller::Caller;
 use crate::engine::Grammar;
 use crate::error::{Error, Result};
-use crate::text::{GenerationDefaults, Specials, StopStrings, StopText, Text};
+use crate::text::{GenerationDefaults, Input, Specials, StopStrings, StopText, Text};
 
 const MAX_STOP_BYTES: usize = 4096;
 /// Dividing logits by anything outside these ranges could overflow or erase them, and changes no outcome.
@@ -34,6 +34,8 @@ pub struct Request {
     pub drop_end_token: bool,
     pub stop: Arc<StopStrings>,
     pub specials: Specials,
+    /// The output is a text of its own, such as a chat's next message, and does not go on from the prompt's last word.
+    pub begins_text: bool,
     pub adapter: Option<Lease>,
     pub text: Arc<Text>,
     /// `None` for the server's own trials, which are not counted.
@@ -55,6 +57,7 @@ impl Request {
             drop_end_token: false,
             stop: Arc::new(StopStrings::new(Vec::new(), StopText::Keep)),
             specials: Specials::Skip,
+            begins_text: false,
             adapter,
             text,
             log: None,
@@ -67,7 +70,7 @@ impl Request {
 }
 
 pub enum Prompt {
-    Text { text: Arc<str>, add_special_tokens: bool },
+    Text(Input),
     Tokens(Vec<u32>),
 }
 

@@ -7,13 +7,12 @@ mod cache;
 mod chat;
 mod detokenizer;
 mod files;
-mod floor;
+mod quoting;
 mod reader;
 mod stop;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
-mod words;
 
 use std::sync::Arc;
 
@@ -26,9 +25,10 @@ use self::chat::{NamedTokens, Templates};
 use self::detokenizer::Detokenizer;
 use self::files::Files;
 pub use self::files::TEXT_FILES;
+use self::quoting::{SpecialNames, StandIns};
 pub use self::reader::{Read, Reader, Specials, read_prompt};
 pub use self::stop::{StopStrings, StopText};
-pub use self::tokenizer::{Encoded, Overflow, Tokenizer};
+pub use self::tokenizer::{Encoded, Input, Overflow, Tokenizer};
 
 /// All that one request's text depends on: the base model's, or its adapter's own.
 pub struct Text {

@@ -18,6 +18,8 @@ pub struct Reader {
     specials: Specials,
     detokenizer: Detokenizer,
     stop: StopMatcher,
+    /// A space at the start of the next token is the tokenizer's own.
+    drops_space: bool,
 }
 
 pub struct Read {
@@ -32,7 +34,20 @@ pub struct Read {
 
 impl Reader {
     pub fn new(tokenizer: Arc<Tokenizer>, stop: Arc<StopStrings>, specials: Specials) -> Self {
-        Self { tokenizer, specials, detokenizer: Detokenizer::default(), stop: StopMatcher::new(stop) }
+        Self {
+            tokenizer,
+            specials,
+            detokenizer: Detokenizer::default(),
+            stop: StopMatcher::new(stop),
+            drops_space: false,
+        }
+    }
+
+    /// Reads on from a prompt, or with an empty one, reads a text of its own.
+    pub fn after(mut self, prompt: &[u32]) -> Self {
+        let has_text = prompt.iter().any(|&id| self.tokenizer.special_name(id).is_none());
+        self.drops_space = self.tokenizer.adds_space_after(prompt.last().copied().filter(|_| has_text));
+        self
     }
 
     /// While not armed, a stop string passes as ordinary text. A new reader is armed.
@@ -59,16 +74,25 @@ impl Reader {
     }
 
     fn piece(&mut self, id: u32) -> (String, bool) {
-        match self.tokenizer.special_name(id) {
-            Some(name) => (name, true),
-            None => (self.detokenizer.push(&self.tokenizer, id), false),
+        let drops_space = std::mem::take(&mut self.drops_space);
+        if let Some(name) = self.tokenizer.special_name(id) {
+            return (name, true);
         }
+        let mut piece = self.detokenizer.push(&self.tokenizer, id);
+        if drops_space && piece.starts_with(' ') {
+            piece.remove(0);
+        }
+        (piece, false)
     }
 }
 
-/// Each token of a prompt, read as if it had been generated.
+/// Each token of a prompt. The pieces join to its `Tokenizer::decode`.
 pub fn read_prompt<'a>(tokenizer: &Arc<Tokenizer>, ids: &'a [u32]) -> impl Iterator<Item = Read> + use<'a> {
     let no_stop = Arc::new(StopStrings::new(Vec::new(), StopText::Keep));
-    let mut reader = Reader::new(tokenizer.clone(), no_stop, Specials::Skip);
-    ids.iter().map(move |&id| reader.push(id, false))
+    let mut reader = Reader::new(tokenizer.clone(), no_stop, Specials::Skip).after(&[]);
+    ids.iter().map(move |&id| {
+        let read = reader.push(id, false);
+        reader.drops_space = reader.tokenizer.adds_space_after(Some(id));
+        read
+    })
 }

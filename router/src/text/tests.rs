@@ -1,16 +1,18 @@
 //! Our spelling of tokens and our bounded encoding, against the tokenizers library's reading of the whole.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 use tokenizers::AddedToken;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use super::floor::Floor;
-use super::{Detokenizer, Encoded, Overflow, Tokenizer};
+use super::{
+    Detokenizer, Encoded, Input, Overflow, Reader, Specials, StandIns, StopStrings, StopText, Tokenizer, read_prompt,
+};
 
-pub const SAMPLE: [&str; 12] =
-    ["the", " the", " ", "  ", "\n", "é", "日本", "🦜", "\u{fffd}", "\u{ad}", "\0", "<add ed>"];
+const SAMPLE: [&str; 12] = ["the", " the", " ", "  ", "\n", "é", "日本", "🦜", "\u{fffd}", "\u{ad}", "\0", "<add ed>"];
 
-pub fn build(pieces: Vec<String>, merges: &[(&str, &str)], mut config: Value) -> tokenizers::Tokenizer {
+fn build(pieces: Vec<String>, merges: &[(&str, &str)], mut config: Value) -> tokenizers::Tokenizer {
     let merged = merges.iter().map(|(left, right)| format!("{left}{right}"));
     let mut vocab = Map::new();
     for piece in pieces.into_iter().chain(merged) {
@@ -111,7 +113,7 @@ fn a_huge_text_keeps_the_same_last_tokens_as_if_all_were_read() {
         let text = random_text(&mut fastrand::Rng::with_seed(1), 8000);
         let all = library.encode(text.as_str(), true).unwrap().get_ids().to_vec();
         let ours = wrap(library);
-        let encode = |limit, overflow| ours.encode(&text, true, limit, overflow).unwrap();
+        let encode = |limit, overflow| ours.encode(&Input::raw(text.as_str(), true), limit, overflow).unwrap();
         assert_eq!(encode(50, Overflow::KeepLast), Encoded::Tokens(all[all.len() - 50..].to_vec()));
         assert_eq!(encode(50, Overflow::Refuse), Encoded::TooLong(None));
         assert_eq!(encode(all.len() - 1, Overflow::Refuse), Encoded::TooLong(Some(all.len())));
@@ -125,19 +127,21 @@ fn a_text_of_long_tokens_is_read_to_its_end() {
     let word = "w".repeat(500);
     library.add_tokens([AddedToken::from(&word, false)]).unwrap();
     let id = library.token_to_id(&word).unwrap();
-    let encoded = wrap(library).encode(&word.repeat(100), true, 100, Overflow::Refuse);
+    let encoded = wrap(library).encode(&Input::raw(word.repeat(100), true), 100, Overflow::Refuse);
     assert_eq!(encoded.unwrap(), Encoded::Tokens(vec![id; 100]));
 }
 
 #[test]
 fn no_more_of_a_text_is_read_than_two_mebibytes_or_sixteen_bytes_for_a_token() {
-    let mut library = with_runs().remove(2);
+    let runs = [1, 2, 4, 8, 16].map(|length| " ".repeat(length));
+    let merges: Vec<_> = runs.iter().map(|run| (run.as_str(), run.as_str())).collect();
+    let mut library = build(vec![" ".into(), "e".into()], &merges, json!({}));
     library.add_tokens([AddedToken::from("<strip>", true).rstrip(true)]).unwrap();
     let ids = |text: &str| Encoded::Tokens(library.encode_fast(text, false).unwrap().get_ids().to_vec());
     let ours = wrap(library.clone());
     // However long, it is one token.
     let padded = |bytes: usize| format!("<strip>{}", " ".repeat(bytes - 7));
-    let encode = |text: &str, limit, overflow| ours.encode(text, false, limit, overflow).unwrap();
+    let encode = |text: &str, limit, overflow| ours.encode(&Input::raw(text, false), limit, overflow).unwrap();
 
     assert_eq!(encode(&padded(2 << 20), 9, Overflow::Refuse), ids("<strip>"));
     let over = padded((2 << 20) + 1);
@@ -148,83 +152,6 @@ fn no_more_of_a_text_is_read_than_two_mebibytes_or_sixteen_bytes_for_a_token() {
     assert_eq!(encode(&(over + &"e".repeat(9000)), 3, Overflow::KeepLast), ids("eee"));
 }
 
-/// Both styles with long tokens of spaces, and with each stage that makes a text shorter than it is written.
-pub fn with_runs() -> Vec<tokenizers::Tokenizer> {
-    let runs = |unit: &str| (0..5).map(|power| unit.repeat(1 << power)).collect::<Vec<_>>();
-    let style = |pieces: Vec<String>, space: &str, config: Value| {
-        let runs = [runs(space), runs("K")].concat();
-        let more = [("t", "h"), ("th", "e"), (space, "the")];
-        build(pieces, &runs.iter().map(|run| (run.as_str(), run.as_str())).chain(more).collect::<Vec<_>>(), config)
-    };
-    let letters = || ByteLevel::alphabet().into_iter().map(String::from);
-    let bytes = || (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain("▁Kthe".chars().map(String::from)).collect();
-    let stage = json!({"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": false});
-    let mut plain = stage.clone();
-    plain["add_prefix_space"] = false.into();
-    let marks = json!([
-        {"type": "Prepend", "prepend": "▁"},
-        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-    ]);
-    let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": false});
-    vec![
-        style(letters().collect(), "Ġ", json!({"pre_tokenizer": stage})),
-        style(letters().collect(), "Ġ", json!({"pre_tokenizer": stage, "normalizer": {"type": "NFC"}})),
-        // SmolLM2 has no token for some bytes, and drops them.
-        style(letters().filter(|letter| letter != "Ā").collect(), "Ġ", json!({"pre_tokenizer": plain})),
-        style(bytes(), "▁", json!({"normalizer": {"type": "Sequence", "normalizers": marks}})),
-        style(bytes(), "▁", json!({"pre_tokenizer": metaspace})),
-    ]
-}
-
-#[test]
-fn the_floor_refuses_no_text_that_fits() {
-    // NFC makes the Kelvin sign a K.
-    let parts = [" ", "K", "\u{212a}", "K\u{301}", "▁", "\0", "\n", "\u{2003}", "the", "<add ed>the", "<strip>"];
-    for (style, mut library) in with_runs().into_iter().enumerate() {
-        for strips in [false, true] {
-            library.add_tokens(strips.then(|| AddedToken::from("<strip>", true).lstrip(true).rstrip(true))).unwrap();
-            let floor = Floor::of(&library).unwrap();
-            for seed in 0..40 {
-                let mut rng = fastrand::Rng::with_seed(seed);
-                let run = |_| parts[rng.usize(..parts.len())].repeat(1 << rng.u32(..9));
-                let text: String = (0..1 + seed % 4).map(run).collect();
-                for text in [format!("<strip>{text}"), text] {
-                    let count = library.encode_fast(text.as_str(), false).unwrap().len();
-                    assert!(!floor.exceeds(&text, count), "style {style}, {count} tokens: {text:?}");
-                }
-            }
-        }
-    }
-}
-
-#[test]
-fn a_run_of_long_tokens_is_refused_without_being_tokenised() {
-    for library in with_runs() {
-        let ours = wrap(library);
-        for unit in [" ", "K"] {
-            // Tokenising would read all of it, and so would know the count.
-            let encoded = ours.encode(&unit.repeat(32 * 1010), false, 1000, Overflow::Refuse);
-            assert_eq!(encoded.unwrap(), Encoded::TooLong(None));
-        }
-        assert_eq!(
-            ours.encode(&"e".repeat(140_000), false, 1 << 17, Overflow::Refuse).unwrap(),
-            Encoded::TooLong(None)
-        );
-    }
-}
-
-#[test]
-fn a_tokenizer_that_drops_text_has_no_floor() {
-    let removes = json!({"type": "Split", "pattern": {"String": " "}, "behavior": "Removed", "invert": false});
-    for config in [
-        json!({"pre_tokenizer": {"type": "Whitespace"}}),
-        json!({"pre_tokenizer": {"type": "Sequence", "pretokenizers": [removes]}}),
-        json!({"normalizer": {"type": "Replace", "pattern": {"Regex": " +"}, "content": "▁"}}),
-    ] {
-        assert!(Floor::of(&build(vec!["a".into()], &[], config)).is_none());
-    }
-}
-
 #[test]
 fn a_reserved_token_takes_a_new_name_and_a_new_token_the_next_id() {
     let base = wrap(byte_level());
@@ -233,7 +160,7 @@ fn a_reserved_token_takes_a_new_name_and_a_new_token_the_next_id() {
         base.with(tokens.iter().map(|&(id, name)| (id, AddedToken::from(name, true))).collect(), String::new())
     };
     let own = with(&[(reserved, "<tool>"), (reserved + 1, "<note>")]).unwrap();
-    let encoded = own.encode("<note><tool>", false, 9, Overflow::Refuse).unwrap();
+    let encoded = own.encode(&Input::raw("<note><tool>", false), 9, Overflow::Refuse).unwrap();
     assert_eq!((encoded, own.id_of("<add ed>")), (Encoded::Tokens(vec![reserved + 1, reserved]), None));
     assert!(with(&[(reserved + 2, "<gap>")]).is_err() && with(&[(0, "<taken>")]).is_err());
 }
@@ -246,4 +173,76 @@ fn a_file_that_would_panic_at_its_first_prompt_is_refused() {
         json!({"type": "TemplateProcessing", "single": single, "pair": [], "special_tokens": {}});
     let error = Tokenizer::parse(config.to_string().as_bytes(), String::new()).err().unwrap();
     assert_eq!(error.to_string(), "its parts do not fit together");
+}
+
+#[test]
+fn a_quoted_name_stays_text_in_a_model_that_would_merge_it_into_the_token() {
+    let pieces = "<s>a".chars().map(String::from).collect();
+    let mut library = build(pieces, &[("<", "s"), ("<s", ">")], json!({}));
+    library.add_tokens([AddedToken::from("<s>", true)]).unwrap();
+    let ours = wrap(library);
+    let stand_ins = StandIns::absent_from("", &ours.special_names).unwrap();
+    let text = stand_ins.keep_for_names(&format!("<s>{}", stand_ins.mask("a<s>")), &ours.special_names);
+    let tokens = ours.encode_with_offsets(&Input { stand_ins, ..Input::raw(text, false) }).unwrap();
+    let found: Vec<_> = tokens.iter().map(|(_, piece, start, stop)| (piece.as_str(), *start, *stop)).collect();
+    assert_eq!(found, [("<s>", 0, 3), ("a", 3, 4), ("<", 4, 5), ("s", 5, 6), (">", 6, 7)]);
+}
+
+/// Each way in which SentencePiece tokenizers put a space before a first word.
+fn with_added_spaces() -> [Arc<Tokenizer>; 3] {
+    let marks = json!([
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]);
+    let metaspace = |scheme| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+    let steps = [
+        (json!({"type": "Sequence", "normalizers": marks}), Value::Null),
+        (Value::Null, metaspace("always")),
+        (Value::Null, metaspace("first")),
+    ];
+    steps.map(|(normalizer, pre_tokenizer)| {
+        let mut config = serde_json::to_value(&every_style()[1]).unwrap();
+        (config["normalizer"], config["pre_tokenizer"]) = (normalizer, pre_tokenizer);
+        let mut library: tokenizers::Tokenizer = config.to_string().parse().unwrap();
+        library.add_tokens([AddedToken::from("<s>", true)]).unwrap();
+        Arc::new(wrap(library))
+    })
+}
+
+fn ids_of(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
+    let tokens = tokenizer.encode_with_offsets(&Input::raw(text, false)).unwrap();
+    tokens.into_iter().map(|(id, ..)| id).collect()
+}
+
+#[test]
+fn a_text_decodes_without_the_spaces_that_the_tokenizer_added() {
+    for (style, tokenizer) in with_added_spaces().iter().enumerate() {
+        for text in ["the the", "<s>the the<s>the", "the<add ed> the"] {
+            let ids = ids_of(tokenizer, text);
+            assert_eq!(tokenizer.decode(&ids), text, "style {style}");
+            assert_eq!(read_prompt(tokenizer, &ids).map(|read| read.piece).collect::<String>(), text, "style {style}");
+        }
+    }
+}
+
+#[test]
+fn an_outputs_first_word_keeps_its_space_only_if_it_goes_on_from_other_text() {
+    let [legacy, _, first] = with_added_spaces();
+    let output = |tokenizer: &Arc<Tokenizer>, prompt| {
+        let no_stop = Arc::new(StopStrings::new(Vec::new(), StopText::Keep));
+        let mut reader = Reader::new(tokenizer.clone(), no_stop, Specials::Skip).after(&ids_of(tokenizer, prompt));
+        ids_of(tokenizer, "the the").into_iter().map(|id| reader.push(id, false).text).collect::<String>()
+    };
+    let prompts = ["", "<s>", "the", "the<s>"];
+    assert_eq!(prompts.map(|prompt| output(&legacy, prompt)), ["the the", "the the", " the the", "the the"]);
+    assert_eq!(prompts.map(|prompt| output(&first, prompt)), ["the the", "the the", " the the", " the the"]);
+}
+
+#[test]
+fn an_added_token_is_spelt_as_written_though_its_letters_are_in_the_byte_alphabet() {
+    let mut library = byte_level();
+    library.add_tokens(["café", "Ġrand"].map(|content| AddedToken::from(content, false))).unwrap();
+    let (ours, text) = (wrap(library), "the café é Ġrand");
+    let ids = ids_of(&ours, text);
+    assert_eq!([ours.decode(&ids), pieces(&ours, &ids).concat()], [text; 2]);
 }

@@ -1,23 +1,22 @@
 //! A tokenizer: encodes prompts at a cost bounded by the token limit, and spells single tokens as bytes.
 
-use std::collections::HashSet;
-use std::sync::OnceLock;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
-use tokenizers::{AddedVocabulary, Decoder, DecoderWrapper};
+use tokenizers::{
+    AddedToken, AddedVocabulary, Decoder, DecoderWrapper, Encoding, Model, OffsetType, PreTokenizer, Token,
+};
 
 use super::added::Additions;
 use super::alphabet::{byte_of_letter, fallback_byte};
 use super::files::without_mark;
-use super::floor::Floor;
-use super::words::Words;
+use super::{SpecialNames, StandIns};
 use crate::error::Quoted;
 
 /// The first look at a huge text takes this many bytes for each token allowed; prose has about four.
 const WINDOW_BYTES_PER_TOKEN: usize = 8;
 /// Tokens this close to a window's cut may differ from those of the whole text.
 const WINDOW_MARGIN_TOKENS: usize = 1024;
-/// However large the context, a text beyond this size is tokenised only if it may fit.
-const UNCHECKED_BYTES: usize = 64 << 10;
 /// No more of a text is tokenised than this, or than `MOST_BYTES_PER_TOKEN` allows. Only padding has so few tokens, and
 /// a refusal would otherwise wait seconds for all that a body can hold.
 const MOST_BYTES: usize = 2 << 20;
@@ -26,12 +25,31 @@ const MOST_BYTES_PER_TOKEN: usize = 16;
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     key: String,
-    special: HashSet<u32>,
+    /// The special tokens' names, by id.
+    special: HashMap<u32, String>,
+    pub(super) special_names: SpecialNames,
     byte_level: bool,
     byte_fallback: bool,
-    words: Option<Words>,
-    /// Made for the first huge text.
-    floor: OnceLock<Option<Floor>>,
+    /// It puts a space before a text's first word, as SentencePiece does. That space was never written.
+    adds_space: bool,
+    /// The added tokens after which it does so again.
+    adds_space_after: HashSet<u32>,
+}
+
+/// A text to be tokenised.
+#[derive(Clone)]
+pub struct Input {
+    pub text: Arc<str>,
+    /// Whether the tokenizer puts BOS and the like before it.
+    pub add_special_tokens: bool,
+    pub(super) stand_ins: StandIns,
+}
+
+impl Input {
+    /// Each special token's name in `text` is that token.
+    pub fn raw(text: impl Into<Arc<str>>, add_special_tokens: bool) -> Self {
+        Self { text: text.into(), add_special_tokens, stand_ins: StandIns::default() }
+    }
 }
 
 /// What to do with a text that has more tokens than the limit.
@@ -55,7 +73,7 @@ impl Tokenizer {
         // The library panics at some broken files, and at others only once they are used.
         let tried = std::panic::catch_unwind(|| {
             let tokenizer = Self::new(tokenizers::Tokenizer::from_bytes(without_mark(json))?, key)?;
-            let _ = tokenizer.inner.encode("a", true).and_then(|encoding| tokenizer.decode(encoding.get_ids()));
+            let _ = tokenizer.inner.encode("a", true).map(|encoding| tokenizer.decode(encoding.get_ids()));
             Ok(tokenizer)
         });
         tried.unwrap_or_else(|_| Err("its parts do not fit together".into()))
@@ -64,17 +82,43 @@ impl Tokenizer {
     pub fn new(mut inner: tokenizers::Tokenizer, key: String) -> tokenizers::Result<Self> {
         // Trainers save these settings with the tokenizer, where they would cut or pad prompts in silence.
         inner.with_truncation(None)?.with_padding(None);
-        let added = inner.get_added_tokens_decoder();
+        let added = inner.get_added_tokens_decoder().into_iter();
+        let special: HashMap<_, _> = added.filter(|(_, it)| it.special).map(|(id, it)| (id, it.content)).collect();
         let has = |test| inner.get_decoder().is_some_and(|decoder| has_stage(decoder, test));
-        Ok(Self {
-            special: added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect(),
+        let mut tokenizer = Self {
+            special_names: SpecialNames::new(special.values().cloned().collect()),
+            special,
             byte_level: has(|stage| matches!(stage, DecoderWrapper::ByteLevel(_))),
             byte_fallback: has(|stage| matches!(stage, DecoderWrapper::ByteFallback(_))),
-            words: Words::of(&inner),
-            floor: OnceLock::new(),
+            adds_space: false,
+            adds_space_after: HashSet::new(),
             inner,
             key,
-        })
+        };
+        tokenizer.find_added_spaces();
+        Ok(tokenizer)
+    }
+
+    /// A normaliser or a pre-tokeniser may add them, by several rules, so the tokenizer is tried.
+    fn find_added_spaces(&mut self) {
+        let ids = |text: String| self.inner.encode_fast(text, false).map_or(Vec::new(), |it| it.get_ids().to_vec());
+        let is_spaced = |id: Option<&u32>| id.is_some_and(|&id| self.spelling(id).starts_with(b" "));
+        if !is_spaced(ids("a".to_owned()).first()) {
+            return;
+        }
+        let adds_space = |(id, token): (u32, AddedToken)| {
+            let joined = ids(format!("{}a", token.content));
+            // Where a written space gives the same ids, one after an ordinary word is taken to be written.
+            let is_certain = || token.special || joined != ids(format!("{} a", token.content));
+            (joined.first() == Some(&id) && is_spaced(joined.get(1)) && is_certain()).then_some(id)
+        };
+        (self.adds_space, self.adds_space_after) =
+            (true, self.added_tokens().into_iter().filter_map(adds_space).collect());
+    }
+
+    /// Whether a space that comes next is the tokenizer's own. `None` is the start of a text.
+    pub fn adds_space_after(&self, id: Option<u32>) -> bool {
+        id.map_or(self.adds_space, |id| self.adds_space_after.contains(&id))
     }
 
     /// A copy with these tokens under these ids.
@@ -100,19 +144,12 @@ impl Tokenizer {
     }
 
     /// Reads only as much of a huge text as it takes to pass `limit` tokens.
-    pub fn encode(
-        &self,
-        text: &str,
-        add_special_tokens: bool,
-        limit: usize,
-        overflow: Overflow,
-    ) -> tokenizers::Result<Encoded> {
+    pub fn encode(&self, input: &Input, limit: usize, overflow: Overflow) -> tokenizers::Result<Encoded> {
+        let text = &*input.text;
         let enough = limit + WINDOW_MARGIN_TOKENS;
         let (mut window, most) = (enough * WINDOW_BYTES_PER_TOKEN, MOST_BYTES.max(limit * MOST_BYTES_PER_TOKEN));
-        match overflow {
-            Overflow::Refuse if self.plainly_exceeds(text, limit) => return Ok(Encoded::TooLong(None)),
-            Overflow::Refuse if text.len() > most => return Ok(Encoded::TooLarge(most)),
-            _ => {}
+        if overflow == Overflow::Refuse && text.len() > most {
+            return Ok(Encoded::TooLarge(most));
         }
         loop {
             // One look costs less than two that come close to it.
@@ -125,7 +162,7 @@ impl Tokenizer {
                 Overflow::Refuse => &text[..boundary_before(text, window)],
                 Overflow::KeepLast => &text[boundary_before(text, text.len() - window)..],
             };
-            let mut ids = self.encode_whole(part, add_special_tokens)?;
+            let mut ids = self.encode_part(input, part, OffsetType::None)?.get_ids().to_vec();
             if whole || ids.len() > enough {
                 return Ok(match overflow {
                     Overflow::Refuse if ids.len() > limit => Encoded::TooLong(whole.then_some(ids.len())),
@@ -140,40 +177,61 @@ impl Tokenizer {
         }
     }
 
-    /// True only for a huge text with more than `limit` tokens, and found without tokenising it. Long tokens, such as
-    /// runs of spaces, would otherwise have a window grow to megabytes.
-    pub fn plainly_exceeds(&self, text: &str, limit: usize) -> bool {
-        let floor = || self.floor.get_or_init(|| Floor::of(&self.inner)).as_ref();
-        text.len() > UNCHECKED_BYTES.min((limit + WINDOW_MARGIN_TOKENS) * WINDOW_BYTES_PER_TOKEN)
-            && floor().is_some_and(|floor| floor.exceeds(text, limit))
-    }
-
-    fn encode_whole(&self, text: &str, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
-        match &self.words {
-            Some(words) => words.encode(&self.inner, text, add_special_tokens),
-            None => Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec()),
-        }
-    }
-
-    /// Encoding this much takes a few hundred microseconds, and a millisecond or two if it has no common words.
-    pub fn quick_bytes(&self) -> usize {
-        if self.words.is_some() { 4096 } else { 1024 }
-    }
-
     /// Each token's id, its raw piece of the vocabulary, and where it starts and stops, in characters.
-    pub fn encode_with_offsets(
-        &self,
-        text: &str,
-        add_special_tokens: bool,
-    ) -> tokenizers::Result<Vec<(u32, String, usize, usize)>> {
-        let encoding = self.inner.encode_char_offsets(text, add_special_tokens)?;
+    pub fn encode_with_offsets(&self, input: &Input) -> tokenizers::Result<Vec<(u32, String, usize, usize)>> {
+        let encoding = self.encode_part(input, &input.text, OffsetType::Char)?;
         let tokens = encoding.get_ids().iter().zip(encoding.get_tokens()).zip(encoding.get_offsets());
         Ok(tokens.map(|((&id, piece), &(start, stop))| (id, piece.clone(), start, stop)).collect())
     }
 
-    /// A whole text, special tokens included.
-    pub fn decode(&self, ids: &[u32]) -> tokenizers::Result<String> {
-        self.inner.decode(ids, false)
+    fn encode_part(&self, input: &Input, part: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
+        match offsets {
+            _ if !input.stand_ins.is_empty() => self.encode_quoted(input, part, offsets),
+            OffsetType::None => self.inner.encode_fast(part, input.add_special_tokens),
+            _ => self.inner.encode_char_offsets(part, input.add_special_tokens),
+        }
+    }
+
+    /// The library's stages, with one more: once added tokens have been found, stand-ins turn back into characters.
+    fn encode_quoted(&self, input: &Input, part: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
+        let mut words = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), part);
+        words.normalize(|text| {
+            text.map(|letter| input.stand_ins.original(letter).unwrap_or(letter));
+            Ok(())
+        })?;
+        if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut words)?;
+        }
+        words.tokenize(|word| self.tokenize_as_text(word.get()))?;
+        self.inner.post_process(words.into_encoding(None, 0, offsets)?, None, input.add_special_tokens)
+    }
+
+    /// Some models merge a name's characters into the special token itself. Then each character is taken alone.
+    fn tokenize_as_text(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let (model, mut tokens) = (self.inner.get_model(), Vec::new());
+        for token in model.tokenize(word)? {
+            let (start, end) = token.offsets;
+            let Some(name) = self.special.get(&token.id).filter(|name| word.get(start..end) == Some(name)) else {
+                tokens.push(token);
+                continue;
+            };
+            for (place, letter) in name.char_indices() {
+                let offsets = (start + place, start + place + letter.len_utf8());
+                tokens.extend(model.tokenize(&letter.to_string())?.into_iter().map(|it| Token { offsets, ..it }));
+            }
+        }
+        Ok(tokens)
+    }
+
+    /// A whole text as it was written, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let (mut bytes, mut previous) = (Vec::new(), None);
+        for &id in ids {
+            let spelling = self.spelling(id);
+            let is_added_space = self.adds_space_after(previous.replace(id)) && spelling.starts_with(b" ");
+            bytes.extend(&spelling[usize::from(is_added_space)..]);
+        }
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     pub fn id_of(&self, token: &str) -> Option<u32> {
@@ -182,7 +240,7 @@ impl Tokenizer {
 
     /// The name of a special token, such as `</s>`. `None` for every other id.
     pub fn special_name(&self, id: u32) -> Option<String> {
-        self.special.contains(&id).then(|| self.inner.id_to_token(id)).flatten()
+        self.special.get(&id).cloned()
     }
 
     /// A token on its own: a special one's name, or bytes that need not be whole characters.
@@ -199,8 +257,11 @@ impl Tokenizer {
     pub fn spell(&self, id: u32, bytes: &mut Vec<u8>) {
         let Some(token) = self.inner.id_to_token(id) else { return };
         if self.byte_level {
-            // Added tokens are stored as plain text, and so may fall outside the byte alphabet.
+            // An added token is stored as plain text, though its letters may be in the byte alphabet, as `é` is.
+            let is_added = self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
             let decoded: Option<Vec<u8>> = token.chars().map(byte_of_letter).collect();
+            let is_piece = || self.inner.get_model().token_to_id(&token).is_some();
+            let decoded = decoded.filter(|_| !is_added || is_piece());
             bytes.extend(decoded.unwrap_or_else(|| token.into_bytes()));
         } else if let Some(byte) = fallback_byte(&token).filter(|_| self.byte_fallback) {
             bytes.push(byte);
@@ -225,6 +286,6 @@ fn has_stage(decoder: &DecoderWrapper, test: fn(&DecoderWrapper) -> bool) -> boo
     }
 }
 
-pub fn boundary_before(text: &str, index: usize) -> usize {
+fn boundary_before(text: &str, index: usize) -> usize {
     (0..=index).rfind(|&index| text.is_char_boundary(index)).unwrap_or(0)
 }

@@ -20,6 +20,7 @@ async fn with_template(template: &str) -> Harness {
 
 fn saying(answer: &str, mut body: Value) -> Value {
     body["messages"] = json!([{"role": "user", "content": format!("{answer}</s>")}]);
+    body["split_special_tokens"] = false.into();
     body
 }
 

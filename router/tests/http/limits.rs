@@ -110,7 +110,7 @@ async fn only_text_that_may_be_past_a_limit_counts_against_a_lists_size() {
     ask(json!([long, long]), json!({})).await.assert_error(400, too_much);
     ask(json!([short, "a".repeat(101)]), json!({})).await.assert_error(400, "`prompt[1]`: the prompt is too long");
     let scores = json!({"n": 128, "echo": true, "logprobs": 32});
-    ask(json!(vec![&short; 25]), scores).await.assert_error(400, too_much);
+    ask(json!(vec![&short; 25]), scores).await.assert_error(400, "tokens and alternatives");
 }
 
 #[tokio::test]

@@ -5,6 +5,7 @@ mod adapters;
 mod bad_input;
 mod chat;
 mod completions;
+mod forged_turns;
 mod generate;
 mod grammars;
 mod harness;

@@ -65,7 +65,8 @@ async fn assert_pieces_join(tokenizer: Value) {
         let (dropped, kept) = (before.replace("<s>", ""), format!("{before}{kept}").replace("<s>", ""));
         let native = json!({"inputs": prompt, "parameters": {"stop": [stop]}});
         let completion = json!({"prompt": prompt, "stop": stop, "max_tokens": 150});
-        let chat = json!({"messages": [{"role": "user", "content": prompt}], "stop": stop});
+        let chat =
+            json!({"messages": [{"role": "user", "content": prompt}], "stop": stop, "split_special_tokens": false});
         for (path, mut body, whole_at, piece_at, expected) in [
             ("/", native, "/0/generated_text", "/token/text", &kept),
             ("/v1/completions", completion, "/choices/0/text", "/choices/0/text", &dropped),

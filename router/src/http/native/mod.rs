@@ -23,7 +23,7 @@ use crate::http::App;
 use crate::pipeline::generation::{Generation, Token};
 use crate::pipeline::prompts::Encoder;
 use crate::pipeline::request::{Prompt, Request, check_best_of, check_stop_strings};
-use crate::text::{Chat, StopText};
+use crate::text::{Chat, Input, StopText};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Route {
@@ -115,12 +115,12 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
 
     let mut adapter = service.lease(body.adapter, call.bearer.clone()).await?;
     let text = service.text(tenant, &mut adapter).await?;
-    let prompt = if body.apply_chat_template {
-        let chat = service.renderer.render(tenant, &text, Chat::of_user(&body.inputs)).await?;
-        Prompt::Text { text: chat.into(), add_special_tokens: false }
+    let prompt = Prompt::Text(if body.apply_chat_template {
+        let chat = Chat { trusts_special_tokens: body.trusts_special_tokens, ..Chat::of_user(&body.inputs) };
+        service.renderer.render(tenant, &text, chat).await?
     } else {
-        Prompt::Text { text: body.inputs, add_special_tokens: true }
-    };
+        Input::raw(body.inputs, true)
+    });
     let (truncate, max_new_tokens) = (body.truncate, body.max_new_tokens);
     let encoder = Encoder { tenant, service: service.clone(), text: text.clone(), truncate, max_new_tokens };
     Ok(Request {
@@ -131,6 +131,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
         prompt_logprobs: body.decoder_input_details.then_some(0),
         end_tokens: if body.ignore_eos_token { Arc::default() } else { text.end_tokens.as_slice().into() },
         stop,
+        begins_text: body.apply_chat_template,
         log: call.log.clone(),
         ..Request::new(call.caller.clone(), adapter, text)
     })

@@ -38,6 +38,7 @@ pub struct Body {
     pub stop: Vec<String>,
     pub ignore_eos_token: bool,
     pub apply_chat_template: bool,
+    pub trusts_special_tokens: bool,
     pub truncate: Option<u32>,
     pub return_full_text: Option<bool>,
     pub details: bool,
@@ -57,6 +58,12 @@ pub fn parse(mut top: Fields) -> Result<Body> {
     let best_of = "Samples this many answers, up to `--max-best-of`, and gives the one with the highest mean logprob.";
     let best_of = fields.whole("best_of", 1..=MAX_N, best_of)?.unwrap_or(1) as usize;
     let alternatives = "Adds this many of the likeliest tokens to each token.";
+    let apply_chat_template = fields.flag("apply_chat_template", "Make `inputs` a user's message in a chat.")?;
+    let splits = "With `apply_chat_template`, a special token's name in `inputs` stays text. True by default.";
+    let splits = fields.take("split_special_tokens", splits)?;
+    if splits == Some(true) && !apply_chat_template {
+        return Err(fields.must_be("split_special_tokens", "left out without `apply_chat_template`"));
+    }
     let body = Body {
         inputs: Arc::default(),
         stream: top.take("stream", "Whether `/` and `/invocations` stream. False by default.")?,
@@ -67,7 +74,8 @@ pub fn parse(mut top: Fields) -> Result<Body> {
         schema: common_fields::response_format(fields, Api::Native)?,
         stop: fields.take("stop", "The output ends right after the first of these.")?.unwrap_or_default(),
         ignore_eos_token: fields.flag("ignore_eos_token", "Go on past end tokens.")?,
-        apply_chat_template: fields.flag("apply_chat_template", "Make `inputs` a user's message in a chat.")?,
+        apply_chat_template,
+        trusts_special_tokens: splits == Some(false),
         truncate: fields.count("truncate", "Keep only this many of the prompt's last tokens.")?,
         return_full_text: fields.take("return_full_text", "Put `inputs` before the generated text.")?,
         details: fields.flag("details", "Add `details` to the answer.")?,

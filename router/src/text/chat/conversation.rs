@@ -23,6 +23,8 @@ pub struct Chat {
     pub tool_prompt: Option<String>,
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
+    /// In what users and tools wrote, a special token's name is that token. Otherwise it stays text.
+    pub trusts_special_tokens: bool,
     /// Anything else that the template may read.
     pub variables: Map<String, Value>,
 }

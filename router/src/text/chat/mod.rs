@@ -5,6 +5,7 @@
 
 mod conversation;
 mod dump;
+mod forgery;
 mod jinja;
 mod methods;
 mod sandbox;
@@ -16,11 +17,12 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 pub use self::conversation::Chat;
+use self::forgery::Suspect;
 use self::jinja::Compiled;
 use self::sandbox::Sandbox;
 pub use self::sandbox::{RENDER_TEMPLATES, render_templates};
-use super::Text;
 use super::files::TemplateSources;
+use super::{Input, Text};
 use crate::blocking::Workers;
 use crate::caller::Tenant;
 use crate::error::{Error, Kind, Result};
@@ -93,8 +95,20 @@ impl Renderer {
         Self { workers, sandbox: Sandbox::new() }
     }
 
-    /// The prompt has whatever special tokens it needs, so the tokenizer is to add none.
-    pub async fn render(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<String> {
+    /// The prompt has whatever special tokens it needs, so the tokenizer is to add none. Users and tools cannot write
+    /// one: see `forgery`.
+    pub async fn render(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<Input> {
+        let (party, size) = (Party::new(tenant, text.tokenizer.key()), chat.rough_size());
+        let tokenizer = text.tokenizer.clone();
+        let (suspect, chat) = self.workers.run(party, size, move || (Suspect::of(&chat, tokenizer), chat)).await;
+        let prompt = self.render_text(tenant, text, chat).await?;
+        let Some(suspect) = suspect else { return Ok(Input::raw(prompt, false)) };
+        let (masked_chat, comparison) = self.workers.run(party, size, move || suspect.mask(prompt)).await?;
+        let masked_prompt = self.render_text(tenant, text, masked_chat).await?;
+        Ok(self.workers.run(party, masked_prompt.len(), move || comparison.finish(&masked_prompt)).await)
+    }
+
+    async fn render_text(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<String> {
         let Some(template) = text.templates.choose(&chat) else {
             return Err(Error::invalid(
                 "the model has no chat template; give it one with `--tokenizer-config-path`, save one with the \

@@ -10,6 +10,8 @@ use crate::text::Chat;
 use crate::tools::schema::Function;
 
 pub const MESSAGES: &str = "a list of at least one message";
+const SPLIT_SPECIAL_TOKENS: &str =
+    "In `user` and `tool` messages and in `documents`, a special token's name stays text. True by default.";
 /// In all the `arguments` of a history, which are JSON that the limits on the body have not seen.
 const MAX_ARGUMENT_PARTS: usize = 200_000;
 
@@ -30,6 +32,7 @@ pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, V
     };
     let continues = switch("continue_final_message", "Go on with the last message's text.")?.unwrap_or(false);
     let prompts = switch("add_generation_prompt", "Open the assistant's turn. True unless a message is continued.")?;
+    let splits = switch("split_special_tokens", SPLIT_SPECIAL_TOKENS)?;
     if continues && prompts == Some(true) {
         return Err(fields.must_be("add_generation_prompt", "false or left out with `continue_final_message`"));
     }
@@ -38,6 +41,9 @@ pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, V
     let messages = match messages {
         Some(Value::Array(messages)) if !messages.is_empty() => messages,
         Some(_) => return Err(fields.must_be("messages", MESSAGES)),
+        None if splits == Some(true) => {
+            return Err(fields.must_be("split_special_tokens", "left out without `messages`"));
+        }
         None => return Ok(None),
     };
     let mut parts_left = MAX_ARGUMENT_PARTS;
@@ -48,6 +54,7 @@ pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, V
         tool_prompt: tool_prompt.filter(|prompt| !prompt.is_empty()),
         add_generation_prompt: prompts.unwrap_or(!continues),
         continue_final_message: continues,
+        trusts_special_tokens: splits == Some(false),
         variables,
     };
     Ok(Some((chat, functions)))

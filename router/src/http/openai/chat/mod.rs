@@ -48,8 +48,10 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
         job.request.specials = Specials::Only(MARKERS);
     }
 
-    let text = job.service.renderer.render(job.request.caller.tenant, &job.request.text, chat).await?.into();
-    let prompt = job.encoder()?.one(Prompt::Text { text, add_special_tokens }).await?;
+    job.request.begins_text = !chat.continue_final_message;
+    let mut input = job.service.renderer.render(job.request.caller.tenant, &job.request.text, chat).await?;
+    input.add_special_tokens = add_special_tokens;
+    let prompt = job.encoder()?.one(Prompt::Text(input)).await?;
     let (tokenizer, token_ids) = (job.request.text.tokenizer.clone(), job.shape.token_ids);
     let logprobs = logprobs.map(|_| tokenizer);
     job.answer(vec![prompt], move |index, _| Output::new(index, expect.clone(), logprobs.clone(), token_ids)).await

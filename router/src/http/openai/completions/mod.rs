@@ -45,7 +45,7 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
     job.request.prompt_logprobs = logprobs.filter(|_| echo);
 
     let as_written = |prompt: &Prompt| match prompt {
-        Prompt::Text { text, .. } if echo => Some(text.clone()),
+        Prompt::Text(input) if echo => Some(input.text.clone()),
         _ => None,
     };
     let mut texts: Vec<_> = prompts.iter().map(as_written).collect();

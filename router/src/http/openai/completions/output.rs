@@ -73,7 +73,7 @@ impl Output {
         choice.prompt_token_ids = self.token_ids.then(|| prompt.clone());
         choice.text = match self.echo.take() {
             Some(Echo::AsWritten(text)) => text.to_string(),
-            Some(Echo::Decoded) => self.tokenizer.decode(&prompt).unwrap_or_default(),
+            Some(Echo::Decoded) => self.tokenizer.decode(&prompt),
             None => return,
         };
         self.characters = choice.text.chars().count();

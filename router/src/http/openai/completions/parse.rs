@@ -9,6 +9,7 @@ use crate::http::openai::common::{Common, refuse_leftovers};
 use crate::http::openai::misnamed::{Misnamed, refuse_misnamed};
 use crate::http::schema::fields::{Fields, Neutral};
 use crate::pipeline::request::Prompt;
+use crate::text::Input;
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 /// Prompts times samples.
@@ -63,7 +64,7 @@ fn prompts(prompt: Option<Value>, add_special_tokens: bool, max_count: usize) ->
         return Err(Error::invalid(format!("prompts times `n` is over the limit of {MAX_SAMPLES}; send fewer")));
     }
     let prompt = |item| match item {
-        Value::String(text) if !text.is_empty() => Some(Prompt::Text { text: text.into(), add_special_tokens }),
+        Value::String(text) if !text.is_empty() => Some(Prompt::Text(Input::raw(text, add_special_tokens))),
         ids => serde_json::from_value(ids).ok().map(Prompt::Tokens),
     };
     Ok(items.into_iter().map(prompt).collect())
