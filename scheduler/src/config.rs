@@ -18,12 +18,14 @@ pub struct Config {
     pub max_step_tokens_while_streaming: u32,
     /// A prompt token at this position costs twice what one at the start does, and takes twice as much of that budget.
     pub double_cost_position: u32,
+    /// The same for a generated row that is replayed after a preemption, which reads its whole context by itself.
+    pub replay_double_cost_position: u32,
     /// Rows at or past the end of their request's prompt in one step. At least `slots`.
     pub max_step_generated_tokens: u32,
     /// A sequence longer than this turns all its tokens by other angles, so its KV is computed anew as it passes here.
     pub short_positions: Option<u32>,
 
-    /// Waiting plus running requests. Beyond it, the adapter with the most requests loses its newest.
+    /// Waiting plus running requests. Beyond it, the tenant or the queue with the most loses its newest.
     pub max_concurrent_requests: u32,
     pub prefix_cache: bool,
     /// A cap on the KV that running requests hold, rounded up to whole blocks. `None` allows the whole pool.

@@ -4,7 +4,7 @@
 //! arrived, with [`Scheduler::submit`] and [`Scheduler::handle`], and then calls [`Scheduler::poll_action`]
 //! until that returns `None`. Steps are planned during polling, so what is fed together can share a step.
 //!
-//! A request waits in its adapter's `queue`, is admitted to a slot with the `memory` it needs, runs in steps, and
+//! A request waits in one of its tenant's `queue`s, is admitted to a slot with the `memory` it needs, runs in steps, and
 //! may be preempted back to the queue. `scheduler` holds those policies; the other modules keep the books.
 
 mod config;
@@ -20,7 +20,7 @@ mod stats;
 
 pub use config::Config;
 pub use protocol::{Action, Admission, CopyError, Event, PageId, Scoring, Slot, Step, StepId, Tier};
-pub use request::{Adapter, AdapterHandle, CacheSalt, Failure, FinishReason, Refusal, Request, RequestId};
+pub use request::{Adapter, AdapterHandle, CacheSalt, Failure, FinishReason, Refusal, Request, RequestId, TenantId};
 pub use sampling::{GrammarId, Sampling, Scored};
 pub use scheduler::Scheduler;
 pub use stats::{AdapterStatus, Counters, Gauges};

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Action, Counters, PageId};
+use crate::{Action, AdapterHandle, Counters, PageId};
 
 pub(crate) struct Outbox {
     actions: VecDeque<Action>,
@@ -21,6 +21,12 @@ impl Outbox {
 
     pub fn pop(&mut self) -> Option<Action> {
         self.actions.pop_front()
+    }
+
+    /// Takes back any word that the adapter is not needed, which a new request for it makes untrue.
+    pub fn adapter_wanted(&mut self, adapter: AdapterHandle) {
+        let releases = |action: &Action| matches!(action, Action::AdapterUnused(it) | Action::AdapterForgotten(it) if *it == adapter);
+        self.actions.retain(|action| !releases(action));
     }
 
     pub fn pages_freed(&mut self, pages: &[PageId]) {

@@ -10,6 +10,10 @@ pub struct RequestId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AdapterHandle(pub u64);
 
+/// Whoever is owed a fair share of the server. Tenants never share cached prefixes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TenantId(pub u64);
+
 /// The hash of a secret, by which a caller keeps others from learning its prompts through the time that theirs take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CacheSalt(pub [u8; 16]);
@@ -23,6 +27,7 @@ pub struct Adapter {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
+    pub tenant: TenantId,
     pub prompt: Vec<u32>,
     pub max_new_tokens: u32,
     /// Sampling one of these ends the request. Empty to ignore end tokens.
@@ -33,7 +38,9 @@ pub struct Request {
     pub prompt_logprobs: Option<u32>,
     /// `None` is the base model.
     pub adapter: Option<Adapter>,
-    /// It shares cached prefixes only with requests that have the same salt, or like it none.
+    /// Whether the adapter is a merge. All of a tenant's merges share one queue, since anyone can make up more.
+    pub merged: bool,
+    /// It shares cached prefixes only with its tenant's requests that have the same salt, or like it none.
     pub cache_salt: Option<CacheSalt>,
 }
 
@@ -59,7 +66,7 @@ pub enum Refusal {
         tokens: u64,
         limit: u32,
     },
-    /// The server is at `max_concurrent_requests`, and no other adapter has clearly more of them.
+    /// The server is at `max_concurrent_requests`, and its tenant and its queue have their share of them.
     Overloaded,
 }
 
@@ -68,7 +75,7 @@ pub enum Refusal {
 pub enum Failure {
     /// Its adapter could not be copied. If the image was `damaged`, resolve the adapter again and resubmit.
     LoadFailed(CopyError),
-    /// It had not started, and gave its place under `max_concurrent_requests` to an adapter with fewer requests.
+    /// It had not started, and gave its place under `max_concurrent_requests` to a tenant or a queue with fewer.
     Displaced,
     /// The model's logits for it were not finite.
     NonFiniteLogits,

@@ -1,9 +1,10 @@
 //! A live request: what it has produced, and what it holds while it runs.
 
-use crate::memory::{Blocks, NodeId, Prefix};
+use crate::memory::{Blocks, NodeId, Prefix, Root};
 use crate::queue::QueueId;
 use crate::{
-    Adapter, Admission, CacheSalt, Config, FinishReason, GrammarId, Request, Sampling, Scored, Scoring, Slot, StepId,
+    Adapter, AdapterHandle, Admission, CacheSalt, Config, FinishReason, GrammarId, Request, Sampling, Scored, Scoring,
+    Slot, StepId,
 };
 
 /// What lasts from submission to the end, across preemptions.
@@ -19,6 +20,7 @@ pub(crate) struct Sequence {
     /// Until its first token, if it asked for them.
     pub prompt_scores: Option<PromptScores>,
     pub adapter: Option<Adapter>,
+    pub queue: QueueId,
     /// How much of the prompt goes through the prefix cache.
     shared_tokens: u32,
     cache_salt: Option<CacheSalt>,
@@ -32,8 +34,14 @@ pub(crate) struct Sequence {
     pub epoch: u32,
     /// The furthest position that it has run to.
     pub reached: u32,
-    /// How many requests its adapter had on its arrival, itself included.
-    pub place: u32,
+    pub place: Place,
+}
+
+/// How many requests a request's queue and its tenant had on its arrival, itself included.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub in_queue: u32,
+    pub in_tenant: u32,
 }
 
 /// A row is scored once. A step's scores hold even if the request is preempted while the step is in flight.
@@ -45,13 +53,14 @@ pub(crate) struct PromptScores {
 }
 
 impl Sequence {
-    pub fn new(request: Request, place: u32, config: &Config) -> Self {
+    pub fn new(request: Request, place: Place, config: &Config) -> Self {
         let prompt_tokens = request.prompt.len() as u32;
         // The block with the prompt's last token is never shared: that row must run, to give the first logits.
         let whole_blocks = (prompt_tokens - 1) / config.block_tokens;
         let shares = config.prefix_cache && request.prompt_logprobs.is_none();
         let scores = |alternatives| PromptScores { alternatives, rows_sent: 0, reported: Vec::new() };
         Self {
+            queue: QueueId::of(&request),
             tokens: request.prompt,
             prompt_tokens,
             max_tokens: prompt_tokens + request.max_new_tokens,
@@ -71,13 +80,19 @@ impl Sequence {
         }
     }
 
-    pub fn queue(&self) -> QueueId {
+    pub fn handle(&self) -> Option<AdapterHandle> {
         self.adapter.map(|adapter| adapter.handle)
     }
 
     pub fn prefix(&self) -> Prefix<'_> {
         let tokens = &self.tokens[..self.shared_tokens as usize];
-        Prefix { adapter: self.queue(), long_rope: self.is_long(), salt: self.cache_salt, tokens }
+        let root = Root {
+            tenant: self.queue.tenant,
+            adapter: self.handle(),
+            long_rope: self.is_long(),
+            salt: self.cache_salt,
+        };
+        Prefix { root, tokens }
     }
 
     /// Going by the tokens reported so far.
@@ -103,7 +118,7 @@ impl Sequence {
         let only_if = |needed, tokens: &[u32]| if needed { tokens.to_vec() } else { Vec::new() };
         Admission {
             slot,
-            adapter: self.queue(),
+            adapter: self.handle(),
             prompt_tokens: self.prompt_tokens,
             long_rope: self.is_long(),
             sampling: self.sampling.clone(),

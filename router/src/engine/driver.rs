@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use futures_util::{FutureExt, StreamExt};
-use lorax_scheduler::{Action, AdapterHandle, Config, Event, Request, RequestId, Scheduler};
+use lorax_scheduler::{Action, AdapterHandle, Config, Event, Request, RequestId, Scheduler, TenantId};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::log::Log;
@@ -148,6 +148,8 @@ impl Driver {
 
     fn submit(&mut self, submission: Submission, shared_id: &SharedId, updates: UnboundedSender<Update>) {
         let Submission {
+            tenant,
+            merged,
             prompt,
             max_new_tokens,
             mut end_tokens,
@@ -165,6 +167,8 @@ impl Driver {
             longest.saturating_sub(prompt.len() as u32).max(1)
         });
         let request = Request {
+            tenant: TenantId(tenant.0),
+            merged,
             prompt,
             max_new_tokens,
             end_tokens,

@@ -31,10 +31,14 @@ pub use self::step_stats::Method;
 use self::step_stats::StepTotals;
 use crate::ShardClient;
 use crate::adapters::PackedAdapter;
+use crate::caller::Tenant;
 use crate::error::{Error, Kind, Result};
 use crate::text::Text;
 
 pub struct Submission {
+    pub tenant: Tenant,
+    /// Whether the adapter is a merge.
+    pub merged: bool,
     pub prompt: Vec<u32>,
     /// `None`: as many as fit.
     pub max_new_tokens: Option<u32>,

@@ -227,6 +227,8 @@ fn finite(scored: Scored) -> Scored {
 
 fn submit(service: &Service, request: &Request) -> Ticket {
     service.engine.submit(Submission {
+        tenant: request.caller.tenant,
+        merged: request.adapter.as_ref().is_some_and(|lease| lease.reference.is_merge()),
         prompt: request.prompt.to_vec(),
         // The engine cannot read a prompt without sampling after it.
         max_new_tokens: request.max_new_tokens.map(|tokens| tokens.max(1)),

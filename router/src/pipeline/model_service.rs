@@ -139,6 +139,7 @@ fn scheduler_config(settings: &Settings, info: &pb::ShardInfo) -> Config {
         max_step_tokens: info.max_step_tokens,
         max_step_tokens_while_streaming: info.max_step_tokens_while_streaming,
         double_cost_position: info.double_cost_position,
+        replay_double_cost_position: info.replay_double_cost_position,
         max_step_generated_tokens: info.max_step_generated_tokens,
         short_positions: info.short_positions,
         max_concurrent_requests: u32::try_from(settings.max_concurrent_requests).unwrap_or(u32::MAX),

@@ -55,22 +55,27 @@ impl Memory {
         handle.map_or(Some(Lane::Device), |handle| self.adapters.known.get(&handle)?.lane())
     }
 
-    /// The lanes whose requests can be admitted without going over a limit on copies.
-    pub fn open_lanes(&self) -> [bool; Lane::COUNT] {
+    /// How many copies may run at once from this source, or `None` if that many do.
+    pub fn copy_limit(&self, source: Lane) -> Option<u32> {
         let totals = &self.adapters.totals;
-        [true, totals.copies_from_host < MAX_COPIES_FROM_HOST, totals.copies_from_disk < MAX_COPIES_FROM_DISK]
+        let (running, limit) = match source {
+            Lane::Device => (0, u32::MAX),
+            Lane::Host => (totals.copies_from_host, MAX_COPIES_FROM_HOST),
+            Lane::Disk => (totals.copies_from_disk, MAX_COPIES_FROM_DISK),
+        };
+        (running < limit).then_some(limit)
+    }
+
+    pub fn copying_from(&self, handle: AdapterHandle) -> Option<Lane> {
+        self.adapters.known.get(&handle)?.copying_from()
     }
 
     pub fn pop_moved(&mut self) -> Option<AdapterHandle> {
         self.adapters.moved.pop()
     }
 
-    pub fn knows(&self, handle: AdapterHandle) -> bool {
-        self.adapters.known.contains_key(&handle)
-    }
-
-    pub fn in_use(&self, handle: AdapterHandle) -> bool {
-        self.adapters.known.get(&handle).is_some_and(Residency::in_use)
+    pub fn forget_moves(&mut self) {
+        self.adapters.moved.clear();
     }
 
     pub fn statuses(&self) -> Vec<AdapterStatus> {
@@ -107,7 +112,7 @@ impl Memory {
     /// Starts a copy from disk to the host, unless that would push out an adapter that is itself awaited.
     pub fn try_stage(&mut self, handle: AdapterHandle, out: &mut Outbox) -> bool {
         let count = self.adapters.known[&handle].pages;
-        if !self.open_lanes()[Lane::Disk as usize] || !self.host.has_room_for(count) {
+        if !self.host.has_room_for(count) {
             return false;
         }
         let host_pages = loop {

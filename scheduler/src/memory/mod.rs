@@ -12,7 +12,7 @@ mod prefix;
 mod residency;
 
 pub(crate) use blocks::Blocks;
-pub(crate) use prefix::{NodeId, Prefix};
+pub(crate) use prefix::{NodeId, Prefix, Root};
 pub(crate) use residency::Demand;
 
 use crate::outbox::Outbox;

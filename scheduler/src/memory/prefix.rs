@@ -1,4 +1,4 @@
-//! The prefix cache: a tree of whole blocks of prompt tokens, with one root for each adapter version and salt.
+//! The prefix cache: a tree of whole blocks of prompt tokens, with one root for each tenant, adapter version and salt.
 //!
 //! LoRA changes keys and values, so sharing across adapters would give fluent, wrong output. Keys hold the tokens
 //! themselves, so a hash collision costs only time.
@@ -11,7 +11,7 @@ use std::collections::HashMap;
 
 use super::pool::{Idle, Pool, Recency};
 use crate::outbox::Outbox;
-use crate::{AdapterHandle, CacheSalt, PageId, StepId};
+use crate::{AdapterHandle, CacheSalt, PageId, StepId, TenantId};
 
 /// Nodes are stored by `index`, which is reused. `serial` is not, so a stale id can be recognised.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -20,9 +20,18 @@ pub(crate) struct NodeId {
     serial: u64,
 }
 
+/// Whose KV a prefix is. Requests share blocks only if all of this is equal.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Root {
+    pub tenant: TenantId,
+    pub adapter: Option<AdapterHandle>,
+    pub long_rope: bool,
+    pub salt: Option<CacheSalt>,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Parent {
-    Root { adapter: Option<AdapterHandle>, long_rope: bool, salt: Option<CacheSalt> },
+    Root(Root),
     Node(NodeId),
 }
 
@@ -52,9 +61,7 @@ pub(super) struct Node {
 /// The part of a prompt that may be shared, and whose KV it is.
 #[derive(Clone, Copy)]
 pub(crate) struct Prefix<'a> {
-    pub adapter: Option<AdapterHandle>,
-    pub long_rope: bool,
-    pub salt: Option<CacheSalt>,
+    pub root: Root,
     /// Whole blocks only.
     pub tokens: &'a [u32],
 }
@@ -103,7 +110,7 @@ impl PrefixCache {
     /// Holds every block of `prefix`, adding those that `path`, fresh from [`Self::find`], lacks.
     pub fn hold(&mut self, prefix: Prefix, path: &mut Vec<NodeId>, pool: &mut Pool) {
         while let Some(key) = self.next_key(prefix, path) {
-            path.push(self.insert(key, prefix.adapter));
+            path.push(self.insert(key, prefix.root.adapter));
         }
         for &id in path.iter() {
             let node = self.node(id);
@@ -174,8 +181,7 @@ impl PrefixCache {
 
     fn next_key(&self, prefix: Prefix, path: &[NodeId]) -> Option<Key> {
         let tokens = prefix.tokens.chunks_exact(self.block_tokens as usize).nth(path.len())?;
-        let root = Parent::Root { adapter: prefix.adapter, long_rope: prefix.long_rope, salt: prefix.salt };
-        let parent = path.last().map_or(root, |&id| Parent::Node(id));
+        let parent = path.last().map_or(Parent::Root(prefix.root), |&id| Parent::Node(id));
         Some(Key { parent, tokens: tokens.into() })
     }
 

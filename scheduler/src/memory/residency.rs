@@ -16,7 +16,7 @@ pub(super) enum Presence {
     Present,
 }
 
-/// How many of an adapter's requests are in each state.
+/// How many requests of an adapter, a queue or a tenant are in each state.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Demand {
     pub waiting: u32,

@@ -4,7 +4,7 @@ use std::mem;
 
 use super::Scheduler;
 use crate::RequestId;
-use crate::queue::{Head, Lane};
+use crate::queue::{Head, Lane, Move, Queue, QueueId};
 use crate::sequence::Seat;
 
 /// Admission leaves each running request room to grow by this much. `max_new_tokens` is often far above what is
@@ -15,47 +15,43 @@ const HEADROOM_TOKENS: u32 = 128;
 const HEADROOM_DIVISOR: u32 = 10;
 
 impl Scheduler {
-    /// A request that does not fit holds up those behind it, or a large one might wait for ever. It is passed only
-    /// while some adapter runs more than the one that passes.
+    /// A request that does not fit holds up those behind it, or a large one might wait for ever. Only a request that
+    /// is starved or unserved passes it.
     pub(super) fn admit_waiting(&mut self) {
+        if self.queues.tenants().all(|tenant| tenant.demand.waiting == 0) {
+            return self.memory.forget_moves();
+        }
         loop {
             self.stage_waiting();
-            let Some(head) = self.queues.next(self.memory.open_lanes(), |_| true) else { return };
+            let Some(head) = self.next_waiting(|_| true) else { break };
             if self.fits_with_headroom(head.request) {
                 self.seat(head.request);
-            } else if let Some(starved) = self.make_room_for_starved() {
+            } else if let Some(starved) = self.make_room_for_starved(head) {
                 self.seat(starved);
                 self.last_starved = Some(starved);
             } else if let Some(unserved) = self.unserved_behind(head).filter(|&id| self.fits_with_headroom(id)) {
                 self.seat(unserved);
             } else {
-                return;
+                break;
             }
         }
+        let open = self.open_lanes();
+        self.queues.drop_credit_of_stalled(|tenant, lane| open.admits(tenant, lane));
     }
 
-    /// If `blocked` has a request running, the first in line whose adapter has none.
+    /// The first in line whose tenant runs nothing while that of `blocked` does. Within one tenant, the same goes
+    /// for queues.
     fn unserved_behind(&self, blocked: Head) -> Option<RequestId> {
-        let unserved = |head: &Head| self.queues.get(head.queue).is_some_and(|queue| queue.running.is_empty());
-        if unserved(&blocked) {
+        let (queue, tenant) = self.queues.demand(blocked.queue);
+        if tenant.running == 0 {
             return None;
         }
-        self.queues.next(self.memory.open_lanes(), unserved).map(|head| head.request)
-    }
-
-    /// Brings the adapters of waiting requests as far as the host. One that finds no room there stays in the disk
-    /// lane, and is uploaded straight from disk if its turn comes first.
-    fn stage_waiting(&mut self) {
-        loop {
-            while let Some(adapter) = self.memory.pop_moved() {
-                let lane = self.memory.lane(Some(adapter));
-                self.queues.update(Some(adapter), |queue| queue.lane = lane);
-            }
-            let next = self.queues.first_in(Lane::Disk).and_then(|head| head.queue);
-            if !next.is_some_and(|adapter| self.memory.try_stage(adapter, &mut self.out)) {
-                return;
-            }
-        }
+        let unserved = |head: &Head| {
+            let (its_queue, its_tenant) = self.queues.demand(head.queue);
+            let is_sibling = head.queue.tenant == blocked.queue.tenant;
+            its_tenant.running == 0 || (is_sibling && queue.running > 0 && its_queue.running == 0)
+        };
+        self.next_waiting(unserved).map(|head| head.request)
     }
 
     fn fits_with_headroom(&mut self, id: RequestId) -> bool {
@@ -71,7 +67,7 @@ impl Scheduler {
         let mut matched = mem::take(&mut sequence.matched);
         let blocks = self.memory.blocks_to_reserve(sequence.prefix(), sequence.length(), &mut matched);
         sequence.matched = matched;
-        let adapter_pages = sequence.queue().map_or(0, |adapter| self.memory.pages_to_pin(adapter));
+        let adapter_pages = sequence.handle().map_or(0, |adapter| self.memory.pages_to_pin(adapter));
         self.memory.has_room_for(blocks + headroom, adapter_pages)
     }
 
@@ -94,7 +90,7 @@ impl Scheduler {
         let size = self.config.block_tokens;
         let sequence = self.sequences.get_mut(&id).expect("a waiting request is live");
         let matched = mem::take(&mut sequence.matched);
-        self.queues.charge(sequence.queue(), sequence.length() - matched.len() as u32 * size);
+        self.queues.charge(sequence.queue, sequence.length() - matched.len() as u32 * size);
         let seat = Seat {
             slot: self.free_slots.pop().expect("the request fits"),
             blocks: self.memory.reserve_blocks(sequence.prefix(), sequence.length(), matched),
@@ -106,16 +102,22 @@ impl Scheduler {
             final_blocks: (sequence.max_tokens - 1).div_ceil(size),
         };
 
-        let running = self.queues.get(sequence.queue()).into_iter().flat_map(|queue| &queue.running);
-        let joins_prefill = running.rev().all(|id| self.seats[id].decoding);
-        let turn = self.last_step_sent().saturating_sub(1);
+        let (queue, adapter) = (sequence.queue, sequence.handle());
+        if let Some(adapter) = adapter.filter(|_| matches!(self.memory.lane(adapter), Some(Lane::Host | Lane::Disk))) {
+            self.count_copy(adapter, queue.tenant);
+        }
+        self.join_prefill(queue);
         self.seats.insert(id, seat);
-        self.update_queue(id, None, |queue| {
-            queue.waiting.remove(&id);
-            queue.running.insert(id);
-            if joins_prefill {
-                queue.prefill_turn = queue.prefill_turn.max(turn);
-            }
-        });
+        self.record_move(id, None, Move::Admit);
+    }
+
+    /// A queue or a tenant that had no prompt to run takes its turn behind those that the last step passed over.
+    fn join_prefill(&mut self, id: QueueId) {
+        let only_decodes = |queue: &Queue| queue.members.running.iter().rev().all(|id| self.seats[id].decoding);
+        let turn_if = |joins| if joins { self.last_step_sent().saturating_sub(1) } else { 0 };
+        let queue_joins = self.queues.get(id).is_some_and(only_decodes);
+        let mut prefilling = self.seats.iter().rev().filter(|(_, seat)| !seat.decoding);
+        let tenant_joins = queue_joins && prefilling.all(|(other, _)| self.sequences[other].queue.tenant != id.tenant);
+        self.queues.take_prefill_turn(id, turn_if(queue_joins), turn_if(tenant_joins));
     }
 }

@@ -2,7 +2,7 @@
 
 use super::budget::Budget;
 use super::{Scheduler, StepInFlight};
-use crate::queue::Lane;
+use crate::queue::{Lane, Move};
 use crate::{Action, RequestId, Step};
 
 #[derive(Default)]
@@ -35,17 +35,20 @@ impl Scheduler {
         self.out.push(Action::Step(batch.step));
         self.in_flight.push_back(StepInFlight { id, samples: batch.samples, scorings: batch.scorings });
         for request in batch.finishing {
-            self.unseat(request, |_| {});
+            self.unseat(request, Move::Vacate);
         }
         true
     }
 
-    /// Queues take turns at the budget, so a flood's backlog of prompts costs others one step at most. Within a
-    /// queue the oldest goes first. Requests whose adapter is still on its way are left out.
+    /// Tenants take turns at the budget, and so do a tenant's queues, so a flood's backlog of prompts costs others
+    /// one step at most. Within a queue the oldest goes first. Requests whose adapter is on its way are left out.
     fn in_prefill_order(&self, mut requests: Vec<RequestId>) -> Vec<RequestId> {
-        let queue = |id: &RequestId| self.queues.get(self.sequences[id].queue()).expect("a live request has a queue");
-        requests.retain(|id| queue(id).lane == Some(Lane::Device));
-        requests.sort_by_cached_key(|id| (queue(id).prefill_turn, *id));
+        requests.retain(|id| self.memory.lane(self.sequences[id].handle()) == Some(Lane::Device));
+        requests.sort_by_cached_key(|id| {
+            let queue = self.sequences[id].queue;
+            let of_tenant = self.queues.tenant(queue.tenant).map(|tenant| tenant.prefill_turn);
+            (of_tenant, self.queues.get(queue).map(|queue| queue.prefill_turn), *id)
+        });
         requests
     }
 
@@ -55,7 +58,7 @@ impl Scheduler {
             return; // it starts over once that token is reported
         }
         budget.spend_on_stream(sequence);
-        let queue = sequence.queue();
+        let queue = sequence.queue;
         if self.add_chunk(id, 1, batch) > 0 {
             self.queues.charge(queue, 1);
         }
@@ -75,7 +78,7 @@ impl Scheduler {
         if rows > 0 {
             let sequence = &self.sequences[&id];
             budget.spend_on_prefill(sequence, start, rows);
-            self.queues.update(sequence.queue(), |queue| queue.prefill_turn = step);
+            self.queues.take_prefill_turn(sequence.queue, step, step);
         }
     }
 

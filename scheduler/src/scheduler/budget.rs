@@ -19,6 +19,7 @@ pub(super) struct Budget {
     streaming_rows: u32,
     stretch: u32,
     double_cost_position: u64,
+    replay_double_cost_position: u64,
     short_prompt: u32,
     /// The most tokens that any stream in the step has generated.
     longest_stream: Option<u32>,
@@ -33,6 +34,7 @@ impl Budget {
             streaming_rows,
             stretch: streaming_rows / STRETCH_DIVISOR,
             double_cost_position: config.double_cost_position.max(1).into(),
+            replay_double_cost_position: config.replay_double_cost_position.max(1).into(),
             short_prompt: streaming_rows.max(config.max_step_tokens / SHORT_PROMPTS_PER_STEP),
             longest_stream: None,
         }
@@ -48,28 +50,35 @@ impl Budget {
     pub fn allowance(&self, sequence: &Sequence, start: u32) -> u32 {
         let wanted = sequence.length() - start;
         let most = wanted.min(self.rows).min(sequence.prompt_tokens.saturating_sub(start) + self.generated_rows);
-        let protects_streams = self
-            .longest_stream
-            .is_some_and(|tokens| tokens >= ESTABLISHED_TOKENS || sequence.length() > self.short_prompt);
+        let is_short_prompt = sequence.length() <= self.short_prompt.min(sequence.prompt_tokens);
+        let protects_streams =
+            self.longest_stream.is_some_and(|tokens| tokens >= ESTABLISHED_TOKENS || !is_short_prompt);
+        let cost = |rows| self.cost(sequence, start, rows);
         let can_finish =
-            most == wanted && self.streaming_rows > 0 && self.cost(start, wanted) <= self.streaming_rows + self.stretch;
-        if protects_streams && !can_finish { most.min(self.affordable(start)) } else { most }
+            most == wanted && self.streaming_rows > 0 && cost(wanted) <= self.streaming_rows + self.stretch;
+        if !protects_streams || can_finish {
+            return most;
+        }
+        // The fewest rows that use up the budget, so that a sequence moves on however far in it is.
+        let (mut low, mut high) = (0, most);
+        while low < high {
+            let middle = low.midpoint(high);
+            if cost(middle) < self.streaming_rows { low = middle + 1 } else { high = middle }
+        }
+        low
     }
 
-    fn cost(&self, start: u32, rows: u32) -> u32 {
-        let extra = u64::from(rows) * u64::from(start) / self.double_cost_position;
-        rows.saturating_add(extra.try_into().unwrap_or(u32::MAX))
-    }
-
-    /// Rounded up, so that a prompt moves on however far in it is.
-    fn affordable(&self, start: u32) -> u32 {
-        let scale = self.double_cost_position;
-        (u64::from(self.streaming_rows) * scale).div_ceil(scale + u64::from(start)) as u32
+    fn cost(&self, sequence: &Sequence, start: u32, rows: u32) -> u32 {
+        let prompt_end = sequence.prompt_tokens.clamp(start, start + rows);
+        let (start, prompt_end, end) = (u64::from(start), u64::from(prompt_end), u64::from(start + rows));
+        let prompt = (prompt_end - start) * start / self.double_cost_position;
+        let replay = (end - prompt_end) * (prompt_end + end) / 2 / self.replay_double_cost_position;
+        rows.saturating_add((prompt + replay).try_into().unwrap_or(u32::MAX))
     }
 
     pub fn spend_on_prefill(&mut self, sequence: &Sequence, start: u32, rows: u32) {
         self.rows -= rows;
-        self.streaming_rows = self.streaming_rows.saturating_sub(self.cost(start, rows));
+        self.streaming_rows = self.streaming_rows.saturating_sub(self.cost(sequence, start, rows));
         self.generated_rows -= (start + rows).saturating_sub(start.max(sequence.prompt_tokens));
     }
 }

@@ -78,8 +78,8 @@ impl Scheduler {
         let Some(error) = error else {
             return self.memory.copy_succeeded(adapter, tier, &mut self.out);
         };
-        let queue = self.queues.get(Some(adapter));
-        let requests: Vec<_> = queue.iter().flat_map(|queue| queue.running.union(&queue.waiting)).copied().collect();
+        let users = self.users.get(&adapter);
+        let requests: Vec<_> = users.iter().flat_map(|users| users.running.union(&users.waiting)).copied().collect();
         for request in requests {
             self.fail(request, Failure::LoadFailed(error.clone()));
         }

@@ -6,6 +6,7 @@ mod admission;
 mod batch;
 mod budget;
 mod events;
+mod loading;
 mod preemption;
 mod submission;
 
@@ -13,9 +14,11 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use crate::memory::Memory;
 use crate::outbox::Outbox;
-use crate::queue::{Queue, Queues};
+use crate::queue::{Members, Move, Queues};
 use crate::sequence::{Seat, Sequence};
-use crate::{Action, AdapterStatus, Config, Counters, Failure, Gauges, RequestId, Slot, StepId, Tier};
+use crate::{
+    Action, AdapterHandle, AdapterStatus, Config, Counters, Failure, Gauges, RequestId, Slot, StepId, TenantId, Tier,
+};
 
 /// One step runs while the next is queued behind it, so the device never waits for the host.
 const MAX_STEPS_IN_FLIGHT: usize = 2;
@@ -35,11 +38,14 @@ pub struct Scheduler {
     seats: BTreeMap<RequestId, Seat>,
     free_slots: Vec<Slot>,
     queues: Queues,
+    /// The live requests of each adapter, whatever their queues.
+    users: BTreeMap<AdapterHandle, Members>,
+    /// For whom each adapter is being copied. Copies that have ended may linger.
+    copies: Vec<(AdapterHandle, TenantId)>,
     memory: Memory,
     in_flight: VecDeque<StepInFlight>,
     out: Outbox,
     requests_submitted: u64,
-    waiting: u32,
     /// The last request that was admitted because it was starved.
     last_starved: Option<RequestId>,
     /// Whether anything has happened since the last plan.
@@ -59,11 +65,12 @@ impl Scheduler {
             seats: BTreeMap::new(),
             free_slots: (0..config.slots).rev().collect(),
             queues: Queues::default(),
+            users: BTreeMap::new(),
+            copies: Vec::new(),
             memory: Memory::new(&config),
             in_flight: VecDeque::new(),
             out: Outbox::new(config.report_freed_pages),
             requests_submitted: 0,
-            waiting: 0,
             last_starved: None,
             stale: false,
             config,
@@ -74,9 +81,6 @@ impl Scheduler {
     pub fn poll_action(&mut self) -> Option<Action> {
         loop {
             match self.out.pop() {
-                // A request submitted since has made these untrue.
-                Some(Action::AdapterUnused(adapter)) if self.memory.in_use(adapter) => {}
-                Some(Action::AdapterForgotten(adapter)) if self.memory.knows(adapter) => {}
                 Some(action) => return Some(action),
                 None if self.stale => self.stale = self.plan(),
                 None => return None,
@@ -89,7 +93,8 @@ impl Scheduler {
     }
 
     pub fn gauges(&self) -> Gauges {
-        Gauges { waiting: self.waiting, running: self.sequences.len() as u32 - self.waiting, ..self.memory.gauges() }
+        let waiting = self.queues.tenants().map(|tenant| tenant.demand.waiting).sum();
+        Gauges { waiting, running: self.sequences.len() as u32 - waiting, ..self.memory.gauges() }
     }
 
     /// Every adapter that is in use or in a tier, in order of handle.
@@ -111,7 +116,7 @@ impl Scheduler {
     /// A flood that fills the pool pushes other adapters out to the host. The upload back is usually over before
     /// the running step is, so the next step waits for it rather than go without the starved request.
     fn holds_step_for_starved(&self) -> bool {
-        let adapter = self.last_starved.and_then(|id| self.sequences.get(&id)?.queue());
+        let adapter = self.last_starved.and_then(|id| self.sequences.get(&id)?.handle());
         !self.in_flight.is_empty()
             && adapter.is_some_and(|id| self.memory.is_copying(id, Tier::Device) && self.memory.tier(id).is_some())
     }
@@ -121,39 +126,37 @@ impl Scheduler {
         self.out.counters.steps
     }
 
-    /// Changes a request's queue, and tells memory what its adapter is now wanted for.
-    fn update_queue(&mut self, id: RequestId, last_step: Option<StepId>, change: impl FnOnce(&mut Queue)) {
+    /// Moves a request in its queue, and tells memory what its adapter is now wanted for.
+    fn record_move(&mut self, id: RequestId, last_step: Option<StepId>, change: Move) {
         let sequence = &self.sequences[&id];
-        let before = self.queues.get(sequence.queue()).map_or(0, |queue| queue.demand().waiting);
-        let demand = self.queues.update(sequence.queue(), change);
-        self.waiting = self.waiting + demand.waiting - before;
+        self.queues.apply(sequence.queue, id, change);
         if let Some(adapter) = sequence.adapter {
-            self.memory.set_demand(adapter, demand, last_step.unwrap_or(0), &mut self.out);
+            let users = self.users.entry(adapter.handle).or_default();
+            users.apply(id, change);
+            self.memory.set_demand(adapter, users.demand(), last_step.unwrap_or(0), &mut self.out);
+            if users.live == 0 {
+                self.users.remove(&adapter.handle);
+            }
         }
-        let lane = self.memory.lane(sequence.queue());
-        self.queues.update(sequence.queue(), |queue| queue.lane = lane);
+        if matches!(change, Move::Submit | Move::Preempt) {
+            self.queues.set_lane(sequence.queue, id, self.memory.lane(sequence.handle()));
+        }
     }
 
     /// Gives up a request's slot and KV, if it has any. The slot is free at once, because steps run in order.
-    fn unseat(&mut self, id: RequestId, change: impl FnOnce(&mut Queue)) {
+    fn unseat(&mut self, id: RequestId, change: Move) {
         let mut last_step = None;
         if let Some(seat) = self.seats.remove(&id) {
             last_step = seat.last_step;
             self.free_slots.push(seat.slot);
             self.memory.release_blocks(seat.blocks, last_step.unwrap_or(0), &mut self.out);
         }
-        self.update_queue(id, last_step, |queue| {
-            queue.running.remove(&id);
-            change(queue);
-        });
+        self.record_move(id, last_step, change);
     }
 
     /// Forgets a live request, in whatever state.
     fn end(&mut self, id: RequestId) {
-        self.unseat(id, |queue| {
-            queue.waiting.remove(&id);
-            queue.live -= 1;
-        });
+        self.unseat(id, Move::End);
         self.sequences.remove(&id);
     }
 

@@ -10,4 +10,5 @@ mod requests;
 mod retirement;
 mod sim;
 mod steps;
+mod tenants;
 mod throughput;

@@ -1,7 +1,7 @@
 //! Seeded random servers and traffic: arrivals, cancels, slow and failed loads, full memory and shared prefixes.
 
 use lorax_scheduler::{
-    AdapterHandle, CacheSalt, Config, CopyError, Counters, Event, Failure, Refusal, Request, Sampling,
+    AdapterHandle, CacheSalt, Config, CopyError, Counters, Event, Failure, Refusal, Request, Sampling, TenantId,
 };
 
 use crate::sim::{Outcome, Rng, Sim, adapter, request, roomy};
@@ -17,6 +17,7 @@ fn random_config(rng: &mut Rng) -> Config {
         max_step_tokens: rng.pick(&[3, 16, 64]),
         max_step_tokens_while_streaming: rng.pick(&[1, 5, 16]),
         double_cost_position: rng.pick(&[4, 40, u32::MAX]),
+        replay_double_cost_position: rng.pick(&[2, 20, u32::MAX]),
         max_step_generated_tokens: slots + rng.pick(&[0, 3, 20]),
         max_concurrent_requests: rng.pick(&[6, 30, 1000]),
         prefix_cache: !rng.one_in(5),
@@ -27,12 +28,14 @@ fn random_config(rng: &mut Rng) -> Config {
 }
 
 /// With two tokens in the vocabulary, and most of them 0, prompts share prefixes of every length.
-fn random_request(rng: &mut Rng, adapters: u32) -> Request {
+fn random_request(rng: &mut Rng, adapters: u32, tenants: u32) -> Request {
     let id = rng.between(0, adapters).min(rng.between(0, adapters));
     let prompt = (0..rng.between(1, 40)).map(|_| rng.one_in(12).into()).collect();
     let adapter = if id == 1 { None } else { adapter(id.into(), 1 + id % 6) };
     let presence_penalty = rng.pick(&[0.0, 0.0, 1.0]);
     Request {
+        tenant: TenantId(rng.between(1, tenants).into()),
+        merged: id % 3 == 2,
         end_tokens: if rng.one_in(4) { vec![1] } else { Vec::new() },
         sampling: Sampling { seed: rng.between(0, 3).into(), presence_penalty, ..Sampling::default() },
         prompt_logprobs: rng.one_in(8).then_some(0),
@@ -47,9 +50,9 @@ fn simulate(seed: u64) -> Sim {
     let config = random_config(rng);
     let mut sim = Sim::with_vocabulary(config.clone(), 2);
     let (adapters, pause) = (rng.pick(&[1, 4, 20]), rng.pick(&[2_000, 40_000, 150_000]));
-    let mut tokens = 0;
+    let (tenants, mut tokens) = (rng.pick(&[1, 1, 2, 5]), 0);
     for _ in 0..100 {
-        let request = random_request(rng, adapters);
+        let request = random_request(rng, adapters, tenants);
         let length = request.prompt.len() as u64 + u64::from(request.max_new_tokens);
         match sim.try_submit(request) {
             Ok(_) => tokens += length,

@@ -93,5 +93,11 @@ fn a_request_that_has_started_is_never_displaced() {
         sim.submit(request(None, prompt(topic, 8), 8));
     }
     sim.poll();
-    assert_eq!(sim.try_submit(request(adapter(1, 2), prompt(0, 8), 8)), Err(Refusal::Overloaded));
+    // The other adapter's share of three is one, which it gets over the limit.
+    sim.submit(request(adapter(1, 2), prompt(0, 8), 8));
+    for adapter in [None, adapter(1, 2), adapter(2, 2)] {
+        assert_eq!(sim.try_submit(request(adapter, prompt(0, 8), 8)), Err(Refusal::Overloaded));
+    }
+    sim.finish();
+    assert!(sim.clients.keys().all(|&id| sim.finished(id)));
 }

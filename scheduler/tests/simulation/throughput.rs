@@ -2,7 +2,7 @@
 
 use lorax_scheduler::{Adapter, Config, Request};
 
-use crate::sim::{Micros, Rng, Sim, adapter, prompt, request, roomy, step_time};
+use crate::sim::{Micros, Rng, Sim, adapter, prompt, request, roomy};
 
 /// An 8B model on an 80 GB card, with pages of 2 MiB.
 fn reference() -> Config {
@@ -15,6 +15,7 @@ fn reference() -> Config {
         max_step_tokens: 8192,
         max_step_tokens_while_streaming: 768,
         double_cost_position: 13_000,
+        replay_double_cost_position: 430,
         max_step_generated_tokens: 512,
         ..roomy()
     }
@@ -124,11 +125,31 @@ fn a_long_prompt_keeps_the_gaps_of_streams_under_six_steps() {
         let mut sim = Sim::new(reference());
         let streams: Vec<_> = (0..16).map(|i| sim.submit(request(None, prompt(i, 512), 128))).collect();
         sim.run_until_tokens(streams[15], tokens_before);
-        let usual = step_time(&sim.steps[sim.steps.len() - 1]);
+        let usual = sim.last_step_time;
         sim.serve(request(None, prompt(99, 20_000), 4));
         let gaps = streams.iter().flat_map(|id| sim.clients[id].token_times.windows(2).map(|pair| pair[1] - pair[0]));
         let longest = gaps.max().unwrap();
         assert!(longest < 6 * usual, "{longest} µs against {usual}");
+    }
+}
+
+#[test]
+fn a_replay_of_8000_generated_tokens_keeps_the_gaps_of_streams_under_six_steps() {
+    // Growing past the short positions makes it start over, as a preemption does. 1,500 is short enough to pass for
+    // a prompt of a burst, beside streams that have only just begun.
+    for (generated, tokens_before) in [(8000, 40), (8000, 2), (1500, 2)] {
+        let mut sim = Sim::new(Config { short_positions: Some(100 + generated), ..reference() });
+        let long = sim.submit(request(None, prompt(99, 100), generated + 4));
+        sim.run_until_tokens(long, (generated - tokens_before - 2) as usize);
+        let streams: Vec<_> = (0..16).map(|i| sim.submit(request(None, prompt(i, 64), 300))).collect();
+        sim.run_until_tokens(streams[15], 1);
+        let usual = sim.last_step_time;
+        sim.finish();
+        assert_eq!(sim.scheduler.counters().recomputed_tokens, u64::from(100 + generated));
+        let gaps = streams.iter().flat_map(|id| sim.clients[id].token_times.windows(2).map(|pair| pair[1] - pair[0]));
+        let longest = gaps.max().unwrap();
+        println!("{generated} generated: {longest} µs against {usual}");
+        assert!(usual < 7_000 && longest < 4 * usual, "{longest} µs against {usual}");
     }
 }
 

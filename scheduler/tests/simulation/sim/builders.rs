@@ -1,6 +1,6 @@
 //! Short ways to write a configuration or a request.
 
-use lorax_scheduler::{Adapter, AdapterHandle, Config, Request, Sampling};
+use lorax_scheduler::{Adapter, AdapterHandle, Config, Request, Sampling, TenantId};
 
 use super::Rng;
 
@@ -15,6 +15,7 @@ pub fn roomy() -> Config {
         max_step_tokens: 256,
         max_step_tokens_while_streaming: 32,
         double_cost_position: u32::MAX,
+        replay_double_cost_position: u32::MAX,
         max_step_generated_tokens: 32,
         short_positions: None,
         max_concurrent_requests: 1024,
@@ -37,6 +38,8 @@ pub fn prompt(topic: u32, tokens: u32) -> Vec<u32> {
 pub fn request(adapter: Option<Adapter>, prompt: Vec<u32>, max_new_tokens: u32) -> Request {
     let sampling = Sampling::default();
     Request {
+        tenant: TenantId::default(),
+        merged: false,
         prompt,
         max_new_tokens,
         end_tokens: Vec::new(),

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use lorax_scheduler::{
     Action, AdapterHandle, Config, CopyError, Event, Failure, FinishReason, Refusal, Request, RequestId, Scheduler,
-    Scored, Step, Tier,
+    Scored, Slot, Step, Tier,
 };
 
 use audit::Audit;
@@ -54,6 +54,8 @@ pub struct Sim {
     pub live: Vec<RequestId>,
     /// Every step sent.
     pub steps: Vec<Step>,
+    pub last_step_time: Micros,
+    prompt_tokens: HashMap<Slot, u32>,
     /// Extra time for an adapter's copies.
     pub slow: HashMap<AdapterHandle, Micros>,
     /// The next copy of each of these fails.
@@ -63,11 +65,14 @@ pub struct Sim {
 }
 
 /// Roughly an 8B model on an H100: the weights' bytes or the rows' arithmetic, then the bytes of KV, and
-/// attention's arithmetic.
-pub fn step_time(step: &Step) -> Micros {
-    let context: u64 = chunks(step).iter().map(|chunk| u64::from(chunk.end())).sum();
-    let pairs: u64 =
-        chunks(step).iter().map(|chunk| u64::from(chunk.end() - chunk.start) * u64::from(chunk.start)).sum();
+/// attention's arithmetic. Each generated row reads its whole context by itself.
+fn step_time(step: &Step, prompt_tokens: &HashMap<Slot, u32>) -> Micros {
+    let (mut context, mut pairs) = (0, 0);
+    for chunk in chunks(step) {
+        let prompt_end = prompt_tokens[&chunk.slot].clamp(chunk.start, chunk.end());
+        pairs += u64::from(prompt_end - chunk.start) * u64::from(chunk.start);
+        context += (prompt_end + 1..chunk.end()).chain([chunk.end()]).map(u64::from).sum::<u64>();
+    }
     (1_200 + 22 * step.tokens.len() as u64).max(6_000) + context / 20 + 22 * pairs / 13_000
 }
 
@@ -90,6 +95,8 @@ impl Sim {
             clients: BTreeMap::new(),
             live: Vec::new(),
             steps: Vec::new(),
+            last_step_time: 0,
+            prompt_tokens: HashMap::new(),
             slow: HashMap::new(),
             failing: HashMap::new(),
             tamper: Box::new(|_| {}),
@@ -203,7 +210,9 @@ impl Sim {
         match action {
             Action::Step(step) => {
                 let start = self.steps_in_flight.back().map_or(self.now, |&(due, _)| due);
-                self.steps_in_flight.push_back((start + step_time(&step), step.clone()));
+                self.prompt_tokens.extend(step.admissions.iter().map(|it| (it.slot, it.prompt_tokens)));
+                self.last_step_time = step_time(&step, &self.prompt_tokens);
+                self.steps_in_flight.push_back((start + self.last_step_time, step.clone()));
                 self.steps.push(step);
             }
             Action::Stage { adapter, host_pages } => self.begin_copy(adapter, Tier::Host, host_pages.len()),
