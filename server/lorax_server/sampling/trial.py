@@ -10,9 +10,11 @@ import subprocess
 import sys
 import threading
 from array import array
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from os.path import dirname
+from subprocess import PIPE
 
 from lorax_server.sampling.guidance import GrammarError, Tokenizer, load
 from lorax_server.sampling.schema import prepare
@@ -20,21 +22,30 @@ from lorax_server.sampling.schema import prepare
 CPU_SECONDS = 2
 MEMORY_BYTES = 768 << 20  # of address space
 STACK_BYTES = 1 << 20  # less than any of the shard's threads has
+POLL_SECONDS = 0.05
 REFUSED = 3  # the exit status with which the output is a reason, and not the schema
 START = "import sys; sys.path.append(sys.argv[1]); from lorax_server.sampling.trial import main; main(sys.argv[2])"
 
 
-def try_schema(json_schema: str, library_path: str) -> bytes:
-    """Returns the schema as llguidance is to be given it."""
+def try_schema(json_schema: str, library_path: str, is_wanted: Callable[[], bool]) -> bytes:
+    """Returns the schema as llguidance is to be given it. The trial is killed if `is_wanted` turns false."""
     command = [sys.executable, "-I", "-S", "-c", START, dirname(dirname(dirname(__file__))), library_path]
-    done = subprocess.run(command, input=json_schema.encode(), capture_output=True)
-    if done.returncode == REFUSED:
-        raise GrammarError(done.stdout.decode())
-    if done.returncode < 0:
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as trial, ThreadPoolExecutor(1) as thread:
+        exchange = thread.submit(trial.communicate, json_schema.encode())
+        while is_wanted():
+            if wait([exchange], POLL_SECONDS).done:
+                break
+        else:
+            trial.kill()
+            raise GrammarError("nobody waits for it any more")
+    output, errors = exchange.result()
+    if trial.returncode == REFUSED:
+        raise GrammarError(output.decode())
+    if trial.returncode < 0:
         raise GrammarError("it takes too much time or memory to compile; make it smaller, or lower its bounds")
-    if done.returncode:
-        raise RuntimeError(f"the trial of a schema failed: {done.stderr.decode(errors='replace')[-1000:]}")
-    return done.stdout
+    if trial.returncode:
+        raise RuntimeError(f"the trial of a schema failed: {errors.decode(errors='replace')[-1000:]}")
+    return output
 
 
 def main(library_path: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -56,7 +57,7 @@ class ShardService:
 
     def AddGrammar(self, request: pb.Grammar, context: grpc.ServicerContext) -> pb.Added:
         assert self.engine is not None, "Start comes first"
-        return add(self.engine.grammars.add_grammar, request, context)
+        return add(partial(self.engine.grammars.add_grammar, is_wanted=context.is_active), request, context)
 
 
 def add(work: Callable[[Message], None], request: Message, context: grpc.ServicerContext) -> pb.Added:

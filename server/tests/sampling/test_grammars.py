@@ -1,4 +1,7 @@
+import itertools
 import json
+import signal
+import subprocess
 import threading
 
 import numpy as np
@@ -23,11 +26,13 @@ def allowed():
     """Returns the tokens that a schema allows after a text."""
     grammars = Grammars()
     grammars.add_vocabulary(vocabulary(SPELLINGS))
+    handles = itertools.count(1)
 
     def allowed(schema, text=""):
-        grammars.add_grammar(pb.Grammar(handle=1, json_schema=json.dumps(schema)))
-        guide, mask = Guide(grammars[1], list(text.encode())), np.full(12, 77, np.uint32)
-        grammars.forget(1)
+        handle = next(handles)
+        grammars.add_grammar(pb.Grammar(handle=handle, json_schema=json.dumps(schema)))
+        guide, mask = Guide(grammars[handle], list(text.encode())), np.full(12, 77, np.uint32)
+        grammars.forget(handle)
         assert guide.write(mask), guide.error
         return set(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist())
 
@@ -74,6 +79,31 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(allowed, sc
     with pytest.raises(GrammarError) as refusal:
         allowed(schema)
     assert reason in str(refusal.value)
+
+
+def test_a_trial_is_killed_once_nobody_waits_for_it(monkeypatch):
+    trials, start = [], subprocess.Popen
+
+    def record(*arguments, **options):
+        trials.append(start(*arguments, **options))
+        return trials[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", record)
+    grammars, wanted = Grammars(), iter([True, False])
+    grammars.add_vocabulary(vocabulary(SPELLINGS))
+    endless = json.dumps({"type": "integer", "multipleOf": 123456789})
+    with pytest.raises(GrammarError, match="nobody waits"):
+        grammars.add_grammar(pb.Grammar(handle=1, json_schema=endless), lambda: next(wanted))
+    assert [trial.returncode for trial in trials] == [-signal.SIGKILL]
+
+
+def test_nothing_is_kept_of_a_call_that_its_forget_overtook():
+    grammars = Grammars()
+    grammars.add_vocabulary(vocabulary(SPELLINGS))
+    grammars.forget(1)
+    for handle in (1, 2):
+        grammars.add_grammar(pb.Grammar(handle=handle, json_schema="{}"))
+    assert list(grammars.matchers) == [2]
 
 
 def test_what_restricts_nothing_is_accepted(allowed):
