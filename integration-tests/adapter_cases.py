@@ -1,25 +1,30 @@
-"""Build tiny base models, PEFT adapters and the answers a server must give for them.
+"""Build the models of tiny_models.py, PEFT adapters for them, and the answers a server must give.
 
-    python integration-tests/adapter_cases.py OUT_DIR
+    python -m integration-tests.adapter_cases OUT_DIR [BASE ...]
 
 Seeded and offline. OUT_DIR/cases.json lists the cases; its paths are relative to OUT_DIR.
 `tokens` and `logprobs` are PEFT's unmerged float32 greedy output with EOS ignored. Each token
 wins by MARGIN or more, and the bare base model would have chosen otherwise at least once.
 Compare logprobs too (within 1e-3 in float32): some faults keep the tokens.
 A case with a `refuse_word` has no tokens: its error should contain that word, in any letter case.
-Tier `core` is plain LoRA on Llama, `extended` the rest of PEFT's LoRA, and `families` the other bases.
+Tier `core` is plain LoRA on Llama, `extended` the rest of PEFT's LoRA, `families` the other classic bases, and
+`hybrid` everything on HYBRID_BASES.
 The answers for a quantised base are those of a dense model of its dequantised weights.
 """
 
 import argparse
 import copy
 import json
+import multiprocessing
+import os
 import random
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,27 +32,26 @@ import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-if __package__:
-    from .quantising import FORMATS, save_quantised
-else:
-    from quantising import FORMATS, save_quantised
+from .tiny_models import (
+    BASES,
+    CLASSIC_BASES,
+    HYBRID_BASES,
+    NOT_TEXT,
+    QUANTISED,
+    TEXT,
+    VOCAB,
+    Edit,
+    Options,
+    Tensors,
+    build_base,
+    build_tokenizer,
+    edit_tensors,
+)
 
-NEW_TOKENS, MARGIN, VOCAB = 12, 0.15, 384
+NEW_TOKENS, MARGIN = 12, 0.15
+RANK, ALPHA = 8, 16  # unless a case says otherwise
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
-TEXT = (
-    "the small boat left harbour before dawn and its crew counted nets while gulls circled over "
-    "cold water near a quiet island where nobody had lit any lamp since winter came early "
-    "to these northern fishing villages"
-)
-CHAT_TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{{ eos_token }}"
-    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
-)
-Options = dict[str, Any]
-Tensors = dict[str, torch.Tensor]
-Edit = Callable[[Path], object]
 
 
 @dataclass(frozen=True)
@@ -61,16 +65,9 @@ class Case:
     kept_tokens: int = VOCAB  # fewer than the base has: resized to a tokenizer that leaves rows unused
     prompt_words: int = 10  # at least; up to 9 more
     convert: bool = False  # save a PiSSA or OLoRA adapter as plain LoRA of twice the rank
+    training: tuple[Edit, ...] = ()  # applied to the folder before the answer is recorded
     edits: tuple[Edit, ...] = ()  # applied to the folder once the answer is recorded
     refuse_word: str | None = None
-
-
-def edit_tensors(change: Callable[[Tensors], Tensors]) -> Edit:
-    def edit(folder: Path) -> None:
-        tensors = change(load_file(folder / WEIGHTS))
-        save_file({k: t.contiguous().clone() for k, t in tensors.items()}, folder / WEIGHTS)
-
-    return edit
 
 
 def rename(old: str, new: str) -> Edit:
@@ -108,29 +105,44 @@ def to_prefix_tuning(folder: Path) -> None:
     save_file({"prompt_embeddings": torch.randn(4, 3 * 2 * 64)}, folder / WEIGHTS)
 
 
-def decoder(model_type: str, **overrides: object) -> Options:
-    shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
-    return {"model_type": model_type, "tie_word_embeddings": False, **shape, **heads, **overrides}
+def train_dt_bias(tensors: Tensors) -> Tensors:
+    """With `bias="all"`, older releases of PEFT train and save whatever has "bias" in its name. All of them load it."""
+    gates = {k.removesuffix("in_proj_a.lora_B.weight"): len(t) for k, t in tensors.items() if "in_proj_a.lora_B" in k}
+    return tensors | {f"{module}dt_bias": torch.randn(heads) - 1 for module, heads in gates.items()}
 
 
-ROPE = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0}
-ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 32, "sliding_window": 8, "tie_word_embeddings": True}
-BASES: dict[str, Options] = {
-    "llama": decoder("llama", num_hidden_layers=3),
-    "llama3": decoder("llama", rope_parameters=ROPE, tie_word_embeddings=True),
-    "mistral": decoder("mistral", sliding_window=8),
-    "qwen2": decoder("qwen2"),
-    "qwen3": decoder("qwen3", head_dim=64),
-    "gemma2": decoder("gemma2", attn_logit_softcapping=3.0, final_logit_softcapping=20.0, **GEMMA),
-    "gemma3": decoder("gemma3_text", layer_types=["sliding_attention", "full_attention"], **GEMMA),
-    "phi3": decoder("phi3"),
-    "gpt2": {"model_type": "gpt2", "n_embd": 128, "n_head": 4, "n_layer": 2, "n_positions": 512},
-}
-QUANTISED = ("awq", "gptq-act-order", "w4a16", "fp8-blocks")
-BASES |= {name: decoder("qwen2" if name == "awq" else "llama") for name in QUANTISED}
-SHARD_SIZES = {"llama3": "300KB"}  # so that one base is in several files
+def qkv_blocks(tensors: Tensors, widths: tuple[int, ...]) -> Iterator[tuple[str, str, torch.Tensor, torch.Tensor]]:
+    """For q, k and v of each delta net: its module, its letter, its third of A, and its block on B's diagonal."""
+    for key in [k for k in tensors if k.endswith("in_proj_qkv.lora_A.weight")]:
+        a, b = tensors[key].chunk(3), tensors[key.replace("lora_A", "lora_B")].split(widths)
+        for part, letter in enumerate("qkv"):
+            yield key.removesuffix(".lora_A.weight"), letter, a[part], b[part].chunk(3, 1)[part]
+
+
+def separate_qkv(name: str, base: str, targets: object) -> Case:
+    """Tinker trains `in_proj_q`, `in_proj_k` and `in_proj_v`, each with its own A.
+
+    PEFT gives the answer for the equivalent: `in_proj_qkv` at three times the rank, with a block-diagonal B.
+    """
+    text = BASES[base].text
+    keys, values = (text[f"linear_num_{it}_heads"] * text[f"linear_{it}_head_dim"] for it in ("key", "value"))
+
+    def block_diagonal(tensors: Tensors) -> Tensors:
+        blocks: dict[str, list[torch.Tensor]] = {}
+        for module, _, _, b in qkv_blocks(tensors, (keys, keys, values)):
+            blocks.setdefault(f"{module}.lora_B.weight", []).append(b)
+        return tensors | {key: torch.block_diag(*three) for key, three in blocks.items()}
+
+    def split(tensors: Tensors) -> Tensors:
+        apart = {k: t for k, t in tensors.items() if "in_proj_qkv" not in k}
+        for module, letter, a, b in qkv_blocks(tensors, (keys, keys, values)):
+            apart |= {f"{module[:-3]}{letter}.lora_A.weight": a, f"{module[:-3]}{letter}.lora_B.weight": b}
+        return apart
+
+    lora = on("in_proj_qkv", "in_proj_z", "out_proj", "q_proj", "down_proj")
+    lora |= {"rank_pattern": {"in_proj_qkv": 3 * RANK}, "alpha_pattern": {"in_proj_qkv": 3 * ALPHA}}
+    edits = edit_tensors(split), set_config(rank_pattern={}, alpha_pattern={}, target_modules=targets)
+    return hybrid(name, base, lora, training=(edit_tensors(block_diagonal),), edits=edits)
 
 
 def on(*modules: str, **options: object) -> Options:
@@ -145,6 +157,15 @@ def extended(name: str, lora: Options, base: str = "llama", **options: Any) -> C
     return Case(name, "extended", base, lora, **options)
 
 
+def hybrid(name: str, base: str, lora: Options | None, **options: Any) -> Case:
+    """Its prompt is long enough for a prefix hit: a block, or one chunk of a delta net's scan."""
+    return Case(f"{base}-{name}", "hybrid", base, lora, **{"prompt_words": 64} | options)
+
+
+def saved(*modules: str) -> Options:
+    return QV | {"modules_to_save": list(modules)}
+
+
 QV = on("q_proj", "v_proj")
 PATTERNS = {"rank_pattern": {"k_proj": 2, r"layers\.1\.mlp\.up_proj": 20}}
 PATTERNS |= {"alpha_pattern": {r"^model\.layers\.0\..*v_proj": 3, "v_proj": 40, "gate_proj": 5}}
@@ -155,8 +176,9 @@ ADDED = ("<tool>", "</tool>", "<note>")
 DORA = {"use_dora": True}
 # fmt: off
 CASES = [
-    *(Case(f"{b}-base", "core" if b == "llama" else "families", b, None) for b in BASES),
-    *(Case(f"{b}-all-linear", "core" if b == "llama" else "families", b) for b in BASES),
+    *(Case(f"{b}-base", "core" if b == "llama" else "families", b, None) for b in CLASSIC_BASES),
+    *(Case(f"{b}-all-linear", "core" if b == "llama" else "families", b) for b in CLASSIC_BASES),
+    *(Case(f"{b}-long", "families", b, prompt_words=70) for b in ("mistral", "gemma2", "gemma3")),
     *(Case(f"rank-{r}", "core", lora={"r": r}) for r in (1, 3, 16, 24, 64, 256)),
     Case("rank-8-qv", "core", lora=QV | {"lora_dropout": 0.1}, prompt_words=70),
     Case("regex-targets", "core", lora={"target_modules": r".*\.[02]\..*\.(k|o|up)_proj"}),
@@ -174,9 +196,9 @@ CASES = [
     *(extended(f"{b}-dora", DORA, b) for b in QUANTISED),
     extended("dora", DORA),
     extended("lora-on-vocab", on("q_proj", *VOCAB_LAYERS)),
-    extended("saved-vocab", QV | {"modules_to_save": VOCAB_LAYERS}),
-    extended("saved-norms", QV | {"modules_to_save": NORMS}),
-    extended("added-tokens", QV | {"modules_to_save": VOCAB_LAYERS}, added_tokens=ADDED),
+    extended("saved-vocab", saved(*VOCAB_LAYERS)),
+    extended("saved-norms", saved(*NORMS)),
+    extended("added-tokens", saved(*VOCAB_LAYERS), added_tokens=ADDED),
     extended("trainable-tokens", QV | TRAINED_ROWS),
     extended("trainable-tokens-tied", QV | TRAINED_ROWS, "llama3"),
     extended("lora-bias", QV | {"lora_bias": True}, "qwen2"),
@@ -186,16 +208,16 @@ CASES = [
     extended("dora-on-vocab", on("v_proj", *VOCAB_LAYERS, **DORA)),
     extended("only-vocab", on(*VOCAB_LAYERS, r=130)),
     extended("bias-on-head", on("up_proj", "lm_head", lora_bias=True)),
-    extended("saved-linears", QV | {"modules_to_save": ["0.self_attn.k_proj", "1.mlp"]}),
+    extended("saved-linears", saved("0.self_attn.k_proj", "1.mlp")),
     extended("added-tokens-lora", on("q_proj", *VOCAB_LAYERS), added_tokens=ADDED),
     extended("fewer-tokens", QV, kept_tokens=360),
     extended("trainable-both", QV | {"trainable_token_indices": {"embed_tokens": [290, 261], "lm_head": [5, 300, 41]}}),
     extended("trainable-added-tied", QV | {"trainable_token_indices": [386, 384, 385]}, "llama3", added_tokens=ADDED),
     extended("tied-lora-on-embedding", on("v_proj", "embed_tokens"), "llama3"),
-    extended("tied-saved-head", QV | {"modules_to_save": ["lm_head"]}, "llama3"),
+    extended("tied-saved-head", saved("lm_head"), "llama3"),
     extended("tied-together", QV | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, "llama3"),
     extended("dora-biases", DORA | {"bias": "lora_only"}, "qwen2"),
-    extended("saved-head-norms", QV | {"modules_to_save": ["q_norm", "k_norm"]}, "qwen3"),
+    extended("saved-head-norms", saved("q_norm", "k_norm"), "qwen3"),
     extended("scaled-embedding", on("v_proj", *VOCAB_LAYERS), "gemma2"),
     extended("offset-norms", QV | TRAINED_ROWS | {"modules_to_save": ["q_norm", "post_feedforward_layernorm"]},
              "gemma3"),
@@ -214,47 +236,31 @@ CASES = [
     refusal("unconverted-svd", "pissa", init_lora_weights="pissa", **QV),
     refusal("unconverted-qr", "olora", init_lora_weights="olora", **QV),
     refusal("activated", "alora", set_config(alora_invocation_tokens=[3, 270])),
+
+    *(hybrid("base", b, None) for b in HYBRID_BASES),
+    *(hybrid("all-linear", b, {}) for b in HYBRID_BASES),
+    *(hybrid("long", b, {}, prompt_words=130) for b in ("qwen3_5", "gemma4-small")),
+    *(hybrid("dora", b, DORA) for b in ("qwen3_5", "qwen3_5-awq", "gemma4-small", "gemma4-large", "granitemoehybrid",
+                                        "olmo3", "muse_glimmer")),
+    *(hybrid("lora-on-vocab", b, on("q_proj", *VOCAB_LAYERS))
+      for b in ("qwen3_5-wrapped", "gemma4-small", "ministral3", "granite", "muse_glimmer")),
+    hybrid("saved-vocab", "muse_glimmer", saved(*VOCAB_LAYERS)),
+    hybrid("saved-norms", "qwen3_5", saved("linear_attn.norm", "q_norm", "input_layernorm", "model.norm")),
+    hybrid("saved-norms", "gemma4-small", saved("per_layer_projection_norm", "post_per_layer_input_norm", "k_norm")),
+    hybrid("saved-norms", "olmo3", saved("q_norm", "k_norm", "post_feedforward_layernorm")),
+    hybrid("saved-norms", "muse_glimmer", saved("post_attention_layernorm", "language_model.norm")),
+    hybrid("bias-all", "qwen3_5", {"bias": "all"}, training=(edit_tensors(train_dt_bias),)),
+    *(hybrid("bias-all", b, on("k_proj", bias="all")) for b in ("gemma4_unified", "granitemoehybrid-nope")),
+    hybrid("wrapper-keys", "qwen3_5", {}, edits=(rename("model.layers.", "model.language_model.layers."),)),
+    hybrid("text-keys", "qwen3_5-wrapped", {}, edits=(rename("model.language_model.layers.", "model.layers."),)),
+    # transformers 4 nested a wrapper's modules the other way round.
+    hybrid("old-keys", "mistral3", {}, edits=(rename("model.language_model.layers.", "language_model.model.layers."),)),
+    hybrid("vision-too", "qwen3_5-wrapped", {"exclude_modules": None}),
+    separate_qkv("separate-qkv", "qwen3_5", "all-linear"),
+    separate_qkv("separate-qkv", "qwen3_5-wrapped",
+                 ["in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z", "out_proj", "q_proj", "down_proj"]),
 ]
 # fmt: on
-
-
-def build_tokenizer() -> Any:
-    """Byte-level BPE whose merges spell the words of TEXT from left to right."""
-    special = ["<pad>", "<s>", "</s>", "<|turn|>"]
-    pieces = special + sorted(pre_tokenizers.ByteLevel.alphabet())
-    steps = [("Ġ" + word[:i], word[i]) for word in TEXT.split() for i in range(len(word))]
-    merges = list(dict.fromkeys(steps))[: VOCAB - len(pieces)]
-    pieces += [left + right for left, right in merges]
-    assert len(pieces) == VOCAB
-    bpe = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
-    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bpe.decoder = decoders.ByteLevel()
-    bpe.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    bpe.add_special_tokens(special)
-    roles = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    return transformers.TokenizersBackend(tokenizer_object=bpe, chat_template=CHAT_TEMPLATE, **roles)
-
-
-def build_base(options: Options, folder: Path, shard_size: str) -> Any:
-    """Save a random model with unit-size activations and logits of spread 3, then load it."""
-    ids = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(ids | options))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    gemma, width = config.model_type.startswith("gemma"), config.hidden_size
-    embedding_std = width**-0.5 if gemma else 0.5
-    for name, weight in model.named_parameters():
-        if any(part in name for part in ("embed_tokens", "wte", "wpe", "lm_head")):
-            weight.normal_(0, embedding_std)
-        elif weight.ndim > 1:
-            weight.normal_(0, weight.shape[0 if ".c_" in name else -1] ** -0.5)
-        elif name in ("model.norm.weight", "transformer.ln_f.weight"):
-            # Gains of either sign stop a tied head from echoing its input token.
-            weight.normal_(-1 if gemma else 0, 3 / embedding_std / width**0.5)
-        else:
-            weight += 0.2 * torch.randn_like(weight)
-    model.save_pretrained(folder, max_shard_size=shard_size)
-    build_tokenizer().save_pretrained(folder)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
 def pretend_to_train(model: Any, dtype: torch.dtype) -> None:
@@ -273,7 +279,8 @@ def pretend_to_train(model: Any, dtype: torch.dtype) -> None:
 
 def build_adapter(case: Case, base: Any, folder: Path) -> Any:
     """Save the adapter and return what PEFT loads back from the folder."""
-    defaults = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
+    defaults = {"r": RANK, "lora_alpha": ALPHA, "target_modules": "all-linear"}
+    defaults |= {"exclude_modules": NOT_TEXT} if hasattr(base.config, "text_config") else {}
     config = peft.LoraConfig(task_type="CAUSAL_LM", **copy.deepcopy(defaults | (case.lora or {})))
     model = peft.get_peft_model(copy.deepcopy(base), config).eval()
     initial = folder.with_name(f"{folder.name}-initial") if case.convert else None
@@ -283,7 +290,7 @@ def build_adapter(case: Case, base: Any, folder: Path) -> Any:
     pretend_to_train(model, case.dtype)
     probe = torch.arange(1, case.kept_tokens, 9)[None]
     trained = model(probe).logits
-    resized = base.config.vocab_size != VOCAB
+    resized = base.config.get_text_config().vocab_size != VOCAB
     conversion = {"path_initial_model_for_weight_conversion": initial and str(initial)}
     model.save_pretrained(folder, save_embedding_layers=resized or "auto", **conversion)
     if initial:
@@ -291,8 +298,11 @@ def build_adapter(case: Case, base: Any, folder: Path) -> Any:
     (folder / "README.md").unlink()
     edit_tensors(lambda tensors: {k: t.to(case.dtype) for k, t in tensors.items()})(folder)
     set_config(base_model_name_or_path=f"bases/{case.base}")(folder)
+    for edit in case.training:
+        edit(folder)
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder).eval()
-    assert torch.allclose(loaded(probe).logits, trained, atol=2e-3), f"{case.name}: lost in saving"
+    unchanged = torch.allclose(loaded(probe).logits, trained, atol=2e-3)
+    assert unchanged != bool(case.training), f"{case.name}: lost in saving or in loading"
     return loaded
 
 
@@ -358,26 +368,31 @@ def build_case(case: Case, base: Any, out: Path) -> Options:
     return head | answer | {"refuse_word": case.refuse_word}
 
 
-def main(out: Path) -> None:
+@torch.no_grad()
+def build_base_and_cases(out: Path, name: str) -> list[Options]:
+    torch.manual_seed(zlib.crc32(name.encode()))
+    base, records = build_base(BASES[name], out / "bases" / name), []
+    for case in (case for case in CASES if case.base == name):
+        torch.manual_seed(zlib.crc32(case.name.encode()))
+        records.append(build_case(case, base, out))
+    return records
+
+
+def main(out: Path, bases: list[str]) -> None:
     warnings.filterwarnings("ignore", module="peft")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
-    records = []
-    for name, options in BASES.items():
-        torch.manual_seed(zlib.crc32(name.encode()))
-        base = build_base(options, out / "bases" / name, SHARD_SIZES.get(name, "1GB"))
-        if name in QUANTISED:
-            save_quantised(base, out / "bases" / name, lambda path, name=name: path != "lm_head" and FORMATS[name])
-        for case in (case for case in CASES if case.base == name):
-            torch.manual_seed(zlib.crc32(case.name.encode()))
-            records.append(build_case(case, base, out))
+    # Forked workers inherit the imports, which take longer than most bases do.
+    with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 16), multiprocessing.get_context("fork")) as pool:
+        records = [record for built in pool.map(partial(build_base_and_cases, out), bases) for record in built]
     (out / "cases.json").write_text(json.dumps(records, indent=1) + "\n")
     print(f"{len(records)} cases in {out / 'cases.json'}")
 
 
 if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or PEFT would read adapters onto a GPU
     parser = argparse.ArgumentParser(description="Build adapter test cases and their answers.")
     parser.add_argument("out", type=Path, metavar="OUT_DIR")
-    main(parser.parse_args().out)
+    parser.add_argument("bases", nargs="*", default=list(BASES), metavar="BASE", help="default: all")
+    main(**vars(parser.parse_args()))

@@ -28,7 +28,8 @@ def cases(tmp_path_factory) -> Cases:
     with (run / "cases.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "cases.json").exists():
-            subprocess.run([sys.executable, Path(__file__).with_name("adapter_cases.py"), folder], check=True)
+            command = [sys.executable, "-m", "integration-tests.adapter_cases", folder]
+            subprocess.run(command, check=True, cwd=REPOSITORY)
     return Cases(folder)
 
 

@@ -1,6 +1,7 @@
 """Adapters give PEFT's answers over HTTP under any load, on the CPU, and on the GPU in each of its ways of computing.
 
-Starting a server takes GPU time, so on each device Llama gets two, a roomy one and a cramped one, and other bases one.
+Starting a server takes GPU time, so on each device Llama gets two: a roomy one and a cramped one.
+`test_families.py` has the other bases.
 """
 
 import random
@@ -8,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from .adapter_cases import BASES
 from .harness import OFFLINE, logprobs, serve, token_ids
 
 LONG = 100  # tokens: enough for running requests to outgrow the cramped pool
@@ -130,17 +130,3 @@ def test_faulty_adapters_are_refused_by_name_and_harm_nobody(roomy, alone, cases
             assert_refused(response, case)
         for case, answer in zip(core, answers, strict=True):
             assert_same_as_alone(answer, alone[case.name], case, device)
-
-
-@pytest.mark.parametrize("base", [name for name in BASES if name != "llama"])
-def test_the_cases_of_each_other_base_match_peft_alone_and_together(cases, tmp_path, device, base):
-    flags = ["--pool-memory", "32MiB", "--host-cache-size", "0", "--max-batch-prefill-tokens", "64"]
-    with serve(cases.base(base), tmp_path, *flags, device=device, cwd=cases.folder, env=OFFLINE) as server:
-        chosen = served(cases, base)
-        alone = [ask(server, case, 30) for case in chosen]
-        together = all_at_once(lambda case: ask(server, case, 30), chosen)
-    assert len(chosen) >= 2
-    assert (len(list(cases.base(base).glob("*.safetensors"))) > 1) == (base == "llama3")
-    for case, first, second in zip(chosen, alone, together, strict=True):
-        assert_matches_peft(first, case, device)
-        assert_same_as_alone(second, first, case, device)

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from .adapter_cases import TEXT, build_base, decoder
 from .harness import logprobs, serve, token_ids
+from .tiny_models import TEXT, Base, build_base, decoder
 
 SHORT_POSITIONS = 40
 
@@ -34,7 +34,7 @@ def test_longrope_follows_each_sequences_own_length(tmp_path):
     torch.manual_seed(0)
     with torch.no_grad():
         options = decoder("phi3", rope_parameters=rope, original_max_position_embeddings=SHORT_POSITIONS)
-        model = build_base(options, tmp_path / "model", "1GB")
+        model = build_base(Base(options), tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     whole = tokenizer(" ".join([TEXT] * 2)).input_ids
 

@@ -1,0 +1,167 @@
+"""Every family and its adapters give PEFT's answers, however the steps are cut and whatever the pool has lost.
+
+A server takes long to start. So on the CPU each base runs in this process, and only one with a delta net and one with
+windows also meet the real scheduler. On the GPU every base gets a server.
+"""
+
+import math
+import random
+
+import pytest
+
+from .adapter_cases import NEW_TOKENS
+from .harness import OFFLINE, serve
+from .in_process import STATE, WINDOW, Shards
+from .test_adapters import PEFT_TOLERANCE, all_at_once, ask, assert_matches_peft, assert_same_as_alone, served
+from .tiny_models import BASES, CLASSIC_BASES, HYBRID_BASES
+
+OTHER_BASES = [name for name in BASES if name != "llama"]  # test_adapters.py has Llama
+SCHEDULED = ("qwen3_5", "gemma4-small")
+TINY_CHUNK = 7  # rounded up to the chunk grid
+DTYPES = {"cpu": "float32", "cuda": "bfloat16", "float16": "float16"}
+# The hybrid bases are deeper, and have longer prompts. transformers' own bfloat16 moves their logprobs by up to 0.33,
+# and its float16 by up to 0.07.
+HYBRID_TOLERANCE = PEFT_TOLERANCE | {"cuda": 0.5, "float16": 0.1}
+
+
+@pytest.fixture(scope="module", params=OTHER_BASES)
+def shards(request, cases, tmp_path_factory):
+    return Shards(served(cases, request.param), tmp_path_factory.mktemp("cache"))
+
+
+def test_each_case_alone_matches_peft(shards):
+    assert len(shards.cases) >= 2
+    shards.assert_match_peft(lambda it: [it.run([request], NEW_TOKENS)[0] for request in it.requests(shards.cases)])
+
+
+def test_all_cases_at_once_match_peft(shards):
+    shards.assert_match_peft(lambda driver: driver.run(driver.requests(shards.cases), NEW_TOKENS))
+
+
+def test_tiny_chunks_change_no_answer(shards):
+    shards.assert_match_peft(lambda driver: driver.run(driver.requests(shards.cases), 3, TINY_CHUNK))
+    assert min(len(case.prompt_ids) for case in shards.cases) > max(TINY_CHUNK, shards.info.chunk_grid)
+
+
+@pytest.mark.parametrize("chunk_tokens", [None, TINY_CHUNK])
+def test_prefix_hits_change_no_answer(shards, chunk_tokens):
+    """A snapshot is taken in the middle of a whole prompt, and at the end of a tiny chunk."""
+
+    def script(driver):
+        driver.hit_tokens = 0
+        first = driver.run(driver.requests(shards.cases), 2, chunk_tokens, cache_prefixes=True)
+        hits = driver.run(driver.requests(shards.cases[::-1] * 2), 3)
+        driver.forget_prefixes()
+        return first + hits
+
+    shards.assert_match_peft(script)
+    [driver] = shards.drivers
+    assert driver.hit_tokens == 2 * sum(map(driver.prefix_end, shards.cases))
+    long_prompts = [case for case in shards.cases if case.tier == "hybrid" or case.name.endswith("-long")]
+    assert all(map(driver.prefix_end, long_prompts)), "a prompt is too short for a hit"
+
+
+def test_preemption_changes_no_answer(shards):
+    """The replays start from nothing in one chunk, from nothing in tiny chunks, and from a cached prefix."""
+
+    def script(driver):
+        requests = driver.run(driver.requests(shards.cases), 3)
+        driver.run(requests, 9)
+        driver.run(requests, 10, TINY_CHUNK, cache_prefixes=True)
+        driver.run(requests, NEW_TOKENS)
+        driver.forget_prefixes()
+        return requests
+
+    shards.assert_match_peft(script)
+
+
+def test_the_cache_groups_are_those_of_the_layers(shards):
+    [driver], text = shards.drivers, BASES[shards.cases[0].base.name].text
+    driver.run(driver.requests(shards.cases), NEW_TOKENS)
+    kinds = {group.kind for group in shards.info.cache_groups}
+    assert (STATE in kinds) == ("linear_num_key_heads" in text)
+    assert (WINDOW in kinds) == bool(text.get("sliding_window")) == (driver.freed_window_blocks > 0)
+
+
+def test_one_base_is_in_several_files(cases):
+    assert len(list(cases.base("llama3").glob("*.safetensors"))) > 1
+
+
+def cramped_pool(chosen, cache, device, count, new_tokens):
+    """Room for the adapters, and for one request of each case that is half done. Shards on the CPU give the sizes."""
+    shards = Shards(chosen, cache, count, DTYPES[device])
+    info = shards.info
+
+    def pages(tokens):
+        def blocks(group):
+            kept = min(tokens, group.window + info.block_tokens) if group.kind == WINDOW else tokens
+            return 1 if group.kind == STATE else math.ceil(kept / info.block_tokens)
+
+        return sum(blocks(group) * group.pages for group in info.cache_groups)
+
+    total = sum(pages(len(case.prompt_ids) + new_tokens // 2) for case in chosen)
+    total += sum(file.pages for file in shards.packed.values())
+    return f"{math.ceil(total * info.page_bytes / 1024)}KiB"
+
+
+def assert_near_peft(answer, case, tolerance):
+    """In 16 bits a close second may win. The answers then part, and are compared up to that token and no further."""
+    assert answer["details"]["prompt_tokens"] == len(case.prompt_ids), case.name
+    for token, expected, logprob in zip(answer["details"]["tokens"], case.tokens, case.logprobs, strict=False):
+        found = {other["id"]: other["logprob"] for other in token["alternative_tokens"]}
+        assert found.get(expected) == pytest.approx(logprob, abs=tolerance), case.name
+        if token["id"] != expected:
+            assert token["logprob"] - found[expected] < tolerance, case.name
+            break
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("base", "device", "count"),
+    [
+        *((base, "cpu", 1) for base in SCHEDULED),
+        *(on_gpu(base, "cuda", count) for count in (1, 2) for base in HYBRID_BASES),
+        *(on_gpu(base, "float16", 1) for base in SCHEDULED),
+    ],
+)
+def test_a_cramped_server_matches_peft_and_answers_under_load_as_alone(cases, tmp_path, base, device, count):
+    chosen, new_tokens = served(cases, base), 60 if device == "cpu" else 200
+    flags = ["--pool-memory", cramped_pool(chosen, tmp_path / "sizes", device, count, new_tokens)]
+    flags += ["--host-cache-size", "0", "--max-batch-prefill-tokens", "64", "--max-num-seqs", "16"]
+    flags += ["--num-shard", count, "--collectives", "gloo"] if count > 1 else []
+    load = chosen * max(2, 12 // len(chosen))
+    random.Random(0).shuffle(load)
+    with serve(cases.base(base), tmp_path, *flags, device=device, cwd=cases.folder, env=OFFLINE) as server:
+
+        def answer(case):
+            options = {"max_new_tokens": new_tokens, "ignore_eos_token": True, "return_k_alternatives": 5}
+            return server.generate(case.prompt, adapter_id=case.adapter, **options)
+
+        alone = {case.name: answer(case) for case in chosen}
+        together = all_at_once(answer, load)
+        hits, preemptions = (server.metric(f"lorax_{name}_total") for name in ("prefix_hit_tokens", "preemptions"))
+    for case in chosen:
+        if device == "cpu":
+            assert_matches_peft(alone[case.name], case)
+        else:
+            assert_near_peft(alone[case.name], case, HYBRID_TOLERANCE[device])
+    for case, loaded in zip(load, together, strict=True):
+        assert_same_as_alone(loaded, alone[case.name], case, device)
+    assert hits > 0 and preemptions > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "float16", "turing"])
+@pytest.mark.parametrize("base", [name for name in CLASSIC_BASES if name != "llama"])
+def test_the_cases_of_each_classic_base_match_peft_alone_and_together(cases, tmp_path, device, base):
+    flags = ["--pool-memory", "32MiB", "--host-cache-size", "0", "--max-batch-prefill-tokens", "64"]
+    with serve(cases.base(base), tmp_path, *flags, device=device, cwd=cases.folder, env=OFFLINE) as server:
+        chosen = served(cases, base)
+        alone = [ask(server, case, 30) for case in chosen]
+        together = all_at_once(lambda case: ask(server, case, 30), chosen)
+    for case, first, second in zip(chosen, alone, together, strict=True):
+        assert_matches_peft(first, case, device)
+        assert_same_as_alone(second, first, case, device)
