@@ -84,7 +84,7 @@ def test_added_tokens_are_spelt_and_may_be_sent_as_ids_to_their_adapter_only(ser
 def test_a_generation_config_gives_the_end_tokens_and_sampling_defaults(server, cases, scratch):
     case = cases["rank-1"]
     end = case.tokens.index(case.tokens[5])
-    generation = {"eos_token_id": [2, case.tokens[end]], "temperature": 0}
+    generation = {"eos_token_id": [2, case.tokens[end]], "do_sample": False}
     files = {"generation_config.json": generation, "chat_template.json": {"chat_template": AS_WRITTEN}}
     adapter = with_files(case, scratch / "own-generation", files)
     assert choice_of(chat(server, adapter, case.prompt))["token_ids"] == case.tokens[: end + 1]
@@ -108,6 +108,7 @@ BROKEN = {
     "gap-in-ids": ("added_tokens.json", {"<note>": 386}),
     "token-map": ("special_tokens_map.json", []),
     "generation": ("generation_config.json", "temperature = 1"),
+    "generation-value": ("generation_config.json", {"top_k": "many"}),
     "template": ("chat_template.jinja", "{% for %}"),
 }
 

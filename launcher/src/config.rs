@@ -108,6 +108,7 @@ impl Config {
     pub fn configure_request(&self, model: &pb::FetchedModel, info: &pb::ShardInfo) -> pb::ConfigureRequest {
         pb::ConfigureRequest {
             model_path: model.path.clone(),
+            tokenizer_json: model.tokenizer.as_ref().map(|built| built.json.clone()).unwrap_or_default(),
             weights_path: self.model.weights_override.clone(),
             dtype: info.dtype.clone(),
             ranks: self.shard.ranks,

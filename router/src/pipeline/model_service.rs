@@ -46,7 +46,7 @@ pub struct Service {
 
 impl Service {
     pub async fn start(settings: Arc<Settings>, backend: Backend, workers: Workers) -> Result<Self, String> {
-        let Backend { model, device, info, cost_model, shards, loader } = backend;
+        let Backend { mut model, device, info, cost_model, shards, loader } = backend;
         let longest_prompt = info.max_total_tokens.saturating_sub(1);
         let max_input_length = settings.max_input_length.unwrap_or(longest_prompt);
         if max_input_length > longest_prompt {
@@ -57,7 +57,8 @@ impl Service {
             ));
         }
         let (folder, config_path) = (PathBuf::from(&model.path), settings.tokenizer_config_path.clone());
-        let base = blocking::run(move || Base::read(&folder, config_path.as_deref(), info.vocab_size)).await?;
+        let built = model.tokenizer.take().unwrap_or_default();
+        let base = blocking::run(move || Base::read(&folder, built, config_path.as_deref(), info.vocab_size)).await?;
         base.announce();
 
         let adapters = Adapters::new(settings.clone(), loader, info.clone());

@@ -9,7 +9,11 @@ use serde_json::Value;
 
 use super::added::additions;
 use super::files::{self, BrokenFile, CONFIG_FILES, Files, TOKENIZER, TOKENIZER_CONFIG, TemplateSources};
+use super::generation::token_ids;
 use super::{GenerationDefaults, Templates, Text, Tokenizer};
+use crate::pb;
+
+const KEY: &str = "base";
 
 pub struct Base {
     pub(super) text: Arc<Text>,
@@ -20,22 +24,33 @@ pub struct Base {
 
 impl Base {
     /// `config_path` is `--tokenizer-config-path`. Blocks.
-    pub fn read(folder: &Path, config_path: Option<&Path>, vocab_size: u32) -> Result<Self, String> {
+    pub fn read(
+        folder: &Path,
+        built: pb::BuiltTokenizer,
+        config_path: Option<&Path>,
+        vocab_size: u32,
+    ) -> Result<Self, String> {
         let broken = |error: BrokenFile| {
             let path = folder.join(error.name);
             format!("cannot read {}: {}; repair the file or download it again", path.display(), error.cause)
         };
-        let shipped = read_files(folder).map_err(broken)?;
+        let mut shipped = read_files(folder).map_err(broken)?;
+        shipped.named_tokens.extend(built.named_tokens.into_iter().map(|(role, token)| (role, Some(token))));
         let replacement = config_path.map(read_replacement).transpose()?.unwrap_or_default();
         let files = shipped.under(&replacement);
-        let tokenizer = read_tokenizer(&folder.join(TOKENIZER), &files)?;
+        let tokenizer = if built.json.is_empty() {
+            extended(read_tokenizer(&folder.join(TOKENIZER))?, &files)
+        } else {
+            let unreadable = |error| format!("cannot read the tokenizer that transformers built: {error}");
+            // transformers has already added the tokens of the folder's own configs.
+            let added = Files { named_tokens: files.named_tokens.clone(), ..replacement };
+            extended(Tokenizer::parse(&built.json, KEY.to_owned()).map_err(unreadable)?, &added)
+        };
 
-        let mut end_tokens = files.generation.as_ref().map_or(Vec::new(), |it| files::token_ids(&it["eos_token_id"]));
-        if end_tokens.is_empty() {
-            end_tokens.extend(files::token_ids(&read_model_config(folder).map_err(broken)?["eos_token_id"]));
-            end_tokens.extend(files.eos_token().and_then(|name| tokenizer.id_of(name)));
-        }
-        end_tokens.extend(replacement.eos_token().and_then(|name| tokenizer.id_of(name)));
+        let end_tokens = match files.end_tokens() {
+            Some(listed) => listed,
+            None => token_ids(&read_model_config(folder).map_err(broken)?["eos_token_id"]).unwrap_or_default(),
+        };
         let templates = Arc::new(files.templates.as_ref().map(Templates::of_base).unwrap_or_default());
         let text = Arc::new(Text::new(Arc::new(tokenizer), end_tokens, vocab_size, templates, &files));
         Ok(Self { text, files, shipped_templates: shipped.templates })
@@ -46,7 +61,7 @@ impl Base {
         if self.text.end_tokens.is_empty() {
             tracing::warn!("the model names no end token, so only length and stop strings will end an answer");
         }
-        let GenerationDefaults { temperature, top_k, top_p, min_p, repetition_penalty } = self.text.generation;
+        let GenerationDefaults { temperature, top_k, top_p, min_p, repetition_penalty, .. } = self.text.generation;
         tracing::info!(
             "/v1 defaults: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
             temperature.unwrap_or(1.0),
@@ -85,18 +100,21 @@ fn read_replacement(path: &Path) -> Result<Files, String> {
     })
 }
 
-fn read_tokenizer(path: &Path, files: &Files) -> Result<Tokenizer, String> {
-    let key = || "base".to_owned();
-    let tokenizer = std::fs::read(path).map_err(Into::into).and_then(|json| Tokenizer::parse(&json, key()));
-    let tokenizer = tokenizer.map_err(|error| {
+fn read_tokenizer(path: &Path) -> Result<Tokenizer, String> {
+    let tokenizer = std::fs::read(path).map_err(Into::into).and_then(|json| Tokenizer::parse(&json, KEY.to_owned()));
+    tokenizer.map_err(|error| {
         format!("cannot read {}: {error}; write it with transformers' `AutoTokenizer.save_pretrained`", path.display())
-    })?;
+    })
+}
+
+/// With the tokens that `files` add.
+fn extended(tokenizer: Tokenizer, files: &Files) -> Tokenizer {
     let additions = additions(&tokenizer, files);
     if additions.is_empty() {
-        return Ok(tokenizer);
+        return tokenizer;
     }
-    Ok(tokenizer.with(additions, key()).unwrap_or_else(|error| {
+    tokenizer.with(additions, KEY.to_owned()).unwrap_or_else(|error| {
         tracing::warn!("using {TOKENIZER} without the tokens that {TOKENIZER_CONFIG} adds: {error}");
         tokenizer
-    }))
+    })
 }

@@ -1,4 +1,4 @@
-//! Builds adapters' `Text` from the files in their images, once for each content.
+//! Builds adapters' `Text` from the files in their packed files, once for each content.
 //!
 //! A parsed tokenizer takes tens of megabytes, so adapters share one wherever they can, and the cache is bounded by
 //! memory. One tokenizer is built at a time; an adapter that brings none waits for none.
@@ -18,7 +18,7 @@ use crate::adapters::PackedAdapter;
 use crate::blocking::{self, Workers};
 use crate::caller::Tenant;
 use crate::error::Quoted;
-use crate::fairness::Party;
+use crate::fairness::{Line, Party};
 use crate::pb;
 
 /// An estimate, which leaves out what only running requests hold.
@@ -27,7 +27,7 @@ const CACHE_BYTES: u64 = 1 << 30;
 const BYTES_PER_TOKEN: u64 = 400;
 /// What any entry is counted as, besides its files.
 const ENTRY_BYTES: u64 = 256 << 10;
-/// Gemma 3's, among the largest, has 32 MiB.
+/// For an adapter that brings a whole vocabulary. Gemma 3's, among the largest, has 32 MiB.
 const MAX_TOKENIZER_BYTES: u64 = 64 << 20;
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
@@ -35,7 +35,7 @@ const MAX_CONFIG_BYTES: u64 = 16 << 20;
 pub enum Fault {
     /// The adapter's own file is at fault.
     Broken(BrokenFile),
-    /// The image does not hold what the loader wrote.
+    /// The packed adapter does not hold what the loader wrote.
     Damaged,
 }
 
@@ -60,7 +60,7 @@ pub struct Texts {
     base: Base,
     entries: Mutex<LruCache<Key, Entry>>,
     tokenizers: Mutex<HashMap<String, Weak<Tokenizer>>>,
-    building_tokenizer: tokio::sync::Mutex<()>,
+    building_tokenizer: Line,
     /// Secret, so that nobody can write added tokens whose key is another adapter's.
     hasher: RandomState,
     workers: Workers,
@@ -72,7 +72,7 @@ impl Texts {
             base,
             entries: Mutex::new(LruCache::unbounded()),
             tokenizers: Mutex::default(),
-            building_tokenizer: tokio::sync::Mutex::default(),
+            building_tokenizer: Line::new(1),
             hasher: RandomState::new(),
             workers,
         })
@@ -82,14 +82,14 @@ impl Texts {
         &self.base.text
     }
 
-    pub async fn of(self: &Arc<Self>, tenant: Tenant, image: &Arc<PackedAdapter>) -> Outcome {
-        let (files, base) = (&image.version.text_files, &self.base.text);
-        let vocab_size = Some(image.version.vocab_size).filter(|&size| size > 0).unwrap_or(base.vocab_size);
+    pub async fn of(self: &Arc<Self>, tenant: Tenant, packed: &Arc<PackedAdapter>) -> Outcome {
+        let (files, base) = (&packed.version.text_files, &self.base.text);
+        let vocab_size = Some(packed.version.vocab_size).filter(|&size| size > 0).unwrap_or(base.vocab_size);
         if files.is_empty() && vocab_size == base.vocab_size {
             return Ok(base.clone());
         }
         let key = (vocab_size, files.iter().map(|file| (file.name.clone(), file.hash.clone())).collect());
-        let mut outcome = self.join_or_start(Party::new(tenant, &image.version.hash), key, image);
+        let mut outcome = self.join_or_start(Party::new(tenant, &packed.version.hash), key, packed);
         let built = outcome.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
         built.unwrap_or_else(|| Err(BrokenFile::new(TOKENIZER, "the tokenizers library failed on it").into()))
     }
@@ -98,7 +98,7 @@ impl Texts {
         self: &Arc<Self>,
         party: Party,
         key: Key,
-        image: &Arc<PackedAdapter>,
+        packed: &Arc<PackedAdapter>,
     ) -> watch::Receiver<Option<Outcome>> {
         let mut entries = self.entries.lock().unwrap();
         if let Some(entry) = entries.get(&key) {
@@ -106,16 +106,16 @@ impl Texts {
         }
         let (sender, outcome) = watch::channel(None);
         let bytes = |tokenizer: bool| {
-            let files = image.version.text_files.iter().filter(|file| (file.name == TOKENIZER) == tokenizer);
+            let files = packed.version.text_files.iter().filter(|file| (file.name == TOKENIZER) == tokenizer);
             files.map(|file| file.length).sum()
         };
         let entry = Entry { outcome: outcome.clone(), config_bytes: bytes(false), tokenizer_bytes: bytes(true) };
         let config_bytes = entry.config_bytes;
         entries.put(key.clone(), entry);
         // A task of its own, so that the work outlives a client that leaves.
-        let (texts, image) = (self.clone(), image.clone());
+        let (texts, packed) = (self.clone(), packed.clone());
         tokio::spawn(async move {
-            let built = texts.build(party, image, key.0, config_bytes).await;
+            let built = texts.build(party, packed, key.0, config_bytes).await;
             let evicted = {
                 let mut entries = texts.entries.lock().unwrap();
                 if matches!(built, Err(Fault::Damaged)) {
@@ -133,38 +133,42 @@ impl Texts {
     async fn build(
         self: &Arc<Self>,
         party: Party,
-        image: Arc<PackedAdapter>,
+        packed: Arc<PackedAdapter>,
         vocab_size: u32,
         config_bytes: u64,
     ) -> Outcome {
-        let held = image.clone();
+        let held = packed.clone();
         let mut own = self.workers.run(party, config_bytes as usize, move || read_files(&held)).await?;
         // Trainers save a copy of the base's template, which is not to undo `--tokenizer-config-path`.
         own.templates.take_if(|it| self.base.shipped_templates.as_ref().is_some_and(|base| it.reads_as(base)));
 
         let own = Arc::new(own);
-        let tokenizer = self.tokenizer(image, &own).await?;
-        let listed = own.generation.as_ref().map(|config| files::token_ids(&config["eos_token_id"]));
-        let mut end_tokens = listed.filter(|ids| !ids.is_empty()).unwrap_or_else(|| self.base.text.end_tokens.clone());
-        if let Some(name) = own.eos_token() {
-            let cause = || format!("its `eos_token`, {}, is not a token of its {TOKENIZER}", Quoted(name));
-            end_tokens.push(tokenizer.id_of(name).ok_or_else(|| BrokenFile::new(files::TOKENIZER_CONFIG, cause()))?);
+        let tokenizer = self.tokenizer(party, packed, &own).await?;
+        let end_tokens = own.end_tokens().unwrap_or_else(|| self.base.text.end_tokens.clone());
+        if let Some(name) = own.eos_token().filter(|name| tokenizer.id_of(name).is_none()) {
+            let cause = format!("its `eos_token`, {}, is not a token of its {TOKENIZER}", Quoted(name));
+            return Err(BrokenFile::new(files::TOKENIZER_CONFIG, cause).into());
         }
         let templates = own.templates.as_ref().map(|sources| Arc::new(Templates::of_adapter(sources)));
         let templates = templates.unwrap_or_else(|| self.base.text.templates.clone());
         Ok(Arc::new(Text::new(tokenizer, end_tokens, vocab_size, templates, &self.base.files.under(&own))))
     }
 
-    async fn tokenizer(&self, image: Arc<PackedAdapter>, own: &Arc<Files>) -> Result<Arc<Tokenizer>, Fault> {
-        let plain = match image.version.text_files.iter().find(|file| file.name == TOKENIZER).cloned() {
+    async fn tokenizer(
+        &self,
+        party: Party,
+        packed: Arc<PackedAdapter>,
+        own: &Arc<Files>,
+    ) -> Result<Arc<Tokenizer>, Fault> {
+        let plain = match packed.version.text_files.iter().find(|file| file.name == TOKENIZER).cloned() {
             None => self.base.text.tokenizer.clone(),
             Some(file) => {
-                let key = file.hash.clone();
+                let (key, base) = (file.hash.clone(), self.base.text.tokenizer.clone());
                 let parse = move |key| {
-                    let json = read(&image, &file, MAX_TOKENIZER_BYTES)?;
-                    Ok(Tokenizer::parse(&json, key).map_err(|error| BrokenFile::new(TOKENIZER, error))?)
+                    let json = read(&packed, &file, MAX_TOKENIZER_BYTES)?;
+                    Ok(base.with_own(&json, key).map_err(|error| BrokenFile::new(TOKENIZER, error))?)
                 };
-                self.share(key, parse).await?
+                self.share(party, key, parse).await?
             }
         };
         let (tokenizer, files, hasher) = (plain.clone(), own.clone(), self.hasher.clone());
@@ -181,12 +185,13 @@ impl Texts {
             let misfit = |error| BrokenFile::new(file, format!("its added tokens do not fit {TOKENIZER}: {error}"));
             Ok(plain.with(additions, key).map_err(misfit)?)
         };
-        self.share(key, extend).await
+        self.share(party, key, extend).await
     }
 
     /// The tokenizer with this key, which is built only if nothing holds it.
     async fn share(
         &self,
+        party: Party,
         key: String,
         build: impl FnOnce(String) -> Result<Tokenizer, Fault> + Send + 'static,
     ) -> Result<Arc<Tokenizer>, Fault> {
@@ -194,7 +199,7 @@ impl Texts {
         if let Some(tokenizer) = held() {
             return Ok(tokenizer);
         }
-        let _turn = self.building_tokenizer.lock().await;
+        let _turn = self.building_tokenizer.turn(party).await;
         if let Some(tokenizer) = held() {
             return Ok(tokenizer);
         }
@@ -215,7 +220,7 @@ fn evict(entries: &mut LruCache<Key, Entry>, base: &Arc<Tokenizer>, mut room: u6
         if let Some(Ok(text)) = &*entry.outcome.borrow()
             && counted.insert(Arc::as_ptr(&text.tokenizer))
         {
-            bytes += (u64::from(text.vocab_size) * BYTES_PER_TOKEN).max(4 * entry.tokenizer_bytes);
+            bytes += u64::from(text.vocab_size) * BYTES_PER_TOKEN + 4 * entry.tokenizer_bytes;
         }
         room.checked_sub(bytes).inspect(|&left| room = left).is_some()
     });
@@ -223,20 +228,20 @@ fn evict(entries: &mut LruCache<Key, Entry>, base: &Arc<Tokenizer>, mut room: u6
     (keep..entries.len()).filter_map(|_| Some(entries.pop_lru()?.1)).collect()
 }
 
-fn read_files(image: &PackedAdapter) -> Result<Files, Fault> {
+fn read_files(packed: &PackedAdapter) -> Result<Files, Fault> {
     let mut contents = BTreeMap::new();
-    for file in image.version.text_files.iter().filter(|file| CONFIG_FILES.contains(&file.name.as_str())) {
-        contents.insert(file.name.as_str(), read(image, file, MAX_CONFIG_BYTES)?);
+    for file in packed.version.text_files.iter().filter(|file| CONFIG_FILES.contains(&file.name.as_str())) {
+        contents.insert(file.name.as_str(), read(packed, file, MAX_CONFIG_BYTES)?);
     }
     Ok(Files::parse(&contents)?)
 }
 
-fn read(image: &PackedAdapter, file: &pb::TextFile, limit: u64) -> Result<Vec<u8>, Fault> {
+fn read(packed: &PackedAdapter, file: &pb::TextFile, limit: u64) -> Result<Vec<u8>, Fault> {
     if file.length > limit {
         return Err(BrokenFile::new(&file.name, format!("it is over the limit of {} MiB", limit >> 20)).into());
     }
     let mut bytes = vec![0; file.length as usize];
-    let whole = image.file().read_exact_at(&mut bytes, file.offset).is_ok();
+    let whole = packed.file().read_exact_at(&mut bytes, file.offset).is_ok();
     if whole && crc32fast::hash(&bytes) == file.checksum { Ok(bytes) } else { Err(Fault::Damaged) }
 }
 

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
+use super::generation::{GenerationConfig, token_id};
+
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
@@ -18,6 +20,9 @@ pub const TEXT_FILES: [&str; 8] =
     [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE, TEMPLATE_JSON, TOOL_TEMPLATE, GENERATION];
 /// Those that `Files::parse` reads: all but the tokenizer.
 pub const CONFIG_FILES: &[&str] = TEXT_FILES.split_at(1).1;
+
+/// In one config. A tiny value takes a hundred times its text once it is parsed.
+const MAX_VALUES: usize = 1 << 20;
 
 /// A file's name and what is wrong with it.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -45,7 +50,7 @@ pub struct Files {
     /// From `added_tokens.json`.
     pub listed_tokens: BTreeMap<u32, String>,
     pub templates: Option<TemplateSources>,
-    pub generation: Option<Value>,
+    pub generation: Option<GenerationConfig>,
 }
 
 #[derive(Clone, Debug)]
@@ -62,7 +67,9 @@ impl Files {
         let object = |name| contents.get(name).map(|bytes| read_object(name, bytes)).transpose();
         let config = object(TOKENIZER_CONFIG)?.unwrap_or_default();
         let special = object(SPECIAL_TOKENS)?.unwrap_or_default();
-        let mut files = Self { generation: object(GENERATION)?.map(Value::Object), ..Self::default() };
+        let generation = object(GENERATION)?.as_ref().map(GenerationConfig::parse).transpose();
+        let generation = generation.map_err(|cause| BrokenFile::new(GENERATION, cause))?;
+        let mut files = Self { generation, ..Self::default() };
 
         // The map is the older of the two, and has the last word only beside a config as old as itself.
         let described = config.get("added_tokens_decoder").filter(|tokens| !tokens.is_null());
@@ -110,6 +117,11 @@ impl Files {
         self.named_tokens.get("eos_token")?.as_deref()
     }
 
+    /// Those that `generation_config.json` lists, if it lists any.
+    pub fn end_tokens(&self) -> Option<Vec<u32>> {
+        self.generation.as_ref().map(|config| config.end_tokens.clone()).filter(|ids| !ids.is_empty())
+    }
+
     /// These files, with whatever `top` says in place of what they say.
     pub fn under(&self, top: &Self) -> Self {
         let mut files = self.clone();
@@ -142,6 +154,9 @@ fn read_text(name: &str, bytes: &[u8]) -> Result<String, BrokenFile> {
 }
 
 pub fn read_object(name: &str, bytes: &[u8]) -> Result<Map<String, Value>, BrokenFile> {
+    if bytes.iter().filter(|byte| b"[{,".contains(byte)).count() > MAX_VALUES {
+        return Err(BrokenFile::new(name, format!("it is over the limit of {MAX_VALUES} values")));
+    }
     let text = without_infinities(&read_text(name, bytes)?);
     serde_json::from_str(&text).map_err(|error| BrokenFile::new(name, error))
 }
@@ -188,13 +203,4 @@ fn templates(file: &'static str, fields: &Map<String, Value>) -> Result<Option<T
     let named = named.ok_or_else(|| BrokenFile::new(file, expected))?;
     let source = |name| named.get(name).map(|&source| source.to_owned());
     Ok(Some(TemplateSources { file, default: source("default"), tool_use: source("tool_use") }))
-}
-
-fn token_id(value: &Value) -> Option<u32> {
-    value.as_u64()?.try_into().ok()
-}
-
-/// Configs give one id or a list.
-pub fn token_ids(value: &Value) -> Vec<u32> {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter_map(token_id).collect()
 }

@@ -7,6 +7,7 @@ mod cache;
 mod chat;
 mod detokenizer;
 mod files;
+mod generation;
 mod quoting;
 mod reader;
 mod stop;
@@ -16,8 +17,6 @@ mod tokenizer;
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
 pub use self::base::Base;
 pub use self::cache::{Fault, Texts};
 pub use self::chat::{Chat, RENDER_TEMPLATES, Renderer, render_templates};
@@ -25,6 +24,7 @@ use self::chat::{NamedTokens, Templates};
 use self::detokenizer::Detokenizer;
 use self::files::Files;
 pub use self::files::TEXT_FILES;
+pub use self::generation::GenerationDefaults;
 use self::quoting::{SpecialNames, StandIns};
 pub use self::reader::{Read, Reader, Specials, read_prompt};
 pub use self::stop::{StopStrings, StopText};
@@ -42,16 +42,6 @@ pub struct Text {
     named_tokens: Arc<NamedTokens>,
 }
 
-/// From `generation_config.json`, for the fields that a `/v1` request leaves out.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct GenerationDefaults {
-    pub temperature: Option<f64>,
-    pub top_k: Option<u64>,
-    pub top_p: Option<f64>,
-    pub min_p: Option<f64>,
-    pub repetition_penalty: Option<f64>,
-}
-
 impl Text {
     pub fn has_chat_template(&self) -> bool {
         self.templates.has_default()
@@ -64,23 +54,13 @@ impl Text {
         templates: Arc<Templates>,
         files: &Files,
     ) -> Self {
+        // A model's config often lists only the end of a document, and its tokenizer the end of a turn.
+        end_tokens.extend(files.eos_token().and_then(|name| tokenizer.id_of(name)));
         end_tokens.retain(|&id| id < vocab_size);
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        let generation = files.generation.as_ref().map(GenerationDefaults::of).unwrap_or_default();
+        let generation = files.generation.as_ref().map(|config| config.defaults).unwrap_or_default();
         let named = files.named_tokens.iter().filter_map(|(name, token)| Some((name.clone(), token.clone()?)));
         Self { tokenizer, end_tokens, vocab_size, generation, templates, named_tokens: Arc::new(named.collect()) }
-    }
-}
-
-impl GenerationDefaults {
-    fn of(config: &Value) -> Self {
-        Self {
-            temperature: config["temperature"].as_f64().filter(|&value| value >= 0.0),
-            top_k: config["top_k"].as_u64(),
-            top_p: config["top_p"].as_f64().filter(|&value| value > 0.0 && value <= 1.0),
-            min_p: config["min_p"].as_f64().filter(|value| (0.0..=1.0).contains(value)),
-            repetition_penalty: config["repetition_penalty"].as_f64().filter(|&value| value > 0.0),
-        }
     }
 }

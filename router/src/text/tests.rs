@@ -246,3 +246,30 @@ fn an_added_token_is_spelt_as_written_though_its_letters_are_in_the_byte_alphabe
     let ids = ids_of(&ours, text);
     assert_eq!([ours.decode(&ids), pieces(&ours, &ids).concat()], [text; 2]);
 }
+
+#[test]
+fn added_tokens_that_would_be_costly_to_build_or_match_are_refused() {
+    let base = wrap(byte_level());
+    let next = base.id_of("<add ed>").unwrap() + 1;
+    let refusal = |tokens: Vec<AddedToken>| base.with((next..).zip(tokens).collect(), String::new()).err().unwrap();
+    let numbered = |count, width| (0..count).map(|it| AddedToken::from(format!("{it:0width$}"), false)).collect();
+    for (tokens, words) in [
+        (numbered((1 << 17) + 1, 6), "131072 tokens"),
+        (numbered(5000, 256), "1 MiB in all"),
+        (numbered(1, 257), "256 bytes"),
+        (vec![AddedToken::from(" ", false).rstrip(true)], "only white space"),
+    ] {
+        assert!(refusal(tokens).to_string().contains(words), "{words}");
+    }
+}
+
+#[test]
+fn an_adapters_file_brings_tokens_and_never_steps() {
+    let base = wrap(byte_level());
+    let with = |own: Value| base.with_own(own.to_string().as_bytes(), String::new());
+    let own =
+        with(json!({"prefix": [3], "model": {"vocab": {"a": 0, "b": 1, "ab": 2, "^": 3}, "merges": [["a", "b"]]}}));
+    let encoded = own.unwrap().encode(&Input::raw("abb", true), 9, Overflow::Refuse).unwrap();
+    assert_eq!(encoded, Encoded::Tokens(vec![3, 2, 1]));
+    assert!(with(json!({"normalizer": {"type": "Lowercase"}})).is_err());
+}

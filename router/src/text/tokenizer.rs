@@ -1,13 +1,14 @@
 //! A tokenizer: encodes prompts at a cost bounded by the token limit, and spells single tokens as bytes.
 
 use std::collections::{HashMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tokenizers::{
     AddedToken, AddedVocabulary, Decoder, DecoderWrapper, Encoding, Model, OffsetType, PreTokenizer, Token,
 };
 
-use super::added::Additions;
+use super::added::{Additions, OwnTokens, check_cost};
 use super::alphabet::{byte_of_letter, fallback_byte};
 use super::files::without_mark;
 use super::{SpecialNames, StandIns};
@@ -25,6 +26,9 @@ const MOST_BYTES_PER_TOKEN: usize = 16;
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     key: String,
+    /// BOS and the like. What a tokenizer would put after a text is left out: trainers save it with an end token there,
+    /// which would close the prompt.
+    prefix: Vec<u32>,
     /// The special tokens' names, by id.
     special: HashMap<u32, String>,
     pub(super) special_names: SpecialNames,
@@ -69,14 +73,13 @@ pub enum Encoded {
 }
 
 impl Tokenizer {
+    /// For the base's file alone, since its steps are run.
     pub fn parse(json: &[u8], key: String) -> tokenizers::Result<Self> {
-        // The library panics at some broken files, and at others only once they are used.
-        let tried = std::panic::catch_unwind(|| {
+        without_panic(|| {
             let tokenizer = Self::new(tokenizers::Tokenizer::from_bytes(without_mark(json))?, key)?;
             let _ = tokenizer.inner.encode("a", true).map(|encoding| tokenizer.decode(encoding.get_ids()));
             Ok(tokenizer)
-        });
-        tried.unwrap_or_else(|_| Err("its parts do not fit together".into()))
+        })
     }
 
     pub fn new(mut inner: tokenizers::Tokenizer, key: String) -> tokenizers::Result<Self> {
@@ -86,6 +89,7 @@ impl Tokenizer {
         let special: HashMap<_, _> = added.filter(|(_, it)| it.special).map(|(id, it)| (id, it.content)).collect();
         let has = |test| inner.get_decoder().is_some_and(|decoder| has_stage(decoder, test));
         let mut tokenizer = Self {
+            prefix: prefix_of(&inner)?,
             special_names: SpecialNames::new(special.values().cloned().collect()),
             special,
             byte_level: has(|stage| matches!(stage, DecoderWrapper::ByteLevel(_))),
@@ -123,14 +127,41 @@ impl Tokenizer {
 
     /// A copy with these tokens under these ids.
     pub fn with(&self, additions: Additions, key: String) -> tokenizers::Result<Self> {
-        let mut tokens = self.added_tokens();
+        self.rebuild(self.inner.clone(), self.added_tokens(), additions, key)
+    }
+
+    /// A copy with an adapter's tokens. `json` is an `OwnTokens`.
+    pub fn with_own(&self, json: &[u8], key: String) -> tokenizers::Result<Self> {
+        without_panic(|| {
+            let OwnTokens { added_tokens, prefix, model } = serde_json::from_slice(json)?;
+            let additions = added_tokens.into_iter().map(|placed| (placed.id, placed.token)).collect();
+            let (mut inner, mut kept) = (self.inner.clone(), self.added_tokens());
+            if let Some(model) = model {
+                inner.with_model(model);
+                kept.clear();
+            }
+            let own =
+                self.rebuild(inner, kept, additions, key).map_err(|error| format!("its added tokens: {error}"))?;
+            Ok(Self { prefix: prefix.unwrap_or_else(|| self.prefix.clone()), ..own })
+        })
+    }
+
+    fn rebuild(
+        &self,
+        mut inner: tokenizers::Tokenizer,
+        mut tokens: Additions,
+        additions: Additions,
+        key: String,
+    ) -> tokenizers::Result<Self> {
+        let known = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let new = additions.iter().filter(|&(id, token)| known.get(id) != Some(token));
+        check_cost(&new.map(|(_, token)| token).collect::<Vec<_>>())?;
         tokens.extend(additions.clone());
         // The library hands out ids in order, so a reserved token is renamed by adding all of them anew.
-        let mut inner = self.inner.clone();
         inner.with_added_vocabulary(AddedVocabulary::new()).add_tokens(tokens.into_values())?;
         match additions.iter().find(|&(&id, token)| inner.token_to_id(&token.content) != Some(id)) {
             Some((id, token)) => Err(format!("{} cannot have id {id}", Quoted(&token.content)).into()),
-            None => Self::new(inner, key),
+            None => Ok(Self { prefix: self.prefix.clone(), ..Self::new(inner, key)? }),
         }
     }
 
@@ -162,7 +193,7 @@ impl Tokenizer {
                 Overflow::Refuse => &text[..boundary_before(text, window)],
                 Overflow::KeepLast => &text[boundary_before(text, text.len() - window)..],
             };
-            let mut ids = self.encode_part(input, part, OffsetType::None)?.get_ids().to_vec();
+            let mut ids = [self.prefix_for(input), self.encode_part(input, part, OffsetType::None)?.get_ids()].concat();
             if whole || ids.len() > enough {
                 return Ok(match overflow {
                     Overflow::Refuse if ids.len() > limit => Encoded::TooLong(whole.then_some(ids.len())),
@@ -181,14 +212,23 @@ impl Tokenizer {
     pub fn encode_with_offsets(&self, input: &Input) -> tokenizers::Result<Vec<(u32, String, usize, usize)>> {
         let encoding = self.encode_part(input, &input.text, OffsetType::Char)?;
         let tokens = encoding.get_ids().iter().zip(encoding.get_tokens()).zip(encoding.get_offsets());
-        Ok(tokens.map(|((&id, piece), &(start, stop))| (id, piece.clone(), start, stop)).collect())
+        let prefix = self.prefix_for(input).iter().map(|&id| (id, self.piece(id), 0, 0));
+        Ok(prefix.chain(tokens.map(|((&id, piece), &(start, stop))| (id, piece.clone(), start, stop))).collect())
+    }
+
+    fn prefix_for(&self, input: &Input) -> &[u32] {
+        if input.add_special_tokens { &self.prefix } else { &[] }
+    }
+
+    fn piece(&self, id: u32) -> String {
+        self.special_name(id).or_else(|| self.inner.id_to_token(id)).unwrap_or_default()
     }
 
     fn encode_part(&self, input: &Input, part: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
         match offsets {
             _ if !input.stand_ins.is_empty() => self.encode_quoted(input, part, offsets),
-            OffsetType::None => self.inner.encode_fast(part, input.add_special_tokens),
-            _ => self.inner.encode_char_offsets(part, input.add_special_tokens),
+            OffsetType::None => self.inner.encode_fast(part, false),
+            _ => self.inner.encode_char_offsets(part, false),
         }
     }
 
@@ -203,7 +243,7 @@ impl Tokenizer {
             pre_tokenizer.pre_tokenize(&mut words)?;
         }
         words.tokenize(|word| self.tokenize_as_text(word.get()))?;
-        self.inner.post_process(words.into_encoding(None, 0, offsets)?, None, input.add_special_tokens)
+        self.inner.post_process(words.into_encoding(None, 0, offsets)?, None, false)
     }
 
     /// Some models merge a name's characters into the special token itself. Then each character is taken alone.
@@ -277,6 +317,18 @@ impl Tokenizer {
         let text = decoder.decode(vec![ANCHOR.to_owned(), token]).unwrap_or_default();
         text.strip_prefix(ANCHOR).unwrap_or(&text).to_owned()
     }
+}
+
+/// The library panics at some broken files, and at others only once they are used.
+fn without_panic(build: impl FnOnce() -> tokenizers::Result<Tokenizer>) -> tokenizers::Result<Tokenizer> {
+    catch_unwind(AssertUnwindSafe(build)).unwrap_or_else(|_| Err("its parts do not fit together".into()))
+}
+
+/// What the post-processor puts before a text.
+fn prefix_of(library: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
+    const TEXT: u32 = u32::MAX;
+    let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
+    Ok(library.post_process(text, None, true)?.get_ids().iter().copied().take_while(|&id| id != TEXT).collect())
 }
 
 fn has_stage(decoder: &DecoderWrapper, test: fn(&DecoderWrapper) -> bool) -> bool {

@@ -19,5 +19,6 @@ mod parameters;
 mod pieces;
 mod pushing;
 mod state_dir;
+mod text_files;
 mod tokens;
 mod updates;

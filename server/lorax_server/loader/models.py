@@ -18,6 +18,7 @@ from lorax_server.model.files import (
     MODEL_CONFIG,
     TEXT_FILES,
     TOKENIZER,
+    VOCABULARY_FILES,
     WEIGHTS,
     indexed_names,
     refuse_lfs_pointer,
@@ -98,9 +99,9 @@ def _download(repo: Remote, commit: Commit, with_weights: bool) -> Iterator[tupl
     for _ in repo.download(commit, [MODEL_CONFIG, *filter(exists, [INDEX] if with_weights else [])]):
         pass
     read_spec(folder)
-    _require_tokenizer(repo.id, exists)
+    text = dict.fromkeys([*filter(exists, TEXT_FILES), *_vocabulary_files(repo.id, exists)])
     weights = _weight_files(repo.id, exists, folder) if with_weights else []
-    yield from repo.download(commit, [*filter(exists, TEXT_FILES), *weights])
+    yield from repo.download(commit, [*text, *weights])
 
 
 def _existing_folder(path: str, flag: str) -> Path:
@@ -115,14 +116,15 @@ def _in(folder: Path) -> Exists:
 
 
 def _is_complete(folder: Path, with_weights: bool) -> bool:
-    return all(map(_in(folder), (MODEL_CONFIG, TOKENIZER))) and (not with_weights or has_weights(folder))
+    has_vocabulary = any(all(map(_in(folder), names)) for names in VOCABULARY_FILES)
+    return _in(folder)(MODEL_CONFIG) and has_vocabulary and (not with_weights or has_weights(folder))
 
 
 def _check_folder(folder: Path, with_weights: bool) -> None:
     _require_config(folder, _in(folder))
     read_spec(folder)
-    _require_tokenizer(folder, _in(folder))
-    _check_readable(folder / TOKENIZER)
+    for name in _vocabulary_files(folder, _in(folder)):
+        _check_readable(folder / name)
     if with_weights:
         _check_weights(folder)
 
@@ -148,12 +150,14 @@ def _require_config(model: object, exists: Exists) -> None:
     raise UserError(f"{model} has no {MODEL_CONFIG}; point --model-id at a model saved by transformers")
 
 
-def _require_tokenizer(model: object, exists: Exists) -> None:
-    if not exists(TOKENIZER):
-        raise UserError(
-            f"{model} has no {TOKENIZER}; write one into a copy of the model with "
-            "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
-        )
+def _vocabulary_files(model: object, exists: Exists) -> tuple[str, ...]:
+    for names in VOCABULARY_FILES:
+        if all(map(exists, names)):
+            return names
+    raise UserError(
+        f"{model} has no {TOKENIZER}, tokenizer.model, or vocab.json with merges.txt; write one into a copy of the "
+        "model with AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+    )
 
 
 def _weight_files(model: object, exists: Exists, folder: Path) -> list[str]:

@@ -10,6 +10,8 @@ MODEL_CONFIG: Final = "config.json"
 WEIGHTS: Final = "model.safetensors"
 INDEX: Final = "model.safetensors.index.json"
 TOKENIZER: Final = "tokenizer.json"
+# transformers builds a tokenizer from any one of these sets.
+VOCABULARY_FILES: Final = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 # An adapter may have its own of each. Their order is part of its version.
 TEXT_FILES: Final[tuple[str, ...]] = (
     *(TOKENIZER, "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),

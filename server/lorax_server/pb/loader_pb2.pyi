@@ -31,17 +31,42 @@ class FetchModelEvent(_message.Message):
     def __init__(self, progress: _Optional[_Union[_shard_pb2.Progress, _Mapping]] = ..., ready: _Optional[_Union[FetchedModel, _Mapping]] = ...) -> None: ...
 
 class FetchedModel(_message.Message):
-    __slots__ = ("path", "sha", "pipeline_tag")
+    __slots__ = ("path", "sha", "pipeline_tag", "tokenizer")
     PATH_FIELD_NUMBER: _ClassVar[int]
     SHA_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     path: str
     sha: str
     pipeline_tag: str
-    def __init__(self, path: _Optional[str] = ..., sha: _Optional[str] = ..., pipeline_tag: _Optional[str] = ...) -> None: ...
+    tokenizer: BuiltTokenizer
+    def __init__(self, path: _Optional[str] = ..., sha: _Optional[str] = ..., pipeline_tag: _Optional[str] = ..., tokenizer: _Optional[_Union[BuiltTokenizer, _Mapping]] = ...) -> None: ...
+
+class BuildTokenizerRequest(_message.Message):
+    __slots__ = ("model_path", "model_id")
+    MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
+    MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    model_path: str
+    model_id: str
+    def __init__(self, model_path: _Optional[str] = ..., model_id: _Optional[str] = ...) -> None: ...
+
+class BuiltTokenizer(_message.Message):
+    __slots__ = ("json", "named_tokens")
+    class NamedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    NAMED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    json: bytes
+    named_tokens: _containers.ScalarMap[str, str]
+    def __init__(self, json: _Optional[bytes] = ..., named_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
-    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "ranks", "named_roots_only", "state_dir")
+    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "ranks", "named_roots_only", "state_dir", "tokenizer_json")
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +77,7 @@ class ConfigureRequest(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     NAMED_ROOTS_ONLY_FIELD_NUMBER: _ClassVar[int]
     STATE_DIR_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
     model_path: str
     dtype: str
     cache_dir: str
@@ -62,7 +88,8 @@ class ConfigureRequest(_message.Message):
     ranks: int
     named_roots_only: bool
     state_dir: str
-    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., ranks: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ...) -> None: ...
+    tokenizer_json: bytes
+    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., ranks: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ..., tokenizer_json: _Optional[bytes] = ...) -> None: ...
 
 class ConfigureResponse(_message.Message):
     __slots__ = ()

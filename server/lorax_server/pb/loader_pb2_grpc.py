@@ -19,6 +19,11 @@ class LoaderStub(object):
                 request_serializer=loader__pb2.FetchModelRequest.SerializeToString,
                 response_deserializer=loader__pb2.FetchModelEvent.FromString,
                 )
+        self.BuildTokenizer = channel.unary_unary(
+                '/lorax.Loader/BuildTokenizer',
+                request_serializer=loader__pb2.BuildTokenizerRequest.SerializeToString,
+                response_deserializer=loader__pb2.BuiltTokenizer.FromString,
+                )
         self.Configure = channel.unary_unary(
                 '/lorax.Loader/Configure',
                 request_serializer=loader__pb2.ConfigureRequest.SerializeToString,
@@ -36,6 +41,13 @@ class LoaderServicer(object):
 
     def FetchModel(self, request, context):
         """Checks access, architecture and disk space, then downloads. The last event is `ready`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BuildTokenizer(self, request, context):
+        """Has transformers build the base's tokenizer. Called once, while the shards load.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +74,11 @@ def add_LoaderServicer_to_server(servicer, server):
                     servicer.FetchModel,
                     request_deserializer=loader__pb2.FetchModelRequest.FromString,
                     response_serializer=loader__pb2.FetchModelEvent.SerializeToString,
+            ),
+            'BuildTokenizer': grpc.unary_unary_rpc_method_handler(
+                    servicer.BuildTokenizer,
+                    request_deserializer=loader__pb2.BuildTokenizerRequest.FromString,
+                    response_serializer=loader__pb2.BuiltTokenizer.SerializeToString,
             ),
             'Configure': grpc.unary_unary_rpc_method_handler(
                     servicer.Configure,
@@ -97,6 +114,23 @@ class Loader(object):
         return grpc.experimental.unary_stream(request, target, '/lorax.Loader/FetchModel',
             loader__pb2.FetchModelRequest.SerializeToString,
             loader__pb2.FetchModelEvent.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def BuildTokenizer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lorax.Loader/BuildTokenizer',
+            loader__pb2.BuildTokenizerRequest.SerializeToString,
+            loader__pb2.BuiltTokenizer.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

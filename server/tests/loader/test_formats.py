@@ -238,8 +238,7 @@ def test_a_broken_file_is_refused_by_name(loader, work, name, content, words):
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
-        ("tokenizer.json", {"added_tokens": [{"id": 8, "content": "<tool>"}]}),
-        ("tokenizer.json", {"model": "x" * 600_000, "added_tokens": [{"id": 8, "content": "<tool>"}]}),
+        ("tokenizer.json", TOKENIZER | {"added_tokens": [{"id": 8, "content": "<tool>"}]}),
         ("tokenizer_config.json", {"added_tokens_decoder": {"8": {"content": "<tool>"}}}),
         ("added_tokens.json", {"<tool>": 8}),
     ],

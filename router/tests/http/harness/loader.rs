@@ -114,6 +114,13 @@ impl pb::loader_server::Loader for FakeLoader {
         Err(Status::unimplemented("the launcher's call"))
     }
 
+    async fn build_tokenizer(
+        &self,
+        _: Request<pb::BuildTokenizerRequest>,
+    ) -> Result<Response<pb::BuiltTokenizer>, Status> {
+        Err(Status::unimplemented("the launcher's call"))
+    }
+
     async fn configure(&self, _: Request<pb::ConfigureRequest>) -> Result<Response<pb::ConfigureResponse>, Status> {
         Err(Status::unimplemented("the launcher's call"))
     }

@@ -1,0 +1,203 @@
+"""Reduces an adapter's `tokenizer.json` to the tokens in which it differs from the base's.
+
+A tokenizer's steps are a program: a normaliser can multiply a text's length, and a pattern can backtrack for hours. So
+an adapter's steps are only ever compared, as JSON, with the base's. The file that the router gets has no steps at all:
+
+    added_tokens  those that the base lacks, or all of them if there is a `model`
+    prefix        the ids that go before a prompt, if they are not the base's. Ids after a prompt are dropped
+    model         the BPE model, if its vocabulary or merges are not the base's
+"""
+
+import hashlib
+import json
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Final
+
+from lorax_server.adapters.config import parse_json
+from lorax_server.errors import UserError
+from lorax_server.model.files import TOKENIZER
+
+# Gemma 3's file, among the largest, has 32 MiB and two million values. A parsed value takes up to 100 bytes.
+MAX_FILE_BYTES: Final = 64 << 20
+MAX_VALUES: Final = 4_000_000
+MAX_PIECES: Final = 1 << 19
+MAX_MERGES: Final = 1 << 20
+MAX_PIECE_BYTES: Final = 1024
+MAX_PREFIX_TOKENS: Final = 8
+REMEMBERED_FILES: Final = 256
+MAX_REMEMBERED_BYTES: Final = 256 << 10
+SEQUENCES: Final = ("normalizers", "pretokenizers", "processors", "decoders")
+
+Json = dict[str, Any]
+
+
+def parse_bounded(name: str, content: bytes) -> Json:
+    if len(content) > MAX_FILE_BYTES or sum(map(content.count, b"[{,")) > MAX_VALUES:
+        raise UserError(f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB or {MAX_VALUES:,} values; remove it")
+    return parse_json(name, content)
+
+
+class TokenizerFile:
+    """A `tokenizer.json`, in a form that is the same whichever version of the library saved it."""
+
+    def __init__(self, fields: Json) -> None:
+        self.added = {int(token["id"]): _added_token(token) for token in fields.get("added_tokens") or []}
+        model = fields["model"]
+        self.vocabulary = model["vocab"]
+        self.merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges") or []]
+        self.options = {name: value for name, value in model.items() if name not in ("vocab", "merges")}
+        self.normalizer, self.pre_tokenizer = _steps(fields.get("normalizer")), _steps(fields.get("pre_tokenizer"))
+        self.decoder = [step["type"] == "ByteLevel" or step for step in _steps(fields.get("decoder"))]
+        self.processors = [step for step in _steps(fields.get("post_processor")) if step["type"] != "ByteLevel"]
+
+
+class BaseTokenizer:
+    """Safe on many threads. Nothing is parsed until an adapter needs it."""
+
+    def __init__(self, built: bytes, published: bytes) -> None:
+        """`built` is as transformers rebuilds it. Either may be empty."""
+        self._contents = [content for content in (built, published) if content]
+        self._parsing = threading.Lock()  # one file at a time, which bounds the memory
+        self._reduced: dict[bytes, bytes] = {}
+
+    def has_token(self, token: int, text: str) -> bool:
+        return self._ids.get(text) == token
+
+    def reduce(self, content: bytes) -> bytes:
+        """Empty if the adapter's file adds nothing."""
+        key = hashlib.sha256(content).digest()
+        if (reduced := self._reduced.get(key)) is None:
+            with self._parsing:
+                reduced = self._reduced[key] if key in self._reduced else self._reduce(content)
+                if len(self._reduced) >= REMEMBERED_FILES:
+                    self._reduced.clear()
+                if len(reduced) <= MAX_REMEMBERED_BYTES:
+                    self._reduced[key] = reduced
+        return reduced
+
+    @cached_property
+    def _forms(self) -> list[TokenizerFile]:
+        """The first is the one that is served."""
+        forms = [TokenizerFile(json.loads(content)) for content in self._contents]
+        if len(forms) == 2 and (forms[0].vocabulary, forms[0].merges) == (forms[1].vocabulary, forms[1].merges):
+            forms[1].vocabulary, forms[1].merges = forms[0].vocabulary, forms[0].merges  # to hold them once
+        return forms
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        if not self._forms:
+            return {}
+        ids = self._forms[0].vocabulary
+        if not isinstance(ids, dict):  # a Unigram model lists its pieces with their scores
+            ids = {text: token for token, (text, _) in enumerate(ids)}
+        return ids | {token["content"]: token["id"] for token in self._forms[0].added.values()}
+
+    def _reduce(self, content: bytes) -> bytes:
+        forms, fields = self._forms, parse_bounded(TOKENIZER, content)
+        try:
+            own = TokenizerFile(fields)
+            _check_steps(own, forms)
+            reduced = _differences(own, forms)
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+            raise UserError(
+                f"{TOKENIZER} does not hold a model and its added tokens properly; save it again or remove it"
+            ) from None
+        return json.dumps(reduced, separators=(",", ":")).encode() if reduced else b""
+
+
+def tokenize_alike(one: Mapping[str, bytes], other: Mapping[str, bytes]) -> bool:
+    """Of two adapters' own text files. Their added tokens are not compared."""
+    first, second = (json.loads(text.get(TOKENIZER, b"{}")) for text in (one, other))
+    return all(first.get(part) == second.get(part) for part in ("model", "prefix"))
+
+
+def _check_steps(own: TokenizerFile, forms: list[TokenizerFile]) -> None:
+    alike = [form for form in forms if form.normalizer == own.normalizer]
+    if not alike:
+        raise _not_the_bases("normalizer")
+    if not any(form.pre_tokenizer == own.pre_tokenizer for form in alike):
+        raise _not_the_bases("pre_tokenizer")
+    if not any(form.decoder == own.decoder for form in forms):
+        raise _not_the_bases("decoder")
+    for name in own.options | forms[0].options:
+        # The library's versions write an option that is off as null, "" or false, or leave it out.
+        if (own.options.get(name) or None) not in [form.options.get(name) or None for form in forms]:
+            raise _not_the_bases(f"model.{name:.80}")
+
+
+def _not_the_bases(step: str) -> UserError:
+    return UserError(
+        f"the `{step}` in its {TOKENIZER} is not the base model's, and an adapter may only bring tokens; remove the "
+        "file to use the base model's tokenizer, or save that one again with the adapter's tokens added"
+    )
+
+
+def _differences(own: TokenizerFile, forms: list[TokenizerFile]) -> Json:
+    found: Json = {}
+    added = own.added.values()
+    if any((form.vocabulary, form.merges) == (own.vocabulary, own.merges) for form in forms):
+        if new := [token for token in added if all(form.added.get(token["id"]) != token for form in forms)]:
+            found["added_tokens"] = new
+    else:
+        found |= {"added_tokens": list(added), "model": _own_model(own, forms[0])}
+    if all(form.processors != own.processors for form in forms):
+        prefix = _prefix(own.processors)
+        if prefix is None:
+            raise _not_the_bases("post_processor")
+        if prefix != _prefix(forms[0].processors):
+            found["prefix"] = prefix
+    return found
+
+
+def _own_model(own: TokenizerFile, served: TokenizerFile) -> Json:
+    """BPE takes about the same time whatever its merges are. Other models make no such promise."""
+    if served.options.get("type", "BPE") != "BPE":
+        raise _not_the_bases("model.vocab")
+    pieces = {piece: int(token) for piece, token in own.vocabulary.items()}
+    too_long = any(len(piece.encode()) > MAX_PIECE_BYTES for piece in pieces)
+    if too_long or len(pieces) > MAX_PIECES or len(own.merges) > MAX_MERGES:
+        raise UserError(
+            f"the vocabulary in its {TOKENIZER} is over the limit of {MAX_PIECES:,} tokens of {MAX_PIECE_BYTES:,} "
+            f"bytes each, and {MAX_MERGES:,} merges; remove the file to use the base model's tokenizer"
+        )
+    if not all(left in pieces and right in pieces for left, right in own.merges):
+        raise ValueError("a merge of tokens that are not in the vocabulary")
+    return served.options | {"vocab": pieces, "merges": own.merges}
+
+
+def _prefix(processors: list[Json]) -> list[int] | None:
+    """`None` unless all that they do is to put a few tokens around the text."""
+    if not processors:
+        return []
+    template = processors[0]
+    if len(processors) > 1 or template["type"] != "TemplateProcessing":
+        return None
+    texts = [place for place, piece in enumerate(template["single"]) if "Sequence" in piece]
+    if len(texts) != 1 or texts[0] > MAX_PREFIX_TOKENS:
+        return None
+    names = [piece["SpecialToken"]["id"] for piece in template["single"][: texts[0]]]
+    ids = [int(token) for name in names for token in template["special_tokens"][name]["ids"][: MAX_PREFIX_TOKENS + 1]]
+    return ids if len(ids) <= MAX_PREFIX_TOKENS else None
+
+
+def _added_token(token: Json) -> Json:
+    flags = {name: bool(token.get(name)) for name in ("single_word", "lstrip", "rstrip", "normalized", "special")}
+    if not isinstance(token["content"], str):
+        raise TypeError("a token's content is not text")
+    return {"id": int(token["id"]), "content": token["content"]} | flags
+
+
+def _steps(step: Json | None) -> list[Json]:
+    """Sequences are flattened, and defaults are filled in."""
+    if step is None:
+        return []
+    if step["type"] == "Sequence":
+        return [inner for name in SEQUENCES for each in step.get(name) or [] for inner in _steps(each)]
+    if step["type"] == "ByteLevel":
+        step = {"use_regex": True} | step | {"trim_offsets": None}
+    elif step["type"] == "Metaspace":
+        scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
+        step = {"split": True} | step | {"prepend_scheme": scheme, "add_prefix_space": None, "str_rep": None}
+    return [{name: value for name, value in step.items() if value is not None and value is not False}]
