@@ -26,8 +26,10 @@ from lorax_server.adapters.config import CONFIG, parse_json
 from lorax_server.adapters.folder import Folder
 from lorax_server.adapters.names import Role, normalise
 from lorax_server.adapters.packing import Layout
+from lorax_server.adapters.space import DiskSpace
 from lorax_server.adapters.weights import parse_weights
 from lorax_server.errors import UserError
+from lorax_server.loader.downloads import Downloads
 from lorax_server.loader.hub import hub_cache, prepare_library
 from lorax_server.loader.models import fetch_model, has_weights
 from lorax_server.loader.roots import Roots
@@ -84,9 +86,11 @@ def inspect(flags: Mapping[str, Any]) -> Report:
         base = Base(path, path if has_weights(path) else None)
         report.dtype = flags["dtype"] or base.spec.default_dtype
         subject = "the adapter"
-        with tempfile.TemporaryDirectory() as downloads:
+        with tempfile.TemporaryDirectory() as temporary:
             hub = hub_cache(cache)
-            sources = Sources(Roots.anywhere(hub), hub, Path(downloads), os.environ, lambda name, size: None)
+            # Nothing is refused before it is downloaded, since the report describes even an adapter that does not fit.
+            downloads = Downloads(DiskSpace(Path(temporary), sys.maxsize), lambda config: None)
+            sources = Sources(Roots.anywhere(hub), hub, downloads, os.environ, lambda name, size: None)
             with sources.locate(adapter).open() as folder:
                 _judge(folder, base, report)
         if not has_weights(path) and {"modules_to_save", "bias"} & set(report.features or ()):

@@ -3,30 +3,33 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from typing import Final
 
 import torch
 
 from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.base import Base
+from lorax_server.adapters.budget import Budget
 from lorax_server.adapters.cache import CachedAdapter, DiskCache
+from lorax_server.adapters.cancellation import SingleFlight
 from lorax_server.adapters.checks import non_finite
-from lorax_server.adapters.config import parse_config
+from lorax_server.adapters.config import CONFIG, parse_config
 from lorax_server.adapters.fitting import fit
-from lorax_server.adapters.folder import Content, Folder
+from lorax_server.adapters.folder import JSON_EXPANSION, Content, Folder, check_text_size
 from lorax_server.adapters.packing import Layout, NotFinite, Pages
 from lorax_server.adapters.scratch import Allocate, Scratch, fresh
 from lorax_server.adapters.text import own_text
 from lorax_server.adapters.weights import parse_weights
 from lorax_server.errors import UserError
+from lorax_server.model.files import refuse_lfs_pointer
 from lorax_server.sizes import size_text
 
 REMEMBERED_VERSIONS: Final = 16_384
-# Weights files being built at once. Each takes about twice its size in memory.
-BUILD_BUDGET_BYTES: Final = 2 << 30
+# For the files that are being read, and again for the pages that are being packed. More would make no load faster.
+MAX_BUDGET_BYTES: Final = 2 << 30
 # Scratch memory fits an adapter of this rank on every projection: its file in float32, and its packed adapter.
 SCRATCH_RANK: Final = 16
 MAX_SCRATCH_BYTES: Final = 512 << 20
@@ -56,14 +59,16 @@ class Builder:
     """Safe on many threads. Callers that want the same thing at once share one piece of work, and its error."""
 
     def __init__(self, base: Base, cache: DiskCache, max_bytes: int) -> None:
-        """`max_bytes` bounds the memory for one weights file, and for one packed adapter."""
+        """`max_bytes` bounds one weights file, one packed adapter, and the loads of usual size that run at once."""
         self.base, self.cache, self._max_bytes = base, cache, max_bytes
-        self._lock = threading.Condition()
+        self._lock = threading.Lock()
         self._versions: OrderedDict[Hashable, str] = OrderedDict()
-        self._running: dict[Hashable, Future[CachedAdapter]] = {}
-        self._building_bytes = 0
+        self._once = SingleFlight[CachedAdapter]()
+        # The packed size is known only once the files are read. With one budget, two loads could wait for each other.
+        self._reading, self._packing = (Budget(min(MAX_BUDGET_BYTES, max_bytes // 2)) for _ in range(2))
         elements = SCRATCH_RANK * base.spec.layers * sum(p.inputs + p.outputs for p in base.spec.projections)
-        self._scratch = Scratch(min(MAX_SCRATCH_BYTES, elements * (4 + cache.dtype.itemsize) + (1 << 20)))
+        wanted = elements * (4 + cache.dtype.itemsize) + (1 << 20)
+        self._scratch = Scratch(min(wanted, MAX_SCRATCH_BYTES, max_bytes // 4))
 
     def remembered(self, identity: Hashable, build: Callable[[], CachedAdapter]) -> CachedAdapter:
         """`identity` always means the same content, so `build` runs only while the cache lacks its packed adapter."""
@@ -79,7 +84,7 @@ class Builder:
                     self._versions.popitem(last=False)
             return packed
 
-        return self._once(identity, find_or_build)
+        return self._once.run(identity, find_or_build)
 
     def check_size(self, what: str, size: int) -> None:
         if size > self._max_bytes:
@@ -88,52 +93,36 @@ class Builder:
                 "use a smaller adapter, or give the server more memory"
             )
 
-    def store(self, version: str, adapter: Adapter, allocate: Allocate = fresh) -> CachedAdapter:
+    def check_config(self, file: Path) -> None:
+        """Refuses what can be refused without the weights."""
+        check_text_size(CONFIG, size := file.stat().st_size)
+        with self.reading(size * JSON_EXPANSION):
+            refuse_lfs_pointer(CONFIG, content := file.read_bytes())
+            parse_config(content)
+
+    def reading(self, size: int, is_merge: bool = False) -> AbstractContextManager[None]:
+        """Waits until `size` bytes of memory may be used for an adapter's files and tensors."""
+        return self._reading.take(size, is_merge)
+
+    def store(
+        self, version: str, adapter: Adapter, allocate: Allocate = fresh, is_merge: bool = False
+    ) -> CachedAdapter:
         layout = Layout(self.base.spec, adapter, self.base.ranks)
         size = layout.elements * self.cache.dtype.itemsize
         self.check_size("the adapter", size)
-        self.cache.check_fits(size)
-        return self.cache.store(version, pack_checked(layout, adapter, self.cache.dtype, allocate), adapter)
+        self.cache.space.check_fits("the adapter", size)
+        with self._packing.take(size, is_merge):
+            return self.cache.store(version, pack_checked(layout, adapter, self.cache.dtype, allocate), adapter)
 
-    def build(self, folder: Folder) -> CachedAdapter:
+    def build(self, folder: Folder, when_read: Callable[[], None] = lambda: None) -> CachedAdapter:
+        """`when_read` is called once the files are no longer needed, so that a download can give up its room."""
         self.check_size(folder.weights_name, folder.weights_bytes)
-        with self.budget(folder.weights_bytes), self._scratch.borrow() as allocate:
+        with self.reading(folder.memory_bytes), self._scratch.borrow() as allocate:
             content = folder.read(allocate)
+            when_read()
 
             def find_or_store() -> CachedAdapter:
                 found = self.cache.find(content.version)
                 return found or self.store(content.version, adapter_in(folder, content, self.base), allocate)
 
-            return self._once(content.version, find_or_store)
-
-    def _once(self, key: Hashable, work: Callable[[], CachedAdapter]) -> CachedAdapter:
-        mine: Future[CachedAdapter] = Future()
-        with self._lock:
-            running = self._running.setdefault(key, mine)
-        if running is not mine:
-            return running.result()
-        try:
-            packed = work()
-        except BaseException as error:
-            mine.set_exception(error)
-            raise
-        else:
-            mine.set_result(packed)
-            return packed
-        finally:
-            with self._lock:
-                del self._running[key]
-            del mine, running  # an error's traceback holds this frame: a cycle would keep the weights in memory
-
-    @contextmanager
-    def budget(self, size: int) -> Iterator[None]:
-        size = min(size, BUILD_BUDGET_BYTES * 3 // 4)  # a huge adapter leaves room for small ones to pass it
-        with self._lock:
-            self._lock.wait_for(lambda: self._building_bytes + size <= BUILD_BUDGET_BYTES)
-            self._building_bytes += size
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._building_bytes -= size
-                self._lock.notify_all()
+            return self._once.run(content.version, find_or_store)

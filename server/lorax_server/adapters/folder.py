@@ -19,6 +19,7 @@ from lorax_server.errors import UserError
 from lorax_server.model.files import TEXT_FILES, refuse_lfs_pointer
 
 MAX_JSON_BYTES: Final = 256 << 20
+JSON_EXPANSION: Final = 8  # parsed, a tokenizer takes about this many times its file's size
 HASH_CHUNK_BYTES: Final = 1 << 20  # part of the definition of a version
 
 
@@ -67,6 +68,11 @@ def needed_files(exists: Callable[[str], bool], listing: Callable[[], Iterable[s
     return [CONFIG, weights, *filter(exists, TEXT_FILES)]
 
 
+def check_text_size(name: str, size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise UserError(f"{name} is over {MAX_JSON_BYTES >> 20} MiB, so it is not what it should be; save it again")
+
+
 class Folder:
     """A PEFT folder as it was when this object was made. Reading a file that has changed since is an error."""
 
@@ -90,6 +96,12 @@ class Folder:
     @property
     def weights_bytes(self) -> int:
         return self.stamps[self.weights_name].size
+
+    @property
+    def memory_bytes(self) -> int:
+        """An estimate of what reading and parsing its files takes. Unpickling copies the weights twice."""
+        text_bytes = sum(stamp.size for stamp in self.stamps.values()) - self.weights_bytes
+        return self.weights_bytes * (3 if self.weights_name == PICKLE else 1) + text_bytes * JSON_EXPANSION
 
     def read(self, allocate: Allocate = fresh) -> Content:
         """Reads and hashes in one pass, so the version is the hash of the very bytes that are served.
@@ -122,8 +134,7 @@ class Folder:
         return Content(version, config, weights, text)
 
     def _read_text_file(self, name: str) -> bytes:
-        if self.stamps[name].size > MAX_JSON_BYTES:
-            raise UserError(f"{name} is over {MAX_JSON_BYTES >> 20} MiB, so it is not what it should be; save it again")
+        check_text_size(name, self.stamps[name].size)
         with self._open(name) as descriptor, open(descriptor, "rb", closefd=False) as file:
             content = file.read()
         refuse_lfs_pointer(name, content)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lorax_server.adapters import cancellation
 from lorax_server.adapters.adapter import Adapter, Factors
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.checks import is_finite, non_finite
@@ -53,6 +54,7 @@ def merge(parts: Sequence[MergePart], recipe: Recipe, base: Base) -> Adapter:
     """It has the first part's tokenizer and template files."""
     _check_tokenizers(parts, base)
     for part in parts:
+        cancellation.check()
         _check_plain(part)
     first = parts[0]
     paths = list(dict.fromkeys(path for part in parts for path in part.adapter.factors))
@@ -65,7 +67,7 @@ def merge(parts: Sequence[MergePart], recipe: Recipe, base: Base) -> Adapter:
         if recipe.strategy == "cat":
             scaled = [pair.b.float() * (weight * pair.scale) for pair, weight in zip(pairs, weights, strict=True)]
             return Factors(torch.cat([pair.a.float() for pair in pairs]), torch.cat(scaled, 1))
-        # Not the weights: a mask that stays put lets them be tuned.
+        # The seeds leave out the merge's weights, so that tuning those does not change the masks.
         seeds = [f"{[part.version for part in parts]} {index} {path}" for index in chosen]
         a = _combined([pair.a for pair in pairs], weights, recipe, [f"{seed} A" for seed in seeds])
         b = _combined([pair.b for pair in pairs], weights, recipe, [f"{seed} B" for seed in seeds])
@@ -141,7 +143,7 @@ def _check_plain(part: MergePart) -> None:
             f"{part.name!r:.200} uses {' and '.join(adapter.features) or 'more than A and B'}, which a merge cannot "
             "express; merge only adapters that are plain LoRA"
         )
-    # Pruning could hide these.
+    # Checked before merging, since pruning could drop the very values that are not finite.
     if not all(is_finite(pair.a) and is_finite(pair.b) for pair in adapter.factors.values()):
         raise UserError(f"in {part.name!r:.200}, {non_finite(adapter, torch.float32)}")
 

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Final, TypeVar
 
+from lorax_server.adapters import cancellation
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -15,7 +17,11 @@ THREADS: Final = min(MAX_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "s
 
 
 def in_order(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """Begins each item as it comes, on threads of its own, so that a slow disk or a huge adapter blocks no other."""
+    """Begins each item as it comes, on threads of its own, so that a slow disk or a huge adapter blocks no other.
+
+    Once the work is cancelled, no further item is begun.
+    """
+    work = cancellation.inherited(work)
     if min(THREADS, threads) <= 1:
         yield from map(work, items)
         return
@@ -27,5 +33,9 @@ def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result
     """Maps `work` over `items`, with one run of them for each thread."""
     threads = min(THREADS, len(items)) or 1
     bounds = [len(items) * thread // threads for thread in range(threads + 1)]
-    runs = in_order(lambda run: [work(item) for item in items[run[0] : run[1]]], pairwise(bounds), threads)
+
+    def work_through(run: tuple[int, int]) -> list[Result]:
+        return list(map(cancellation.inherited(work), items[run[0] : run[1]]))
+
+    runs = in_order(work_through, pairwise(bounds), threads)
     return [result for run in runs for result in run]

@@ -4,21 +4,26 @@ Calls go through obstore's asynchronous interface, because only those can be can
 """
 
 import asyncio
-import fcntl
 import hashlib
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+import time
+from collections.abc import Coroutine, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, BinaryIO, Final, TypeVar
 
+from lorax_server.adapters import cancellation
+from lorax_server.adapters.space import try_lock
 from lorax_server.errors import UserError
 from lorax_server.loader.address import Address
 from lorax_server.loader.errors import NotFoundError, SourceError
 from lorax_server.loader.remote import PROGRESS_SECONDS, Commit, Remote
 from lorax_server.loader.stores import store_for
 
+Result = TypeVar("Result")
+
+LOCK_STALL_SECONDS: Final = 180.0  # for another launcher's download to show progress
 PIECE_BYTES: Final = 16 << 20
 PARALLEL_PIECES: Final = 8  # one connection to either service carries far less than a server's line does
 SERVED_SUFFIXES: Final = (".json", ".safetensors", ".jinja")  # a change to a model's other files changes nothing
@@ -54,7 +59,7 @@ class BucketFolder(Remote):
             return "/".join(key.split("/")[len(self.address.folders) :])
 
         with self._explained():
-            listings = asyncio.run(asyncio.wait_for(ask(), seconds))
+            listings = asyncio.run(_unless_cancelled(asyncio.wait_for(ask(), seconds)))
         files = {name_of(file["path"]): file for listing in listings for file in listing["objects"]}
         files.pop("", None)  # consoles mark a folder with an empty object of its own name
         sizes = {name: file["size"] for name, file in files.items()}
@@ -70,7 +75,8 @@ class BucketFolder(Remote):
     def download(self, commit: Commit, names: Sequence[str]) -> Generator[tuple[int, int], None, None]:
         if not self.missing(commit, names):
             return
-        with self._explained(), self._alone_in(self.snapshot(commit)), closing(asyncio.new_event_loop()) as loop:
+        with self._explained(), self._lock_file(commit) as lock, closing(asyncio.new_event_loop()) as loop:
+            yield from self._wait_for(lock)
             missing = self.missing(commit, names)  # another launcher may have fetched them meanwhile
             total = sum(commit.sizes[name] for name in missing)
             self._check_space(total)
@@ -91,12 +97,25 @@ class BucketFolder(Remote):
     def _folder(self) -> Path:
         return self.cache / "buckets" / f"{self.address.bucket[:200]}--{_digest(self.id)[:16]}"
 
-    @contextmanager
-    def _alone_in(self, folder: Path) -> Iterator[None]:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (self._folder / "lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def _lock_file(self, commit: Commit) -> BinaryIO:
+        self.snapshot(commit).mkdir(parents=True, exist_ok=True)
+        return (self._folder / "lock").open("ab")
+
+    def _wait_for(self, lock: BinaryIO) -> Iterator[tuple[int, int]]:
+        """Another launcher may be downloading this folder. That takes any time, so only a standstill is an error."""
+        seen, seen_at = None, time.monotonic()
+        while not try_lock(lock):
+            with suppress(FileNotFoundError):  # a file has just been finished
+                written = max((file.stat().st_mtime_ns for file in self._folder.rglob("*.partial")), default=None)
+                if written != seen:
+                    seen, seen_at = written, time.monotonic()
+            if time.monotonic() - seen_at > LOCK_STALL_SECONDS:
+                raise SourceError(
+                    f"another launcher holds {lock.name}, and has downloaded nothing of {self.id} for "
+                    f"{LOCK_STALL_SECONDS:g} s; resume or end that process"
+                )
+            yield 0, 0
+            time.sleep(PROGRESS_SECONDS)
 
     def _explain(self, error: BaseException) -> UserError:
         # For a listing, obstore has one type of error, and gives the status only in its text.
@@ -170,6 +189,13 @@ class _Transfer:
 
     def _partial(self, name: str) -> Path:
         return self._into / f"{name}.partial"
+
+
+async def _unless_cancelled(call: Coroutine[Any, Any, Result]) -> Result:
+    task = asyncio.create_task(call)
+    while not (await asyncio.wait([task], timeout=cancellation.POLL_SECONDS))[0]:
+        cancellation.check()
+    return task.result()
 
 
 def _digest(value: object) -> str:

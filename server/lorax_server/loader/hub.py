@@ -4,36 +4,46 @@
 and downloads then name the commit that it returned.
 """
 
+import os
 import random
 import re
 import threading
 import time
+import uuid
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import httpx, tqdm, validate_repo_id
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, tqdm, validate_repo_id
 from huggingface_hub.utils import logging as hub_logging
 
+from lorax_server.adapters import cancellation
 from lorax_server.errors import UserError
+from lorax_server.loader import rate_limit
 from lorax_server.loader.errors import NotFoundError, SourceError
 from lorax_server.loader.remote import PROGRESS_SECONDS, Commit, Remote, is_plain_path
 
 Result = TypeVar("Result")
 
-STALL_SECONDS: Final = 180.0  # progress comes in steps of 10 MiB, which takes this long on a very slow line
+STALL_SECONDS: Final = (
+    180.0  # the library reports progress in steps of 10 MiB, which takes this long on a very slow line
+)
 SIZE_SECONDS: Final = 60.0  # a mirror may fetch the file before it answers
 PARALLEL_FILES: Final = 4
+# A request that was abandoned keeps its thread until its socket times out, so the router's bound does not cover these.
+MAX_THREADS: Final = 512
 RETRY_PAUSES: Final = (0.25, 1.0)
-LONGEST_PAUSE_SECONDS: Final = 5.0  # if the Hub asks for more, the caller hears of it instead
+LONGEST_PAUSE_SECONDS: Final = 5.0  # in a look-up; if the Hub asks for more, the caller hears of it instead
 PASSING_STATUSES: Final = (408, 429, 500, 502, 503, 504)
 CALLER_HINT: Final = "pass a token that may read it as `api_token`"
 OPERATOR_HINT: Final = "set HF_TOKEN to a token that may read it"
+
+_threads = threading.BoundedSemaphore(MAX_THREADS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +81,15 @@ class Repo(Remote):
         with self._explained():
             return _within(seconds, ask)
 
+    def current_sha(self, seconds: float, file: str) -> str | None:
+        """Where the revision points, if this caller may read `file`. It draws on a larger quota than `look_up` does."""
+        url = hf.hf_hub_url(self.id, file, revision=self.revision)
+        with self._explained():
+            return _within(seconds, lambda: hf.get_hf_file_metadata(url, token=self.token, timeout=seconds).commit_hash)
+
+    def with_sizes(self, commit: Commit) -> Commit:
+        return replace(commit, sizes={name: self._size(commit, name) for name in commit.sizes})
+
     def download(self, commit: Commit, names: Sequence[str]) -> Generator[tuple[int, int], None, None]:
         missing = self.missing(commit, names)
         if not missing:
@@ -82,6 +101,9 @@ class Repo(Remote):
         try:
             with self._explained():
                 self._check_space(total)
+                if self.is_in_disk_cache:  # here, so that an abandoned transfer cannot bring back a removed folder
+                    for name in missing:
+                        (self.snapshot(commit) / name).parent.mkdir(parents=True, exist_ok=True)
                 yield 0, total
                 while waiting or running:
                     while waiting and len(running) < PARALLEL_FILES:
@@ -93,7 +115,7 @@ class Repo(Remote):
                     if finished or done != seen:
                         seen, seen_at = done, time.monotonic()
                     elif time.monotonic() - seen_at > STALL_SECONDS:
-                        raise SourceError(f"the download of {self.id} stalled; check the network, or try again")
+                        raise self._stalled()
                     yield done, total and max(done, total)
         finally:
             for transfer in transfers:
@@ -113,8 +135,18 @@ class Repo(Remote):
         with self._explained():
             return commit.sizes[name] or _within(SIZE_SECONDS, ask)
 
+    def _stalled(self) -> SourceError:
+        # The library waits for another process's download of the same file, and does not say so.
+        locks = "" if self.is_in_disk_cache else f" and that no stopped process holds a lock in {self.cache / '.locks'}"
+        return SourceError(f"the download of {self.id} stalled; check the network{locks}, or try again")
+
     def _explain(self, error: BaseException) -> UserError:
         error = _cause(error)
+        if isinstance(error, rate_limit.RateLimitedError):
+            return SourceError(
+                f"the Hub's rate limit is used up, so {self.id} cannot be fetched; try again in {error.seconds:.0f} s"
+                + ("" if self.token else f", or {self.token_hint}")
+            )
         status = _status(error)
         if isinstance(error, errors.GatedRepoError):
             return NotFoundError(f"{self.id} is gated; accept its terms on the Hub, then {self.token_hint}")
@@ -135,8 +167,12 @@ class Repo(Remote):
         )
 
 
+class _CutShortError(Exception):
+    pass
+
+
 class _Transfer:
-    """One file's download, watched through the library's progress bar."""
+    """One file's download."""
 
     def __init__(self, repo: Repo, commit: Commit, name: str, size: int) -> None:
         self._repo, self._commit, self._name, self.size = repo, commit, name, size
@@ -144,6 +180,37 @@ class _Transfer:
         self.abandoned = threading.Event()
 
     def run(self) -> None:
+        fetch = self._into_disk_cache if self._repo.is_in_disk_cache else self._into_hub_cache
+        _retried(fetch, self.abandoned, STALL_SECONDS)
+        self.done = self.size or self.done
+
+    def _into_disk_cache(self) -> None:
+        """Not by `hf_hub_download`, which neither stops at the listed size nor, with Xet, when it is abandoned."""
+        repo, path = self._repo, self._repo.snapshot(self._commit) / self._name
+        url = hf.hf_hub_url(repo.id, self._name, revision=self._commit.sha)
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial")  # another launcher may be fetching the same file
+        try:
+            with hf.get_session().stream("GET", url, headers=build_hf_headers(token=repo.token)) as response:
+                hf_raise_for_status(response)
+                with partial.open("xb") as file:
+                    for chunk in response.iter_bytes():
+                        if self.abandoned.is_set():
+                            raise InterruptedError
+                        if file.tell() + len(chunk) > self.size:
+                            raise SourceError(f"{self._name} of {repo.id} is longer than listed; check HF_ENDPOINT")
+                        file.write(chunk)
+                        self.done = file.tell()
+                    if file.tell() < self.size:
+                        raise _CutShortError
+                    if self._commit.public:  # it is kept, and a power cut must not leave other bytes under its name
+                        file.flush()
+                        os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _into_hub_cache(self) -> None:
+        """It is watched through the library's progress bar."""
         transfer, repo = self, self._repo
         damaged = (repo.snapshot(self._commit) / self._name).is_file()
 
@@ -160,14 +227,14 @@ class _Transfer:
 
         options: dict[str, Any] = {"revision": self._commit.sha, "cache_dir": repo.cache, "token": repo.token}
         options |= {"tqdm_class": Progress, "force_download": damaged}
-        _retried(lambda: hf.hf_hub_download(repo.id, self._name, **options), self.abandoned)
-        self.done = self.size or self.done
+        hf.hf_hub_download(repo.id, self._name, **options)
 
 
 def prepare_library() -> None:
     """Sets up the one HTTP client that all callers' requests to the Hub share."""
     hub_logging.set_verbosity_error()  # its warnings quote signed download URLs
     hooks = hf.get_session().event_hooks
+    hooks = {"request": [*hooks["request"], rate_limit.hold_back], "response": [*hooks["response"], rate_limit.record]}
     hf.set_client_factory(
         lambda: httpx.Client(
             event_hooks=hooks,
@@ -192,7 +259,8 @@ def _cause(error: BaseException) -> BaseException:
 
 
 def _is_cut_short(error: BaseException) -> bool:
-    return isinstance(error, OSError) and str(error).startswith("Consistency check failed")
+    by_library = isinstance(error, OSError) and str(error).startswith("Consistency check failed")
+    return by_library or isinstance(error, _CutShortError)
 
 
 def _status(error: BaseException) -> int | None:
@@ -200,20 +268,25 @@ def _status(error: BaseException) -> int | None:
 
 
 def _within(seconds: float, call: Callable[[], Result]) -> Result:
-    abandoned = threading.Event()
-    answer = _in_background(lambda: _retried(call, abandoned))  # a socket's timeout bounds neither DNS nor a trickle
-    if not wait([answer], seconds).done:
+    """A socket's timeout bounds neither DNS nor a trickle, so the call runs on another thread."""
+    abandoned, deadline = threading.Event(), time.monotonic() + seconds
+    answer = _in_background(lambda: _retried(call, abandoned, LONGEST_PAUSE_SECONDS))
+    try:
+        while not wait([answer], cancellation.POLL_SECONDS).done:
+            cancellation.check()
+            if time.monotonic() > deadline:
+                raise SourceError(f"the Hub did not answer within {seconds:g} s; check the network, or try again")
+        return answer.result()
+    finally:
         abandoned.set()
-        raise SourceError(f"the Hub did not answer within {seconds:g} s; check the network, or try again")
-    return answer.result()
 
 
-def _retried(call: Callable[[], Result], abandoned: threading.Event) -> Result:
+def _retried(call: Callable[[], Result], abandoned: threading.Event, longest_pause: float) -> Result:
     for pause in RETRY_PAUSES:
         try:
             return call()
         except Exception as error:
-            if (asked := _pause_asked_by(_cause(error))) is None or asked > LONGEST_PAUSE_SECONDS:
+            if (asked := _pause_asked_by(_cause(error))) is None or asked > longest_pause:
                 raise
             if abandoned.wait(max(asked, pause * random.uniform(0.5, 1.5))):
                 raise
@@ -222,6 +295,8 @@ def _retried(call: Callable[[], Result], abandoned: threading.Event) -> Result:
 
 def _pause_asked_by(error: BaseException) -> float | None:
     """None for a fault that trying again would not mend."""
+    if isinstance(error, rate_limit.RateLimitedError):
+        return error.seconds
     if isinstance(error, errors.HfHubHTTPError) and _status(error) in PASSING_STATUSES:
         seconds = error.response.headers.get("Retry-After", "")
         return float(seconds) if seconds.isdecimal() else 0.0
@@ -237,6 +312,14 @@ def _in_background(call: Callable[[], Result]) -> Future[Result]:
             future.set_result(call())
         except Exception as error:
             future.set_exception(error)
+        finally:
+            _threads.release()
 
-    threading.Thread(target=run, daemon=True).start()
+    if not _threads.acquire(blocking=False):
+        raise SourceError("too many requests to the Hub are unanswered; check the network, or try again")
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:  # the system has no more threads
+        _threads.release()
+        raise
     return future

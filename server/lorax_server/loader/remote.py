@@ -35,7 +35,7 @@ class Remote(ABC):
     id: str
     revision: str = "main"
     cache: Path  # where downloads go
-    cache_flag: str = "--huggingface-hub-cache"
+    is_in_disk_cache: bool = False  # else `cache` is the Hub cache
 
     @abstractmethod
     def look_up(self, seconds: float, gated_file: str) -> Commit:
@@ -56,6 +56,18 @@ class Remote(ABC):
     @abstractmethod
     def _explain(self, error: BaseException) -> UserError:
         """What a library's error means, and its remedy."""
+
+    def with_sizes(self, commit: Commit) -> Commit:
+        """Asks for the sizes that the listing left out."""
+        return commit
+
+    def in_disk_cache(self, folder: Path) -> "Remote":
+        """The same, downloading into a folder that has room for the files as they were listed, and no more."""
+        return replace(self, cache=folder, is_in_disk_cache=True)
+
+    @property
+    def cache_flag(self) -> str:
+        return "--cache-dir" if self.is_in_disk_cache else "--huggingface-hub-cache"
 
     def snapshot(self, commit: Commit) -> Path:
         return self._folder / "snapshots" / commit.sha

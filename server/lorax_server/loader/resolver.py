@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Final
 
@@ -10,12 +11,13 @@ import torch
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.builder import Builder
 from lorax_server.adapters.cache import CachedAdapter, DiskCache
+from lorax_server.loader.downloads import Downloads
 from lorax_server.loader.hub import hub_cache
 from lorax_server.loader.merging import resolve_merge
 from lorax_server.loader.roots import Roots
 from lorax_server.loader.sources import Located, Sources
 from lorax_server.pb import loader_pb2 as pb
-from lorax_server.sizes import host_memory_bytes
+from lorax_server.sizes import process_memory_bytes
 
 DTYPES: Final = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 MAX_SHARE_OF_MEMORY: Final = 0.25  # for a weights file; its packed adapter may take as much again
@@ -27,8 +29,8 @@ class Resolver:
         base = Base(Path(settings.model_path), Path(settings.weights_path or settings.model_path), settings.ranks or 1)
         capacity = settings.disk_cache_bytes if settings.HasField("disk_cache_bytes") else None
         cache = DiskCache(Path(settings.cache_dir), base, DTYPES[settings.dtype], capacity)
-        self._builder = Builder(base, cache, int(host_memory_bytes() * MAX_SHARE_OF_MEMORY))
-        downloads = Path(settings.cache_dir).absolute() / "downloads"
+        self._builder = Builder(base, cache, int(process_memory_bytes() * MAX_SHARE_OF_MEMORY))
+        downloads = Downloads(cache.space, self._builder.check_config)
         hub = hub_cache(settings.hub_cache)
         self._sources = Sources(Roots.of_settings(settings, hub), hub, downloads, os.environ, self._builder.check_size)
         gc.freeze()  # a full collection over all that torch and transformers import would double some loads
@@ -41,8 +43,9 @@ class Resolver:
 
     def _packed_of(self, located: Located) -> CachedAdapter:
         def build() -> CachedAdapter:
-            with located.open() as folder:
-                return self._builder.build(folder)
+            with ExitStack() as download:
+                download.enter_context(self._sources.turn_for([located]))
+                return self._builder.build(download.enter_context(located.open()), when_read=download.close)
 
         return build() if located.identity is None else self._builder.remembered(located.identity, build)
 

@@ -8,6 +8,7 @@ from typing import Final
 
 import grpc
 
+from lorax_server.adapters import cancellation
 from lorax_server.errors import UserError
 from lorax_server.loader.errors import NotFoundError, OutsideRootsError, SourceError
 from lorax_server.loader.models import fetch_model
@@ -44,7 +45,8 @@ class LoaderService(loader_pb2_grpc.LoaderServicer):
         with _reported(context, tokens, f"adapter {request.id[:MAX_QUOTED_ID]!r}: "):
             if self._resolver is None:
                 raise UserError("the loader has not been told the base model yet; try again in a moment")
-            return self._resolver.resolve(request)
+            with cancellation.only_while(context.is_active):
+                return self._resolver.resolve(request)
 
 
 @contextmanager
@@ -62,6 +64,8 @@ def _reported(context: grpc.ServicerContext, tokens: Sequence[str] = (), subject
         return
     except UserError as error:
         code, message = CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION), str(error)
+    except cancellation.Cancelled:
+        code, message = grpc.StatusCode.CANCELLED, "nobody waits for it any more"
     except MemoryError:
         code, message = grpc.StatusCode.RESOURCE_EXHAUSTED, "the loader ran out of memory; give the server more"
     except Exception as error:

@@ -3,10 +3,9 @@
 import logging
 import os
 import threading
-import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final
@@ -16,7 +15,7 @@ from lorax_server.adapters.folder import Folder, Stamp, needed_files
 from lorax_server.errors import UserError
 from lorax_server.loader.address import SCHEMES, Address, is_bucket_url
 from lorax_server.loader.bucket import BucketFolder
-from lorax_server.loader.downloads import Downloads
+from lorax_server.loader.downloads import Downloads, Listing
 from lorax_server.loader.errors import NotFoundError, SourceError
 from lorax_server.loader.hub import CALLER_HINT, OPERATOR_HINT, Repo, is_offline
 from lorax_server.loader.remote import Commit, Remote, is_plain_path
@@ -27,7 +26,6 @@ log = logging.getLogger(__name__)
 
 REMOTE_REUSE_SECONDS: Final = 60.0  # then both the content and the caller's access are checked again
 LOOK_UP_SECONDS: Final = 15.0
-DOWNLOAD_SECONDS: Final = 900.0
 REMEMBERED_LISTINGS: Final = 16_384
 
 
@@ -37,6 +35,37 @@ class Located:
     open: Callable[[], AbstractContextManager[Folder]]
     stamps: Sequence[Stamp] = ()
     reuse_seconds: float | None = REMOTE_REUSE_SECONDS
+    listing: Listing | None = None  # if it may have to be downloaded
+
+
+class _Listings:
+    """The files that each remote adapter had when its source last answered."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._commits: OrderedDict[tuple[str, str, str], Commit] = OrderedDict()
+
+    def get(self, remote: Remote, prefix: str) -> Commit | None:
+        key = remote.id, remote.revision, prefix
+        with self._lock:
+            if key in self._commits:
+                self._commits.move_to_end(key)
+            return self._commits.get(key)
+
+    def put(self, remote: Remote, prefix: str, commit: Commit | None) -> None:
+        key = remote.id, remote.revision, prefix
+        with self._lock:
+            self._commits.pop(key, None)
+            if commit:
+                self._commits[key] = commit
+            if len(self._commits) > REMEMBERED_LISTINGS:
+                self._commits.popitem(last=False)
+
+    def forget_public(self, repo: Repo) -> None:
+        """Of every revision, for a repository that may no longer be public."""
+        with self._lock:
+            for key in [key for key, commit in self._commits.items() if key[0] == repo.id and commit.public]:
+                del self._commits[key]
 
 
 class Sources:
@@ -46,7 +75,7 @@ class Sources:
         self,
         roots: Roots,
         hub_cache: Path,
-        downloads: Path,
+        downloads: Downloads,
         environment: Mapping[str, str],
         check_size: Callable[[str, int], None],
     ) -> None:
@@ -54,10 +83,12 @@ class Sources:
         self._roots = roots
         self._anywhere = Roots.anywhere(hub_cache)
         self._hub_cache, self._environment, self._check_size = hub_cache, environment, check_size
-        self._downloads = Downloads(downloads)
-        self._seen_public: set[str] = set()
-        self._lock = threading.Lock()
-        self._last_listed: OrderedDict[Address, Located] = OrderedDict()
+        self._downloads = downloads
+        self._last_listed = _Listings()
+
+    def turn_for(self, adapters: Sequence[Located]) -> AbstractContextManager[None]:
+        """Waits until the disk cache can take the downloads of them all. It is held while they are open."""
+        return self._downloads.turn_for([located.listing for located in adapters if located.listing])
 
     def locate(self, request: pb.ResolveRequest) -> Located:
         source, roots = request.source.lower(), self._anywhere if request.trusted else self._roots
@@ -100,77 +131,89 @@ class Sources:
         if not is_plain_path(prefix + CONFIG):
             raise NotFoundError(f"{prefix!r:.200} is not a subfolder of {repo.id}; check the adapter id")
         try:
-            commit = repo.look_up(LOOK_UP_SECONDS, prefix + CONFIG)
-        except UserError as error:
-            # Without the Hub's word on this caller, the cache serves only what anyone may have.
-            unguarded = request.trusted or repo.id in self._seen_public
-            use_cache = is_offline() or (isinstance(error, SourceError) and unguarded)
-            if isinstance(error, NotFoundError):
-                self._seen_public.discard(repo.id)
-            if use_cache and (snapshot := repo.cached_snapshot()) and os.path.isdir(snapshot / prefix):
-                if not is_offline():
-                    log.warning("using the cached copy of %s, because %s", repo.id, error)
-                folder = Folder(snapshot / prefix)
-                return Located(_identity(folder), lambda: nullcontext(folder))
+            commit = self._unchanged(repo, prefix) or self._list_on_hub(repo, prefix)
+        except (NotFoundError, SourceError) as error:
+            if located := self._without_hub(repo, prefix, request.trusted, error):
+                return located
             raise
-        (self._seen_public.add if commit.public else self._seen_public.discard)(repo.id)
-        return self._listed(repo, commit, prefix)
+        return self._located(Listing(repo, commit, prefix, request.trusted))
+
+    def _unchanged(self, repo: Repo, prefix: str) -> Commit | None:
+        """The last listing, if it still holds for this caller. That takes no call to the Hub's API."""
+        last = self._last_listed.get(repo, prefix)
+        if last is None or _is_pinned(repo, last):
+            return last
+        # Asking without a token also shows that a public repository is still public.
+        asking = replace(repo, token=False) if last.public else repo
+        try:
+            return last if asking.current_sha(LOOK_UP_SECONDS, prefix + CONFIG) == last.sha else None
+        except NotFoundError:  # a new listing tells more about the cause
+            if last.public:
+                self._last_listed.forget_public(repo)
+            return None
+
+    def _list_on_hub(self, repo: Repo, prefix: str) -> Commit:
+        try:
+            commit = repo.look_up(LOOK_UP_SECONDS, prefix + CONFIG)
+        except NotFoundError:
+            self._last_listed.forget_public(repo)
+            raise
+        if not commit.public:
+            self._last_listed.forget_public(repo)
+        return self._served_files(repo, commit, prefix)
+
+    def _without_hub(self, repo: Repo, prefix: str, in_flags: bool, error: UserError) -> Located | None:
+        """Without the Hub's word on this caller, only what anyone may have is served, and what the flags name."""
+        if not (is_offline() or isinstance(error, SourceError)):
+            return None
+        last, snapshot = self._last_listed.get(repo, prefix), repo.cached_snapshot()
+        if last and last.public:
+            located = self._located(Listing(repo, last, prefix, in_flags))
+        elif (in_flags or is_offline()) and snapshot and os.path.isdir(snapshot / prefix):
+            folder = Folder(snapshot / prefix)
+            located = Located(_identity(folder), lambda: nullcontext(folder))
+        else:
+            return None
+        if not is_offline():
+            log.warning("using the cached copy of %s, because %s", repo.id, error)
+        return located
 
     def _in_bucket(self, address: Address) -> Located:
         """All callers share the server's access, so while the service is down they keep what it listed last."""
+        folder = BucketFolder.at(address, self._environment, self._hub_cache)
         try:
-            folder = BucketFolder.at(address, self._environment, self._hub_cache)
-            located = self._listed(folder, folder.look_up(LOOK_UP_SECONDS), "")
+            commit = self._served_files(folder, folder.look_up(LOOK_UP_SECONDS), "")
         except SourceError as error:
-            with self._lock:
-                if (last := self._last_listed.get(address)) is None:
-                    raise
+            if (last := self._last_listed.get(folder, "")) is None:
+                raise
             log.warning("using the last known version of %s, because %s", address, error)
-            return last
+            commit = last
         except UserError:
-            with self._lock:
-                self._last_listed.pop(address, None)
+            self._last_listed.put(folder, "", None)
             raise
-        with self._lock:
-            self._last_listed[address] = located
-            self._last_listed.move_to_end(address)
-            if len(self._last_listed) > REMEMBERED_LISTINGS:
-                self._last_listed.popitem(last=False)
-        return located
+        return self._located(Listing(folder, commit, ""))
 
-    def _listed(self, remote: Remote, commit: Commit, prefix: str) -> Located:
+    def _served_files(self, remote: Remote, commit: Commit, prefix: str) -> Commit:
+        """Narrows a new listing to the files that are served, checks their sizes, and remembers it."""
+        self._last_listed.put(remote, prefix, None)
         entries = {name.removeprefix(prefix).split("/")[0] for name in commit.sizes if name.startswith(prefix)}
         if prefix and not entries:
             raise NotFoundError(f"{remote.id} has no subfolder {prefix!r:.200}; check the adapter id")
         names = [prefix + name for name in needed_files(lambda name: prefix + name in commit.sizes, lambda: entries)]
-        commit = commit.only(names)
+        commit = remote.with_sizes(commit.only(names))
         for name, size in commit.sizes.items():
             self._check_size(name, size)
-        identity = remote.id, prefix, tuple(commit.etags.items()) or commit.sha
-        if commit.public and not remote.missing(commit, names):
-            remote.remember(commit)
+        self._last_listed.put(remote, prefix, commit)
+        return commit
 
-        def download(into: Remote) -> Path:
-            deadline = time.monotonic() + DOWNLOAD_SECONDS
-            with closing(into.download(commit, names)) as progress:
-                for _ in progress:
-                    if time.monotonic() > deadline:
-                        raise SourceError(f"{into.id} took over {DOWNLOAD_SECONDS:g} s to download; use a local copy")
-            return into.snapshot(commit) / prefix
+    def _located(self, listing: Listing) -> Located:
+        reuse_seconds = None if _is_pinned(listing.remote, listing.commit) else REMOTE_REUSE_SECONDS
+        return Located(listing.identity, lambda: self._downloads.open(listing), (), reuse_seconds, listing)
 
-        def download_to(passing: Path) -> Path:
-            if not commit.public:
-                return download(replace(remote, cache=passing, cache_flag="--cache-dir"))
-            path = download(remote)
-            remote.remember(commit)
-            return path
 
-        @contextmanager
-        def opened() -> Iterator[Folder]:
-            with self._downloads.shared(identity, download_to) as path:
-                yield Folder(path)
-
-        return Located(identity, opened)
+def _is_pinned(remote: Remote, commit: Commit) -> bool:
+    """A commit's files cannot change, and a public one has no caller's access to check."""
+    return commit.public and remote.revision == commit.sha
 
 
 def _in_folder(adapter_id: str, roots: Roots, version: str | None) -> Located:

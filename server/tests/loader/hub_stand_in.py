@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,6 +22,7 @@ class Repository:
     retry_after: int | None = None
     cdn: "Hub | None" = None  # another host, to which downloads of its weights are sent on
     stall: str | None = None  # "api" or "weights"
+    trickle: bool = False  # its weights come a byte at a time, until the client hangs up
     truncations: int = 0  # how many downloads of its weights are cut short
     claimed_size: int | None = None  # 0: like a mirror that lists no sizes
 
@@ -33,6 +35,10 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos: dict[str, Repository] = {}
         self.downloads: list[str] = []
+        self.calls: list[str] = []  # the quota that each request drew on
+        self.quotas: dict[tuple[str, str | None], int] = {}  # requests left, by kind and authorisation; absent: any
+        self.reset_seconds = 200
+        self.hung_up = threading.Event()
         self.authorisations: list[str | None] = []
         self.cookies: list[str | None] = []
         self.stalled = threading.Semaphore(0)
@@ -53,6 +59,13 @@ class Handler(BaseHTTPRequestHandler):
         repo = hub.repos.get(found[1]) if found else None
         hub.authorisations.append(self.headers["Authorization"])
         hub.cookies.append(self.headers["Cookie"])
+        hub.calls.append(kind := "api" if api else "resolvers")
+        self.limit = {}
+        if (left := hub.quotas.get(quota := (kind, self.headers["Authorization"]))) is not None:
+            hub.quotas[quota] = max(left - 1, 0)
+            self.limit = {"RateLimit": f'"{kind}";r={hub.quotas[quota]};t={hub.reset_seconds}'}
+            if not left:
+                return self.answer(429)
         if repo and repo.statuses:
             status = repo.statuses.pop(0)  # 0: the connection is dropped
             return status and self.answer(status, {"Retry-After": repo.retry_after} if repo.retry_after else {})
@@ -83,7 +96,8 @@ class Handler(BaseHTTPRequestHandler):
         )
 
     def send_file(self, repo, sha, name):
-        content = repo.commits[sha][name]
+        if (content := repo.commits[sha].get(name)) is None:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         weights = self.command == "GET" and name.endswith(".safetensors")
         headers = {"X-Repo-Commit": sha, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
         if repo.cdn and name.endswith(".safetensors"):
@@ -96,7 +110,20 @@ class Handler(BaseHTTPRequestHandler):
         if weights and repo.truncations:
             repo.truncations -= 1
             content = content[:-100]
+        if weights and repo.trickle:
+            return self.trickle(headers, content)
         self.answer(200, headers, content)
+
+    def trickle(self, headers, content):
+        self.send_head(200, headers, len(content))
+        self.server.stalled.release()
+        try:
+            for index in range(len(content)):
+                self.wfile.write(content[index : index + 1])
+                if not self.server.released.is_set():
+                    time.sleep(0.05)
+        except ConnectionError:
+            self.server.hung_up.set()
 
     def stall_if(self, condition):
         if condition:
@@ -105,12 +132,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, headers=None, body=b""):
         with suppress(ConnectionError):
-            self.send_response(status)
-            for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
-                self.send_header(name, str(value))
-            self.end_headers()
+            self.send_head(status, headers or {}, len(body))
             if self.command == "GET":
                 self.wfile.write(body)
+
+    def send_head(self, status, headers, length):
+        self.send_response(status)
+        for name, value in (headers | self.limit | {"Content-Length": length}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
 
     def log_message(self, *_):
         pass

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from grpc import StatusCode
 
-from lorax_server.loader import bucket, sources, stores
+from lorax_server.loader import bucket, downloads, sources, stores
 from lorax_server.loader.address import Address
 
 from .bucket_stand_in import KEY
@@ -197,7 +197,7 @@ def test_a_bucket_in_another_region_names_the_variable(loader, buckets):
     [
         ("list", sources, "LOOK_UP_SECONDS", "stalled"),
         ("weights", stores, "SILENCE_SECONDS", "stalled"),
-        ("weights", sources, "DOWNLOAD_SECONDS", "took over"),
+        ("weights", downloads, "DOWNLOAD_SECONDS", "took over"),
     ],
 )
 def test_every_wait_has_a_deadline(loader, buckets, monkeypatch, call, module, deadline, words):

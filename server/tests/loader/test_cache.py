@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from lorax_server.adapters import builder, cache
+from lorax_server.adapters import builder, space
 from lorax_server.adapters import folder as folder_module
 from lorax_server.adapters.folder import Folder, Stamp
 from lorax_server.adapters.packed_file import DamagedFileError, PackedAdapter
@@ -141,9 +141,9 @@ def test_builds_never_see_each_others_memory(loader, spec, work, monkeypatch):
             assert torch.equal(a, expected)
 
 
-def test_builds_that_exceed_the_memory_budget_take_turns(loader, work, monkeypatch):
-    monkeypatch.setattr(builder, "BUILD_BUDGET_BYTES", 1000)
-    inside, original = [], builder.pack_checked
+def test_builds_that_exceed_the_memory_budget_take_turns(start_loader, work, monkeypatch):
+    monkeypatch.setattr(builder, "MAX_BUDGET_BYTES", 1000)
+    loader, inside, original = start_loader(), [], builder.pack_checked
 
     def alone(*arguments):
         inside.append(None)
@@ -209,7 +209,7 @@ def test_a_damaged_packed_adapter_is_rebuilt(loader, spec, work, settled, damage
 
 
 def test_eviction_takes_the_least_recently_used_and_skips_locked_packed_adapters(start_loader, work, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(space, "GRACE_SECONDS", 0)
     loader = start_loader(disk_cache_bytes=65_000)  # three packed adapters of 20 KiB
 
     def use(seed):
@@ -227,7 +227,7 @@ def test_eviction_takes_the_least_recently_used_and_skips_locked_packed_adapters
 
 
 def test_an_adapter_that_is_refused_as_it_is_packed_evicts_nothing(start_loader, work, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(space, "GRACE_SECONDS", 0)
     loader = start_loader(disk_cache_bytes=25_000)  # one packed adapter
     kept = Path(loader.resolve(write_adapter(work / "a")).packed_path)
     diverged = {name: tensor * torch.nan for name, tensor in lora().items()}
@@ -236,7 +236,7 @@ def test_an_adapter_that_is_refused_as_it_is_packed_evicts_nothing(start_loader,
 
 
 def test_a_packed_adapter_just_handed_out_is_spared_until_its_user_can_lock_it(start_loader, work, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 600)
+    monkeypatch.setattr(space, "GRACE_SECONDS", 600)
     loader = start_loader(disk_cache_bytes=25_000)
     first = loader.resolve(write_adapter(work / "a"))
     loader.resolve(write_adapter(work / "b", lora(seed=1)))
@@ -244,7 +244,7 @@ def test_a_packed_adapter_just_handed_out_is_spared_until_its_user_can_lock_it(s
 
 
 def test_the_cap_holds_to_the_byte_when_packed_adapters_come_faster_than_they_may_go(start_loader, work, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(space, "GRACE_SECONDS", 0.1)
     loader = start_loader(disk_cache_bytes=3 * 20_480 - 1)  # three packed adapters, but for one byte of a header
     for seed in range(6):
         loader.resolve(write_adapter(work / str(seed), lora(seed=seed)))
@@ -268,7 +268,7 @@ def test_an_adapter_larger_than_the_cache_names_the_flag(start_loader, work):
 def test_an_adapter_too_large_for_memory_is_refused_before_it_is_fetched_read_or_packed(
     start_loader, hub, work, monkeypatch
 ):
-    monkeypatch.setattr(resolver, "host_memory_bytes", lambda: 40 << 10)
+    monkeypatch.setattr(resolver, "process_memory_bytes", lambda: 40 << 10)
     reads, packs = count_calls(monkeypatch, Folder, "read"), count_calls(monkeypatch, builder, "pack_checked")
     loader = start_loader()
     hub.push("org/a", adapter_files(), claimed_size=1 << 20)

@@ -7,6 +7,7 @@ import pytest
 from grpc import StatusCode
 from huggingface_hub import constants
 
+from lorax_server.adapters import space
 from lorax_server.loader import downloads, resolver, sources
 from lorax_server.loader import hub as hub_module
 
@@ -124,11 +125,12 @@ def test_passing_faults_are_retried_and_lasting_ones_reported(loader, hub):
     assert loader.resolve("org/a", "hub").rank == 4
 
 
-def test_a_dropped_connection_and_a_download_that_fails_once_are_retried(loader, hub):
+@pytest.mark.parametrize("in_flags", [False, True])
+def test_a_dropped_connection_and_a_download_that_fails_once_are_retried(loader, hub, in_flags):
     hub.push("org/a", adapter_files(), statuses=[0], weights_statuses=[503], truncations=1)
-    assert loader.resolve("org/a", "hub").rank == 4
+    assert loader.resolve("org/a", "hub", trusted=in_flags).rank == 4
     hub.push("org/b", adapter_files(1), weights_statuses=[503] * 3)
-    assert "answered 503" in source_failure(loader, "org/b")
+    assert "answered 503" in source_failure(loader, "org/b", trusted=in_flags)
 
 
 def test_the_pause_that_the_hub_asks_for_is_kept_or_else_reported(loader, hub):
@@ -166,19 +168,20 @@ def test_a_token_goes_neither_to_the_host_of_the_files_nor_by_a_cookie_to_the_ne
     assert set(hub.cookies) == {None}
 
 
-def test_weights_that_were_cut_short_in_the_hub_cache_are_downloaded_again(start_loader, hub, tmp_path):
+@pytest.mark.parametrize("in_flags", [False, True])
+def test_weights_that_were_cut_short_on_disk_are_downloaded_again(start_loader, hub, tmp_path, in_flags):
     hub.push("org/a", adapter_files())
-    version = start_loader().resolve("org/a", "hub").version
+    version = start_loader().resolve("org/a", "hub", trusted=in_flags).version
     next(tmp_path.rglob(WEIGHTS)).write_bytes(b"cut")
-    assert start_loader().resolve("org/a", "hub").version == version
+    assert start_loader().resolve("org/a", "hub", trusted=in_flags).version == version
     assert sorted(hub.downloads) == [CONFIG, WEIGHTS, WEIGHTS]
 
 
 def test_a_start_removes_the_private_copy_of_a_dead_launcher_but_not_of_a_live_one(start_loader, hub, monkeypatch):
-    monkeypatch.setattr(downloads, "GRACE_SECONDS", -1)
+    monkeypatch.setattr(space, "GRACE_SECONDS", -1)
     hub.push("org/a", adapter_files(), token=TOKEN, stall="weights")
     loader = start_loader()
-    dead = write_files(loader.cache_dir / "downloads" / "dead", adapter_files())
+    dead = write_files(loader.cache_dir / "downloads" / "tmpdead", adapter_files() | {"owner": b""})
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(loader.resolve, "org/a", "hub", token=TOKEN)
         assert hub.stalled.acquire(timeout=30)
@@ -209,7 +212,7 @@ def test_a_repository_that_turns_private_is_not_served_from_the_hub_cache(loader
     [
         ("api", sources, "LOOK_UP_SECONDS", "check the network"),
         ("weights", hub_module, "STALL_SECONDS", "stalled"),
-        ("weights", sources, "DOWNLOAD_SECONDS", "took over"),
+        ("weights", downloads, "DOWNLOAD_SECONDS", "took over"),
     ],
 )
 def test_every_wait_has_a_deadline(loader, hub, monkeypatch, stall, module, deadline, words):
@@ -218,8 +221,7 @@ def test_every_wait_has_a_deadline(loader, hub, monkeypatch, stall, module, dead
     assert words in source_failure(loader, "org/a")
 
 
-def test_stalled_downloads_delay_nobody_else(loader, hub, work, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 600)
+def test_stalled_downloads_delay_nobody_else(loader, hub, work):
     slow = [f"org/slow-{n}" for n in range(110)]  # more than an HTTP client has connections by default
     for seed, name in enumerate(slow):
         hub.push(name, adapter_files(seed), stall="weights")
@@ -238,6 +240,7 @@ def test_while_the_hub_is_down_the_cache_serves_only_what_is_known_to_be_open(st
     hub.push("org/a", adapter_files())
     loader, restarted = start_loader(), start_loader()
     version = loader.resolve("org/a", "hub").version
+    loader.resolve("org/a", "hub", trusted=True)
     hub.repos["org/a"].statuses = [503] * 9
     assert loader.resolve("org/a", "hub").version == version
     assert restarted.resolve("org/a", "hub", trusted=True).version == version
@@ -246,7 +249,7 @@ def test_while_the_hub_is_down_the_cache_serves_only_what_is_known_to_be_open(st
 
 def test_offline_the_cache_stands_in_for_the_hub(start_loader, hub, monkeypatch):
     hub.push("org/a", adapter_files())
-    version = start_loader().resolve("org/a", "hub").version
+    version = start_loader().resolve("org/a", "hub", trusted=True).version
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.authorisations.clear()
     assert start_loader().resolve("org/a", "hub").version == version

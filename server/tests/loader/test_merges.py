@@ -172,7 +172,7 @@ def test_one_build_serves_all_callers_and_is_as_fresh_as_each_part(merger, hub, 
     with ThreadPoolExecutor(4) as pool:
         answer, *others = pool.map(lambda _: merger.resolve(parts), range(4))
     assert (others, len(builds), len(hub.downloads), len(buckets.downloads)) == ([answer] * 3, 1, 2, 2)
-    assert not list((merger.loader.cache_dir / "downloads").iterdir())
+    assert len(list(merger.loader.cache_dir.rglob(WEIGHTS))) == 1, "only the public part's download is kept"
     assert list(answer.stamps) == [stamp for folder in pair for stamp in merger.loader.resolve(folder).stamps]
     assert answer.reuse_seconds == 60
     assert not merger.resolve(pair).HasField("reuse_seconds")
@@ -238,7 +238,7 @@ def test_unequal_ranks_nan_and_overflow_are_refused(merger, pair, work):
 
 
 def test_parts_too_large_for_memory_together_are_refused(start_loader, spec, pair, monkeypatch):
-    monkeypatch.setattr(resolver, "host_memory_bytes", lambda: 4 * 20_000)
+    monkeypatch.setattr(resolver, "process_memory_bytes", lambda: 4 * 30_000)
     merger = Merger(start_loader(), spec)
     merger.resolve(pair)
     assert "the merge takes" in refusal(merger.resolve, pair * 4)

@@ -85,7 +85,7 @@ def test_the_operators_adapters_may_be_anywhere(loader, tmp_path):
 
 def test_a_snapshot_in_a_hub_cache_works_even_as_the_only_root(start_loader, hub, tmp_path):
     sha = hub.push("org/a", adapter_files())
-    version = start_loader().resolve("org/a", "hub").version
+    version = start_loader().resolve("org/a", "hub", trusted=True).version
     snapshot = tmp_path / "hub" / "models--org--a" / "snapshots" / sha
     assert (snapshot / WEIGHTS).is_symlink()
     assert start_loader().resolve(f"models--org--a/snapshots/{sha}").version == version
