@@ -57,7 +57,16 @@ impl Version {
             return Ok(Some(packed));
         }
         let Some(file) = unless_missing(File::open(&self.packed_path))? else { return Ok(None) };
-        lock(&file, FlockOperation::LockShared)?;
+        match lock(&file, FlockOperation::LockShared) {
+            // A launcher was stopped in the middle of evicting it. Finishing that lets the loader build it again.
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                if leads_to(&self.packed_path, &file)? {
+                    unless_missing(std::fs::remove_file(&self.packed_path))?;
+                }
+                return Ok(None);
+            }
+            locked => locked?,
+        }
         // An eviction may have come between opening and locking.
         if !leads_to(&self.packed_path, &file)? {
             return Ok(None);
@@ -128,5 +137,19 @@ mod tests {
         }
         assert_eq!(versions.intern(&resolved(0)).adapter.handle, held.adapter.handle);
         assert!(versions.by_hash.len() <= 4);
+    }
+
+    #[test]
+    fn a_file_that_a_stopped_launcher_keeps_locked_is_given_up_so_that_it_can_be_rebuilt() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("packed");
+        let evicting = File::create(&path).unwrap();
+        lock(&evicting, FlockOperation::NonBlockingLockExclusive).unwrap();
+        let resolved = pb::ResolvedAdapter { packed_path: path.display().to_string(), ..Default::default() };
+        let version = Versions::default().intern(&resolved);
+
+        assert!(version.lock_packed().unwrap().is_none());
+        File::create_new(&path).unwrap();
+        assert!(version.lock_packed().unwrap().is_some());
     }
 }
