@@ -26,6 +26,7 @@ use self::store::Store;
 pub use self::store::{Draft, IfTaken};
 pub use self::updates::Checked;
 pub use self::versions::{PackedAdapter, Version};
+use crate::caller::Tenant;
 use crate::error::{Error, Kind, Quoted, Result};
 pub use crate::settings::BASE_MODEL;
 use crate::stats::Histogram;
@@ -77,17 +78,18 @@ impl Adapters {
     }
 
     /// `None` is the base model. `bearer` is from the `Authorization` header.
-    pub async fn lease(&self, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
+    pub async fn lease(&self, tenant: Tenant, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
         let source = choice.source;
         match choice.reference(bearer, &self.settings)? {
-            Some(reference) => self.lease_current(reference, source).await.map(Some),
+            Some(reference) => self.lease_current(tenant, reference, source).await.map(Some),
             None => Ok(None),
         }
     }
 
     /// Fetches and checks an adapter that a flag names.
     pub async fn preload(&self, adapter: &OperatorAdapter) -> Result<Lease> {
-        let lease = self.lease_current(Part::of_operator(adapter, &self.settings).into(), None).await?;
+        let lease =
+            self.lease_current(Tenant::KEYLESS, Part::of_operator(adapter, &self.settings).into(), None).await?;
         if lease.reference.stored_folders().next().is_some() {
             let name = Quoted(&adapter.name);
             tracing::warn!("adapter {name} is the one in the state directory; delete it to get the flag's");
@@ -95,9 +97,9 @@ impl Adapters {
         self.fits(&lease).map(|()| lease)
     }
 
-    /// Leases again what was leased before, which rebuilds an image that has been deleted.
+    /// Leases again what was leased before, which rebuilds a deleted packed adapter. That is the server's own work.
     pub async fn resolve(&self, reference: Arc<Reference>) -> Result<Lease> {
-        self.resolver.resolve(reference).await
+        self.resolver.resolve(Tenant::KEYLESS, reference).await
     }
 
     /// The names that lead to these versions, the most recently used first.
@@ -111,11 +113,11 @@ impl Adapters {
     }
 
     /// `source` is the one that the request gave.
-    async fn lease_current(&self, asked: Reference, source: Option<AdapterSource>) -> Result<Lease> {
+    async fn lease_current(&self, tenant: Tenant, asked: Reference, source: Option<AdapterSource>) -> Result<Lease> {
         let asked = Arc::new(asked);
         let mut reference = self.look_up(&asked, source).await?;
         loop {
-            let mut error = match self.resolver.resolve(reference.clone()).await {
+            let mut error = match self.resolver.resolve(tenant, reference.clone()).await {
                 Ok(lease) => return Ok(lease),
                 Err(error) => error,
             };

@@ -1,55 +1,66 @@
 //! Asks the loader about adapters, as seldom as freshness allows.
 //!
-//! Requests with the same reference share one call, and its answer is reused while the files it was read from are
-//! unchanged. No lock is held across a call or a look at the disk, so a slow source delays only its own requests.
+//! Requests with the same reference share one call, which stops if all of them leave. Its answer is reused while the
+//! files it was read from are unchanged. No lock is held across a call or a look at the disk, and each
+//! tenant has a queue for each kind of call, so a slow source delays only those who ask for it.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use lorax_scheduler::AdapterHandle;
 use lru::LruCache;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tonic::{Code, Status};
 
 use super::versions::Versions;
 use super::{Lease, PackedAdapter, Reference, Version, store};
+use crate::caller::Tenant;
 use crate::error::{Error, Kind, Quoted, Result};
+use crate::fairness::{Flights, Line, Party, Room};
 use crate::stats::Histogram;
 use crate::{LoaderClient, blocking, pb};
 
 /// An answer takes about a kilobyte, and one that falls out costs only another call.
 const CACHED_ANSWERS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
-/// One for a shared answer that proves stale, one for an image that is evicted before it is locked, and a last.
+/// One for a shared answer that proves stale, one for a packed adapter that is evicted before it is locked, and a last.
 const ATTEMPTS: usize = 3;
+
+/// Calls that the loader has at once, beside a spare for each party. Downloads mostly wait, and merges take the most
+/// memory and time.
+const REMOTE_CALLS: usize = 32;
+const LOCAL_CALLS: usize = 16;
+const MERGE_CALLS: usize = 2;
+const TOO_MANY: &str =
+    "too many requests are waiting for their adapters; retry later, or raise `--max-concurrent-requests`";
 
 pub struct Resolver {
     loader: LoaderClient,
-    /// Bounds the calls, and the requests that wait for any one of them.
+    /// Bounds the requests that wait for any one adapter.
     max_requests: usize,
     /// Twice as many may wait in all, so that a flood on one slow adapter leaves room for the others.
-    waiting: Arc<Semaphore>,
+    waiting: Room,
+    remote_calls: Line,
+    local_calls: Line,
+    merge_calls: Line,
+    calls: Flights<Arc<Reference>, Outcome>,
     state: Mutex<State>,
 }
 
 struct State {
     answers: LruCache<Arc<Reference>, Arc<Answer>>,
-    calls: HashMap<Arc<Reference>, Call>,
+    /// The requests that wait for each adapter.
+    waiting: HashMap<Arc<Reference>, Weak<Room>>,
     versions: Versions,
     /// Versions whose answers were replaced or forgotten.
     orphans: Vec<Arc<Version>>,
     call_times: Histogram,
 }
 
-#[derive(Clone)]
-struct Call {
-    began: Instant,
-    waiting: Arc<Semaphore>,
-    outcome: watch::Receiver<Option<Result<Arc<Answer>>>>,
-}
+/// When a call began, and what came of it.
+type Outcome = (Instant, Result<Arc<Answer>>);
 
 struct Answer {
     version: Arc<Version>,
@@ -63,7 +74,7 @@ impl Resolver {
         let answers = LruCache::new(CACHED_ANSWERS);
         let state = State {
             answers,
-            calls: HashMap::new(),
+            waiting: HashMap::new(),
             versions: Versions::default(),
             orphans: Vec::new(),
             call_times: Histogram::default(),
@@ -71,19 +82,27 @@ impl Resolver {
         Arc::new(Self {
             loader,
             max_requests,
-            waiting: Arc::new(Semaphore::new(2 * max_requests)),
+            waiting: Room::new(2 * max_requests, TOO_MANY),
+            remote_calls: Line::with_spares(REMOTE_CALLS),
+            local_calls: Line::with_spares(LOCAL_CALLS),
+            merge_calls: Line::with_spares(MERGE_CALLS),
+            calls: Flights::new(),
             state: state.into(),
         })
     }
 
-    pub async fn resolve(self: &Arc<Self>, reference: Arc<Reference>) -> Result<Lease> {
-        let (packed, _) = self.lock_current(&reference).await?;
+    pub async fn resolve(self: &Arc<Self>, tenant: Tenant, reference: Arc<Reference>) -> Result<Lease> {
+        let (packed, _) = self.lock_current(tenant, &reference).await?;
         Ok(Lease { reference, packed })
     }
 
     /// Keeps no answer. Also returns the paths that the loader read.
-    pub async fn resolve_once(self: &Arc<Self>, reference: Arc<Reference>) -> Result<(Lease, Vec<PathBuf>)> {
-        let (packed, answer) = self.lock_current(&reference).await?;
+    pub async fn resolve_once(
+        self: &Arc<Self>,
+        tenant: Tenant,
+        reference: Arc<Reference>,
+    ) -> Result<(Lease, Vec<PathBuf>)> {
+        let (packed, answer) = self.lock_current(tenant, &reference).await?;
         self.forget(&reference);
         Ok((Lease { reference, packed }, answer.stamps.iter().map(|stamp| stamp.path.clone().into()).collect()))
     }
@@ -113,16 +132,21 @@ impl Resolver {
         std::mem::take(&mut self.state.lock().unwrap().orphans)
     }
 
-    async fn lock_current(self: &Arc<Self>, reference: &Arc<Reference>) -> Result<(Arc<PackedAdapter>, Arc<Answer>)> {
+    async fn lock_current(
+        self: &Arc<Self>,
+        tenant: Tenant,
+        reference: &Arc<Reference>,
+    ) -> Result<(Arc<PackedAdapter>, Arc<Answer>)> {
         let arrived_at = Instant::now();
         let failed = |cause: String| {
-            Error::new(Kind::AdapterFailed, format!("the image of adapter {} {cause}", Quoted(&reference.name)))
+            Error::new(Kind::AdapterFailed, format!("the packed file of adapter {} {cause}", Quoted(&reference.name)))
         };
         let mut cached = self.state.lock().unwrap().answers.get(reference).cloned();
-        for _ in 0..usize::from(cached.is_some()) + ATTEMPTS {
+        let is_known = cached.is_some();
+        for _ in 0..usize::from(is_known) + ATTEMPTS {
             let answer = match cached.take() {
                 Some(answer) => answer,
-                None => self.ask(reference, arrived_at).await?,
+                None => self.ask(tenant, reference, is_known, arrived_at).await?,
             };
             let checked = answer.clone();
             let locked = blocking::run(move || checked.lock_if_current(arrived_at)).await;
@@ -133,37 +157,49 @@ impl Resolver {
         Err(failed("left the disk cache as soon as it was written; raise `--disk-cache-size`".to_owned()))
     }
 
-    async fn ask(self: &Arc<Self>, reference: &Arc<Reference>, arrived_at: Instant) -> Result<Arc<Answer>> {
-        let _in_all = take_place(&self.waiting)?;
-        loop {
-            let mut call = self.join_or_start_call(reference)?;
-            let _in_call = take_place(&call.waiting)?;
-            match call.outcome.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone()) {
-                // The file that it found half-written may have been whole by the time the request was sent.
-                Some(Err(_)) if call.began < arrived_at && reference.is_local() => {}
-                Some(outcome) => return outcome,
-                None => return Err(Error::new(Kind::Unavailable, "the server is shutting down")),
+    /// `is_known`: the loader has answered for this adapter before, so it most likely has only to check it.
+    async fn ask(
+        self: &Arc<Self>,
+        tenant: Tenant,
+        reference: &Arc<Reference>,
+        is_known: bool,
+        arrived_at: Instant,
+    ) -> Result<Arc<Answer>> {
+        let party = Party::new(tenant, (reference.is_merge(), reference.is_local(), reference.source(), is_known));
+        let line = match (reference.is_merge(), reference.is_local()) {
+            (true, _) => &self.merge_calls,
+            (false, true) => &self.local_calls,
+            (false, false) => &self.remote_calls,
+        };
+        let answer = async {
+            loop {
+                let (resolver, asked) = (self.clone(), reference.clone());
+                let call = async move { (Instant::now(), resolver.call(asked).await) };
+                match self.calls.share(reference.clone(), line, party, call).await {
+                    // A file that an earlier call found half-written may have been whole when this request was sent.
+                    (began, Err(_)) if began < arrived_at && reference.is_local() => {}
+                    (_, outcome) => return outcome,
+                }
             }
-        }
+        };
+        let room = self.room_for(reference);
+        room.wait_for(Party::new(tenant, ()), self.waiting.wait_for(party, answer)).await
     }
 
-    fn join_or_start_call(self: &Arc<Self>, reference: &Arc<Reference>) -> Result<Call> {
+    fn room_for(&self, reference: &Arc<Reference>) -> Arc<Room> {
         let mut state = self.state.lock().unwrap();
-        if let Some(call) = state.calls.get(reference) {
-            return Ok(call.clone());
+        if let Some(room) = state.waiting.get(reference).and_then(Weak::upgrade) {
+            return room;
         }
-        if state.calls.len() >= self.max_requests {
-            return Err(overloaded("too many adapters are being fetched"));
+        if state.waiting.len() >= 4 * self.max_requests {
+            state.waiting.retain(|_, room| room.strong_count() > 0);
         }
-        let (sender, outcome) = watch::channel(None);
-        let call = Call { began: Instant::now(), waiting: Arc::new(Semaphore::new(self.max_requests)), outcome };
-        state.calls.insert(reference.clone(), call.clone());
-        // A task of its own, so that a download outlives a client that times out and is there for its retry.
-        let (resolver, reference) = (self.clone(), reference.clone());
-        tokio::spawn(async move { sender.send_replace(Some(resolver.call(reference).await)) });
-        Ok(call)
+        let room = Arc::new(Room::new(self.max_requests, TOO_MANY));
+        state.waiting.insert(reference.clone(), Arc::downgrade(&room));
+        room
     }
 
+    /// Dropping it cancels the gRPC call, at which the loader stops its work.
     async fn call(&self, reference: Arc<Reference>) -> Result<Arc<Answer>> {
         let stored = reference.clone();
         let _holds: Vec<_> = blocking::run(move || stored.stored_folders().filter_map(store::hold).collect()).await;
@@ -171,7 +207,6 @@ impl Resolver {
         let response = self.loader.clone().resolve(reference.request()).await;
 
         let mut state = self.state.lock().unwrap();
-        state.calls.remove(&reference);
         let resolved = match response.map_err(|status| explain(&status, &reference)) {
             Ok(resolved) => resolved.into_inner(),
             Err(error) => {
@@ -199,14 +234,6 @@ impl State {
         let forgotten = self.answers.pop(reference);
         self.orphans.extend(forgotten.map(|answer| answer.version.clone()));
     }
-}
-
-fn take_place(line: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit> {
-    line.clone().try_acquire_owned().map_err(|_| overloaded("too many requests are waiting for their adapters"))
-}
-
-fn overloaded(cause: &str) -> Error {
-    Error::new(Kind::Overloaded, format!("{cause}; retry later, or raise `--max-concurrent-requests`"))
 }
 
 impl Answer {

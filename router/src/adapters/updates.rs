@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::naming::{Part, check_length};
 use super::store::{Draft, IfTaken, Record, Remote, Store};
 use super::{AdapterChoice, Adapters, Lease, Reference, unix_seconds};
+use crate::caller::Tenant;
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::{AdapterSource, blocking};
 
@@ -36,12 +37,12 @@ impl Adapters {
     }
 
     /// Checks the files that have been written to the draft.
-    pub async fn check(&self, draft: Arc<Draft>) -> Result<Checked> {
-        self.check_at(draft, None).await
+    pub async fn check(&self, tenant: Tenant, draft: Arc<Draft>) -> Result<Checked> {
+        self.check_at(tenant, draft, None).await
     }
 
     /// Takes an adapter from where a request could name it. A folder is copied, since trainers reuse and delete theirs.
-    pub async fn import(&self, draft: Arc<Draft>, id: String) -> Result<Checked> {
+    pub async fn import(&self, tenant: Tenant, draft: Arc<Draft>, id: String) -> Result<Checked> {
         let by_form = AdapterSource::of(&id);
         let is_bare = by_form == AdapterSource::Hub;
         if is_bare || by_form == AdapterSource::Local {
@@ -49,8 +50,8 @@ impl Adapters {
                 AdapterChoice { id: Some(id.clone()), source: Some(AdapterSource::Local), ..Default::default() };
             let reference = choice.reference(None, &self.settings)?;
             let reference = reference.ok_or_else(|| Error::invalid("`lora_path` must name an adapter"))?;
-            match self.resolver.resolve_once(Arc::new(reference)).await {
-                Ok((original, files)) => return self.copy(draft, &original, files).await,
+            match self.resolver.resolve_once(tenant, Arc::new(reference)).await {
+                Ok((original, files)) => return self.copy(tenant, draft, &original, files).await,
                 // `out/sql` is a folder if there is one, as it is for vLLM.
                 Err(error) if is_bare && matches!(error.kind, Kind::AdapterNotFound | Kind::AdapterDenied) => {}
                 Err(error) => return Err(error),
@@ -58,7 +59,7 @@ impl Adapters {
         }
         let by_flag = self.settings.default_adapter_source.filter(|&source| is_bare && source != AdapterSource::Local);
         let source = by_flag.unwrap_or(by_form).as_str().to_owned();
-        self.check_at(draft, Some(Remote { source, id })).await
+        self.check_at(tenant, draft, Some(Remote { source, id })).await
     }
 
     pub async fn delete(&self, name: String) -> Result<()> {
@@ -78,7 +79,7 @@ impl Adapters {
     }
 
     /// `files` is the original's folder, then what the loader read in it and found to be within the adapter roots.
-    async fn copy(&self, draft: Arc<Draft>, original: &Lease, files: Vec<PathBuf>) -> Result<Checked> {
+    async fn copy(&self, tenant: Tenant, draft: Arc<Draft>, original: &Lease, files: Vec<PathBuf>) -> Result<Checked> {
         let changed = || {
             let message = "changed while it was being copied; load it again once it is fully written";
             Error::new(Kind::AdapterFailed, format!("adapter {} {message}", Quoted(&original.reference.name)))
@@ -89,19 +90,21 @@ impl Adapters {
         if !copied.map_err(|error| draft.store.failure(&error))? {
             return Err(changed());
         }
-        match self.check(draft).await {
+        match self.check(tenant, draft).await {
             Ok(checked) if checked.record.version == original.packed.version.hash => Ok(checked),
             Err(error) if error.kind != Kind::AdapterFailed => Err(error),
             _ => Err(changed()),
         }
     }
 
-    async fn check_at(&self, draft: Arc<Draft>, remote: Option<Remote>) -> Result<Checked> {
+    async fn check_at(&self, tenant: Tenant, draft: Arc<Draft>, remote: Option<Remote>) -> Result<Checked> {
         // The very reference that requests will have, so that the first of them finds this answer.
         let part = Part::stored(draft.name.clone(), draft.folder.clone(), remote.clone(), &self.settings)?;
         let written = draft.clone();
-        let (lease, synced) =
-            tokio::join!(self.resolver.resolve(Arc::new(Reference::from(part))), blocking::run(move || written.sync()));
+        let (lease, synced) = tokio::join!(
+            self.resolver.resolve(tenant, Arc::new(Reference::from(part))),
+            blocking::run(move || written.sync())
+        );
         synced.map_err(|error| draft.store.failure(&error))?;
         let lease = lease?;
         self.fits(&lease)?;

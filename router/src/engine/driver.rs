@@ -10,6 +10,7 @@ use lorax_scheduler::{Action, AdapterHandle, Config, Event, Request, RequestId, 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::log::Log;
+use super::outbox::Outbox;
 use super::shards;
 use super::wire::{self, Reports};
 use super::{Ending, Grammar, Message, SharedId, Stats, Submission, Update};
@@ -61,7 +62,7 @@ struct Driver {
 }
 
 struct Client {
-    updates: UnboundedSender<Update>,
+    updates: Outbox,
     adapter: Option<AdapterHandle>,
     /// Keeps it in the shard, for an admission after a preemption.
     _grammar: Option<Arc<Grammar>>,
@@ -146,7 +147,7 @@ impl Driver {
         Continue(())
     }
 
-    fn submit(&mut self, submission: Submission, shared_id: &SharedId, updates: UnboundedSender<Update>) {
+    fn submit(&mut self, submission: Submission, shared_id: &SharedId, updates: Outbox) {
         let Submission {
             tenant,
             merged,
@@ -181,7 +182,7 @@ impl Driver {
         let id = match self.scheduler.submit(request) {
             Ok(id) => id,
             Err(refusal) => {
-                let _ = updates.send(Update::Refused(refusal));
+                updates.send(Update::Refused(refusal));
                 return;
             }
         };
@@ -242,8 +243,7 @@ impl Driver {
             let is_last =
                 !matches!(update, Update::Started(_) | Update::Prompt(_) | Update::Token { finish: None, .. });
             if let Some(client) = self.clients.get(&id) {
-                // If the client has left, its cancel is on the way.
-                let _ = client.updates.send(update);
+                client.updates.send(update);
             }
             if is_last {
                 self.remove_client(id);

@@ -1,27 +1,24 @@
 //! Has the shard compile JSON Schemas, and decides how long it keeps them.
 
-use std::hash::Hash;
 use std::io::Cursor;
-use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
 use lorax_scheduler::GrammarId;
-use lru::LruCache;
 use serde_json::Value;
 use tokio::sync::mpsc::WeakUnboundedSender;
-use tokio::sync::{OnceCell, Semaphore};
 use tonic::{Code, Status};
 
 use super::Message;
 use crate::error::{Error, Kind, Result};
+use crate::fairness::{Cache, Line, Party, Room};
 use crate::text::Text;
 use crate::{ShardClient, blocking, pb};
 
 /// These outlive their requests. A vocabulary's tables take tens of megabytes in the shard.
-const CACHED_VOCABULARIES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
-const CACHED_GRAMMARS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const CACHED_VOCABULARIES: usize = 8;
+const CACHED_GRAMMARS: usize = 64;
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 /// Each takes a core, and one of the shard's gRPC threads.
 const COMPILES_AT_ONCE: usize = 2;
@@ -56,27 +53,35 @@ impl Drop for Handle {
 type VocabularyKey = (String, u32, Vec<u32>);
 
 pub struct Grammars {
-    shards: Vec<ShardClient>,
-    inbox: WeakUnboundedSender<Message>,
-    handles_issued: AtomicU64,
-    turns: Arc<Semaphore>,
+    shards: Shards,
+    /// The requests that wait for a schema to be compiled. One whose grammar is cached takes no place and no turn.
+    waiting: Room,
+    turns: Line,
     vocabularies: Cache<VocabularyKey, Handle>,
     grammars: Cache<(VocabularyKey, String), Grammar>,
 }
 
+#[derive(Clone)]
+struct Shards {
+    clients: Vec<ShardClient>,
+    inbox: WeakUnboundedSender<Message>,
+    handles_issued: Arc<AtomicU64>,
+}
+
 impl Grammars {
-    pub(super) fn new(shards: Vec<ShardClient>, inbox: WeakUnboundedSender<Message>) -> Self {
+    pub(super) fn new(clients: Vec<ShardClient>, inbox: WeakUnboundedSender<Message>, max_waiting: usize) -> Self {
+        let refusal = "too many requests are waiting for their JSON Schemas to be compiled; retry later, or raise \
+                       `--max-concurrent-requests`";
         Self {
-            shards,
-            inbox,
-            handles_issued: AtomicU64::new(0),
-            turns: Arc::new(Semaphore::new(COMPILES_AT_ONCE)),
-            vocabularies: Cache(Mutex::new(LruCache::new(CACHED_VOCABULARIES))),
-            grammars: Cache(Mutex::new(LruCache::new(CACHED_GRAMMARS))),
+            shards: Shards { clients, inbox, handles_issued: Arc::default() },
+            waiting: Room::new(max_waiting, refusal),
+            turns: Line::new(COMPILES_AT_ONCE),
+            vocabularies: Cache::new(CACHED_VOCABULARIES),
+            grammars: Cache::new(CACHED_GRAMMARS),
         }
     }
 
-    pub async fn compile(&self, text: Arc<Text>, schema: &Value) -> Result<Arc<Grammar>> {
+    pub async fn compile(&self, party: Party, text: Arc<Text>, schema: &Value) -> Result<Arc<Grammar>> {
         let end_tokens = text.end_tokens.clone();
         if end_tokens.is_empty() {
             return Err(Error::invalid(
@@ -84,49 +89,53 @@ impl Grammars {
                  generation_config.json",
             ));
         }
-        let json_schema = json_of(schema)?;
-        let key = (text.tokenizer.key().to_owned(), text.vocab_size, end_tokens.clone());
+        let vocabulary_key = (text.tokenizer.key().to_owned(), text.vocab_size, end_tokens.clone());
+        let key = (vocabulary_key.clone(), json_of(schema)?);
+        if let Some(grammar) = self.grammars.find(party, &key) {
+            return Ok(grammar);
+        }
         let compile = async {
-            let tables = self.vocabularies.get(key.clone(), self.add_vocabulary(text)).await?;
-            let json_schema = json_schema.clone();
-            let call = move |mut shards: Vec<ShardClient>, handle| async move {
-                let grammar = pb::Grammar { handle, vocabulary: tables.id, json_schema };
-                let added = join_all(shards.iter_mut().map(|shard| shard.add_grammar(grammar.clone()))).await;
-                drop(tables);
-                added
-            };
-            Ok(Grammar { handle: self.add(call).await?, end_tokens: end_tokens.clone() })
+            let add_vocabulary = self.shards.clone().add_vocabulary(text);
+            let vocabulary = self.vocabularies.get(party, vocabulary_key, &self.turns, add_vocabulary).await?;
+            let add_grammar = self.shards.clone().add_grammar(vocabulary, key.1.clone(), end_tokens);
+            self.grammars.get(party, key, &self.turns, add_grammar).await
         };
-        self.grammars.get((key.clone(), json_schema.clone()), compile).await
+        self.waiting.wait_for(party, compile).await
+    }
+}
+
+/// Dropping one of these calls cancels it and drops its handle, so the shard stops the work and keeps nothing of it.
+impl Shards {
+    async fn add_vocabulary(mut self, text: Arc<Text>) -> Result<Handle> {
+        let (handle, end_tokens) = (self.new_handle(), text.end_tokens.clone());
+        let (spellings, lengths) = blocking::run(move || spell_all(&text)).await;
+        let vocabulary = pb::Vocabulary { handle: handle.id, spellings, lengths, end_tokens };
+        let calls = self.clients.iter_mut().map(|shard| shard.add_vocabulary(vocabulary.clone()));
+        try_join_all(calls).await.map_err(explain)?;
+        Ok(handle)
     }
 
-    async fn add_vocabulary(&self, text: Arc<Text>) -> Result<Handle> {
-        let end_tokens = text.end_tokens.clone();
-        self.add(move |mut shards, handle| async move {
-            let (spellings, lengths) = blocking::run(move || spell_all(&text)).await;
-            let vocabulary = pb::Vocabulary { handle, spellings, lengths, end_tokens };
-            join_all(shards.iter_mut().map(|shard| shard.add_vocabulary(vocabulary.clone()))).await
-        })
-        .await
+    async fn add_grammar(
+        mut self,
+        vocabulary: Arc<Handle>,
+        json_schema: String,
+        end_tokens: Vec<u32>,
+    ) -> Result<Grammar> {
+        let handle = self.new_handle();
+        let grammar = pb::Grammar { handle: handle.id, vocabulary: vocabulary.id, json_schema };
+        try_join_all(self.clients.iter_mut().map(|shard| shard.add_grammar(grammar.clone()))).await.map_err(explain)?;
+        Ok(Grammar { handle, end_tokens })
     }
 
-    /// Once begun, a call runs to its end even if its client leaves, so that `Forget` cannot overtake it.
-    async fn add<F>(&self, call: impl FnOnce(Vec<ShardClient>, u64) -> F) -> Result<Handle>
-    where
-        F: Future<Output = Vec<tonic::Result<tonic::Response<pb::Added>>>> + Send + 'static,
-    {
-        let turn = self.turns.clone().acquire_owned().await;
-        let handle = Handle { id: self.handles_issued.fetch_add(1, Ordering::Relaxed), inbox: self.inbox.clone() };
-        let call = call(self.shards.clone(), handle.id);
-        let added = tokio::spawn(async move {
-            let _turn = turn;
-            call.await.into_iter().try_for_each(|added| added.map(drop)).map(|()| handle)
-        });
-        let added = added.await.unwrap_or_else(|error| Err(Status::internal(error.to_string())));
-        added.map_err(|status| match status.code() {
-            Code::InvalidArgument => Error::invalid(format!("the JSON Schema cannot be used: {}", status.message())),
-            _ => Error::new(Kind::ShardFailed, format!("the shard cannot compile grammars: {}", status.message())),
-        })
+    fn new_handle(&self) -> Handle {
+        Handle { id: self.handles_issued.fetch_add(1, Ordering::Relaxed), inbox: self.inbox.clone() }
+    }
+}
+
+fn explain(status: Status) -> Error {
+    match status.code() {
+        Code::InvalidArgument => Error::invalid(format!("the JSON Schema cannot be used: {}", status.message())),
+        _ => Error::new(Kind::ShardFailed, format!("the shard cannot compile grammars: {}", status.message())),
     }
 }
 
@@ -151,18 +160,4 @@ fn spell_all(text: &Text) -> (Vec<u8>, Vec<u8>) {
         lengths.extend(((spellings.len() - start) as u32).to_le_bytes());
     }
     (spellings, lengths)
-}
-
-/// Callers that ask for the same thing at once share the making of it. A failure is not kept.
-struct Cache<K, V>(Mutex<LruCache<K, Arc<OnceCell<Arc<V>>>>>);
-
-impl<K: Clone + Eq + Hash, V> Cache<K, V> {
-    async fn get(&self, key: K, make: impl Future<Output = Result<V>>) -> Result<Arc<V>> {
-        let cell = self.0.lock().unwrap().get_or_insert(key.clone(), Arc::default).clone();
-        let value = cell.get_or_try_init(async || make.await.map(Arc::new)).await.cloned();
-        if value.is_err() {
-            self.0.lock().unwrap().pop(&key);
-        }
-        value
-    }
 }

@@ -6,6 +6,7 @@ mod cost_model;
 mod driver;
 mod grammars;
 mod log;
+mod outbox;
 mod shards;
 mod slowness;
 mod step_stats;
@@ -26,6 +27,7 @@ pub use self::cost_model::CostModel;
 pub use self::grammars::Grammar;
 use self::grammars::Grammars;
 use self::log::Log;
+use self::outbox::{Counted, Outbox};
 pub use self::slowness::Slowness;
 pub use self::step_stats::Method;
 use self::step_stats::StepTotals;
@@ -33,6 +35,7 @@ use crate::ShardClient;
 use crate::adapters::PackedAdapter;
 use crate::caller::Tenant;
 use crate::error::{Error, Kind, Result};
+use crate::fairness::{Memory, Party};
 use crate::text::Text;
 
 pub struct Submission {
@@ -93,7 +96,7 @@ pub struct Stats {
 type SharedId = Arc<OnceLock<RequestId>>;
 
 enum Message {
-    Submit(Submission, SharedId, mpsc::UnboundedSender<Update>),
+    Submit(Submission, SharedId, Outbox),
     Cancel(SharedId),
     Stats(oneshot::Sender<Stats>),
     Adapters(oneshot::Sender<Vec<AdapterStatus>>),
@@ -115,7 +118,8 @@ impl Engine {
     pub fn spawn(config: Config, shards: Vec<ShardClient>, cost_model: CostModel) -> Self {
         let (inbox, messages) = mpsc::unbounded_channel();
         let ending = Arc::new(OnceLock::new());
-        let grammars = Arc::new(Grammars::new(shards.clone(), inbox.downgrade()));
+        let grammars =
+            Arc::new(Grammars::new(shards.clone(), inbox.downgrade(), config.max_concurrent_requests as usize));
         let log = Arc::new(Mutex::new(Log::new(cost_model)));
         tokio::spawn(driver::run(config, shards, messages, ending.clone(), log.clone()));
         Self { inbox, ending, grammars, log }
@@ -127,15 +131,15 @@ impl Engine {
     }
 
     /// The grammar of the JSON that `schema` allows, or why there can be none. Recent ones are cached.
-    pub async fn compile(&self, text: Arc<Text>, schema: &Value) -> Result<Arc<Grammar>> {
-        self.unless_ended(self.grammars.compile(text, schema)).await
+    pub async fn compile(&self, party: Party, text: Arc<Text>, schema: &Value) -> Result<Arc<Grammar>> {
+        self.unless_ended(self.grammars.compile(party, text, schema)).await
     }
 
-    pub fn submit(&self, submission: Submission) -> Ticket {
-        // The engine never waits for a reader. One that stalls holds a few words for each of `max_new_tokens`.
-        let (sender, updates) = mpsc::unbounded_channel();
+    /// Updates that have not been read count against `memory`.
+    pub fn submit(&self, submission: Submission, memory: Option<Memory>) -> Ticket {
+        let (outbox, updates) = Outbox::new(memory);
         let id = SharedId::default();
-        self.send(Message::Submit(submission, id.clone(), sender));
+        self.send(Message::Submit(submission, id.clone(), outbox));
         Ticket { engine: self.clone(), id, updates }
     }
 
@@ -187,14 +191,14 @@ impl Engine {
 pub struct Ticket {
     engine: Engine,
     id: SharedId,
-    updates: mpsc::UnboundedReceiver<Update>,
+    updates: mpsc::UnboundedReceiver<Counted>,
 }
 
 impl Ticket {
     /// Not to be called after a refusal, a failure or the last token.
     pub async fn next(&mut self) -> Result<Update, Ending> {
         match self.updates.recv().await {
-            Some(update) => Ok(update),
+            Some((update, _charge)) => Ok(update),
             None => Err(self.engine.ended().await),
         }
     }

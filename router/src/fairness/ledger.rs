@@ -52,16 +52,47 @@ impl<T> Ledger<T> {
         self.edit(party, |queue| queue.held = queue.held - from + to);
     }
 
-    /// Takes the oldest entry of the party that holds least, and has that party hold one more. Equals take turns.
-    pub fn serve_least(&mut self) -> Option<T> {
+    pub fn has(&self, party: Party, ticket: Ticket) -> bool {
+        self.queue(party).is_some_and(|queue| queue.within.contains_key(&ticket))
+    }
+
+    pub fn held_by(&self, party: Party) -> usize {
+        self.queue(party).map_or(0, |queue| queue.held)
+    }
+
+    /// Among those that have entries: the tenant that holds least, and its party that holds least. Equals take turns.
+    pub fn neediest(&self) -> Option<Party> {
+        let (&tenant, account) = with_entries(&self.tenants).min_by_key(|(_, it)| (it.held, it.since))?;
+        let (&work, _) = with_entries(&account.within).min_by_key(|(_, it)| (it.held, it.since))?;
+        Some(Party { tenant, work })
+    }
+
+    /// Takes the party's oldest entry, and has the party hold one more.
+    pub fn serve(&mut self, party: Party) -> Option<T> {
+        let tenant = self.tenants.get_mut(&party.tenant)?;
+        let (_, entry) = tenant.within.get_mut(&party.work)?.within.pop_first()?;
         self.clock += 1;
-        let (tenant, account) = least(&mut self.tenants)?;
-        let (work, queue) = least(&mut account.within)?;
-        (queue.since, account.since) = (self.clock, self.clock);
-        self.edit(Party { tenant, work }, |queue| {
-            queue.held += 1;
-            queue.within.pop_first().map(|(_, entry)| entry)
-        })
+        let now = self.clock;
+        tenant.since = now;
+        self.edit(party, |queue| (queue.held, queue.since) = (queue.held + 1, now));
+        Some(entry)
+    }
+
+    /// The newest entry of whoever must give way for `asker` to hold `more`. That is another tenant, if one holds more
+    /// than the asker's then would. Failing that, it is another party of the asker's tenant, by the same rule.
+    pub fn must_yield(&self, asker: Party, more: usize) -> Option<(Party, Ticket)> {
+        let own = self.tenants.get(&asker.tenant);
+        let (&tenant, account, to_beat) = match with_entries(&self.tenants).max_by_key(|(_, it)| it.held)? {
+            (other, account) if account.held > own.map_or(0, |own| own.held) + more => (other, account, 0),
+            _ => (&asker.tenant, own?, self.held_by(asker) + more),
+        };
+        let (&work, queue) = with_entries(&account.within).max_by_key(|(_, it)| (it.held, it.since))?;
+        let (&ticket, _) = queue.within.last_key_value().filter(|_| queue.held > to_beat)?;
+        Some((Party { tenant, work }, ticket))
+    }
+
+    fn queue(&self, party: Party) -> Option<&Account<Entries<T>>> {
+        self.tenants.get(&party.tenant)?.within.get(&party.work)
     }
 
     /// Keeps the tenant's sums right, and drops the accounts that end up empty.
@@ -84,7 +115,6 @@ impl<T> Ledger<T> {
     }
 }
 
-fn least<K: Copy, W>(accounts: &mut HashMap<K, Account<W>>) -> Option<(K, &mut Account<W>)> {
-    let waiting = accounts.iter_mut().filter(|(_, account)| account.entries > 0);
-    waiting.min_by_key(|(_, account)| (account.held, account.since)).map(|(&key, account)| (key, account))
+fn with_entries<K, W>(accounts: &HashMap<K, Account<W>>) -> impl Iterator<Item = (&K, &Account<W>)> {
+    accounts.iter().filter(|(_, account)| account.entries > 0)
 }

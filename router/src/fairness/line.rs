@@ -12,7 +12,9 @@ use super::ledger::{Ledger, Ticket};
 pub struct Line(Arc<Mutex<State>>);
 
 struct State {
-    free: usize,
+    at_once: usize,
+    has_spares: bool,
+    running: usize,
     ledger: Ledger<oneshot::Sender<()>>,
 }
 
@@ -25,7 +27,15 @@ pub struct Turn {
 
 impl Line {
     pub fn new(at_once: usize) -> Self {
-        Self(Arc::new(Mutex::new(State { free: at_once, ledger: Ledger::new() })))
+        Self(Arc::new(Mutex::new(State { at_once, has_spares: false, running: 0, ledger: Ledger::new() })))
+    }
+
+    /// For work that may hold a turn for minutes, such as a download. A party that has no turn gets a spare one at
+    /// once, so it never waits for another's. Callers must not be able to invent parties.
+    pub fn with_spares(at_once: usize) -> Self {
+        let line = Self::new(at_once);
+        line.0.lock().unwrap().has_spares = true;
+        line
     }
 
     /// Dropping the future leaves the line.
@@ -34,7 +44,7 @@ impl Line {
         let turn = {
             let mut state = self.0.lock().unwrap();
             let ticket = state.ledger.push(party, sender);
-            state.hand_out();
+            state.hand_out(party);
             Turn { line: self.clone(), party, ticket }
         };
         begun.await.expect("only `turn` can take the sender away");
@@ -43,11 +53,21 @@ impl Line {
 }
 
 impl State {
-    fn hand_out(&mut self) {
-        while self.free > 0
-            && let Some(waiter) = self.ledger.serve_least()
+    /// `changed` is the party that has just come, or ended a turn.
+    fn hand_out(&mut self, changed: Party) {
+        while self.running < self.at_once
+            && let Some(party) = self.ledger.neediest()
         {
-            self.free -= 1;
+            self.begin(party);
+        }
+        if self.has_spares && self.ledger.held_by(changed) == 0 {
+            self.begin(changed);
+        }
+    }
+
+    fn begin(&mut self, party: Party) {
+        if let Some(waiter) = self.ledger.serve(party) {
+            self.running += 1;
             // If the waiter is leaving, its `Turn` is about to give this back.
             let _ = waiter.send(());
         }
@@ -59,8 +79,8 @@ impl Drop for Turn {
         let mut state = self.line.0.lock().unwrap();
         if state.ledger.remove(self.party, self.ticket).is_none() {
             state.ledger.resize(self.party, 1, 0);
-            state.free += 1;
-            state.hand_out();
+            state.running -= 1;
+            state.hand_out(self.party);
         }
     }
 }

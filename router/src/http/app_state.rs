@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use super::transport::memory;
 use crate::Settings;
 use crate::blocking::Workers;
 use crate::error::{Error, Kind, Result};
+use crate::fairness::MemoryBound;
 use crate::observe::Exporter;
 use crate::observe::health::Health;
 use crate::observe::metrics::Metrics;
@@ -18,6 +20,7 @@ pub struct App {
     pub state: watch::Sender<State>,
     pub workers: Workers,
     pub backlog: Backlog,
+    pub memory: MemoryBound,
     pub metrics: Arc<Metrics>,
     pub health: Arc<Health>,
     pub exporter: Option<Arc<Exporter>>,
@@ -43,6 +46,7 @@ impl App {
     pub fn new(settings: Settings) -> Self {
         let state = State { phase: "starting".to_owned(), service: None, shard_failure: None, draining: false };
         Self {
+            memory: MemoryBound::new(settings.request_memory_bytes.unwrap_or_else(memory::default_bound)),
             backlog: Backlog::new(settings.max_concurrent_requests),
             exporter: settings.otlp_endpoint.as_deref().and_then(|endpoint| {
                 let exporter = Exporter::new(endpoint, settings.model_id.clone()).map(Arc::new);

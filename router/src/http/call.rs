@@ -15,10 +15,10 @@ use super::access::{self, bearer};
 use super::app_state::{App, InFlight};
 use super::failure::Api;
 use super::schema::fields::{Fields, looks_like_adapter};
-use super::transport::{body, json};
+use super::transport::{body, json, memory};
 use crate::caller::Caller;
 use crate::error::{Error, Quoted, Result};
-use crate::fairness::Party;
+use crate::fairness::{Memory, Party};
 use crate::observe::metrics::Outcome;
 use crate::observe::{REQUEST_ID, Tracker};
 use crate::pipeline::Service;
@@ -39,6 +39,8 @@ pub struct Call {
     pub arrived: Instant,
     /// To be dropped or told once the request goes to the scheduler.
     pub share: Share,
+    /// For whatever else grows with the request or its answer.
+    pub memory: Memory,
     /// `None` on a route that does not generate.
     pub log: Option<Arc<RequestLog>>,
 }
@@ -65,6 +67,7 @@ pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Ans
     let tracker = Tracker::begin(app.metrics.clone(), app.exporter.clone(), request.uri().path(), request.headers());
     let id = [(REQUEST_ID, tracker.id())];
     let mut open = OpenCall { tracker, in_flight: None };
+    let memory = memory::account(request.extensions());
     let answered = async {
         let (call, in_flight, parsed) = receive(&app, request, parse).await?;
         open.in_flight = Some(in_flight);
@@ -77,7 +80,7 @@ pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Ans
             whole => Ok(whole),
         }
     };
-    match answered.await {
+    match memory.notice().unless_given(answered).await {
         Ok(Answer::Whole(response)) => {
             open.tracker.outcome = Outcome::Success;
             (id, response).into_response()
@@ -99,7 +102,8 @@ pub async fn receive<Parsed: Send + 'static>(
     let arrived = Instant::now();
     let (head, body) = request.into_parts();
     let caller = access::caller(&head.extensions);
-    let mut share = app.backlog.share();
+    let memory = memory::account(&head.extensions);
+    let mut share = app.backlog.share(caller.tenant, &memory);
     let bytes = body::read(&head.headers, body, &mut share, app.settings.client_timeout).await?;
     let (service, in_flight) = app.accept()?;
     refuse_adapter_in_query(&head.uri)?;
@@ -107,13 +111,13 @@ pub async fn receive<Parsed: Send + 'static>(
 
     let size = bytes.len();
     let work = move || {
-        let (tree, memory) = json::parse(&bytes)?;
-        share.resize(size + memory)?;
+        let (tree, tree_bytes) = json::parse(&bytes)?;
+        share.resize(size + tree_bytes)?;
         Ok::<_, Error>((parse(Fields::of_body(tree)?)?, share))
     };
     let party = Party::new(caller.tenant, "parse");
     let (parsed, share) = if size <= INLINE_BODY_BYTES { work() } else { app.workers.run(party, size, work).await }?;
-    Ok((Call { service, caller, bearer: bearer(&head.headers), arrived, share, log: None }, in_flight, parsed))
+    Ok((Call { service, caller, bearer: bearer(&head.headers), arrived, share, memory, log: None }, in_flight, parsed))
 }
 
 /// Does the work of writing an answer with this many tokens and alternatives, where it holds up no other.

@@ -28,8 +28,8 @@ use axum::routing::post;
 pub use self::app_state::App;
 use self::failure::Api;
 use self::schema::openapi::Routes;
-use self::transport::body;
 pub use self::transport::serve;
+use self::transport::{body, memory};
 use crate::error::{Error, Kind, Quoted};
 
 /// The routes of models that do not generate.
@@ -47,10 +47,11 @@ pub fn routes(app: Arc<App>) -> Router {
         routes.add_undescribed(path, post(unsupported));
     }
     let (key, cors) = (from_fn_with_state(app.clone(), access::require_key), app.settings.cors.0.clone());
+    let memory = from_fn_with_state(app.clone(), memory::count);
     let routes = routes.into_router().fallback(no_route).method_not_allowed_fallback(wrong_method).with_state(app);
     // A router's own layers run after its routing, so the path is tidied by one around it. The last layer
     // is the outermost: a browser's preflight request brings no key.
-    Router::new().fallback_service(routes).layer(key).layer(map_request(tidy_path)).layer(cors)
+    Router::new().fallback_service(routes).layer(memory).layer(key).layer(map_request(tidy_path)).layer(cors)
 }
 
 /// A base URL that ends in a slash, joined to a route, gives `//generate`.

@@ -50,7 +50,7 @@ async fn startup(State(app): State<Arc<App>>, Extension(caller): Extension<Calle
 
 /// As a request that names no adapter would.
 async fn generate_a_token(service: Arc<Service>, caller: Caller) -> Result<()> {
-    let mut adapter = service.lease(AdapterChoice::default(), None).await?;
+    let mut adapter = service.lease(caller.tenant, AdapterChoice::default(), None).await?;
     let text = service.text(caller.tenant, &mut adapter).await?;
     let request = Request { prompt: [0].into(), max_new_tokens: Some(1), ..Request::new(caller, adapter, text) };
     Generation::start(service, request).into_stream().try_for_each(async |_| Ok(())).await

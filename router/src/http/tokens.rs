@@ -22,8 +22,12 @@ use crate::http::App;
 use crate::pipeline::request::check_token_ids;
 use crate::text::{Chat, Input, Text};
 
-/// A text is tokenised whole here, however long, at some hundred bytes of memory a token.
+/// A text is tokenised whole here, however long.
 const MAX_TEXT_BYTES: usize = 2 << 20;
+/// What tokenising and writing the answer take for each byte of a text that has a token for each byte.
+const MEMORY_PER_TEXT_BYTE: usize = 200;
+/// The decoded text, and the answer's buffer as it grows.
+const MEMORY_PER_DECODED_BYTE: usize = 3;
 
 pub fn routes(routes: &mut Routes) {
     let operation = Operation::new("tokenize", "Tokenise: LoRAX's form has `inputs`, and vLLM's does not")
@@ -96,9 +100,9 @@ async fn tokenize(State(app): State<Arc<App>>, request: Request) -> Result<Respo
     Ok(answer.await.unwrap_or_else(|error| api.respond(&error)))
 }
 
-async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Response> {
+async fn tokens_of(app: &App, mut call: Call, body: Body, api: Api) -> Result<Response> {
     let Body { adapter, input, add_special_tokens, token_strs } = body;
-    let (headers, text) = text_of(&call, adapter).await?;
+    let (headers, text) = text_of(&mut call, adapter).await?;
     let mut input = match input {
         Source::Text(input) => Input::raw(input, false),
         Source::Chat(chat) => call.service.renderer.render(call.caller.tenant, &text, *chat).await?,
@@ -113,6 +117,7 @@ async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Respon
     let (size, max_model_len) = (input.text.len(), call.service.shard.max_total_tokens);
     let party = Party::new(call.caller.tenant, text.tokenizer.key());
     let work = move || {
+        let _working = call.memory.charge(size * MEMORY_PER_TEXT_BYTE)?;
         let pieces = text.tokenizer.encode_with_offsets(&input);
         let pieces = pieces.map_err(|error| Error::invalid(format!("the text cannot be tokenised: {error}")))?;
         if api == Api::Native {
@@ -128,19 +133,24 @@ async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Respon
 
 async fn detokenize(State(app): State<Arc<App>>, request: Request) -> Response {
     let answer = async {
-        let (call, _in_flight, (adapter, tokens)) = call::receive(&app, request, parse_tokens).await?;
-        let (headers, text) = text_of(&call, adapter).await?;
+        let (mut call, _in_flight, (adapter, tokens)) = call::receive(&app, request, parse_tokens).await?;
+        let (headers, text) = text_of(&mut call, adapter).await?;
         check_token_ids("`tokens`", &tokens, &text)?;
         let size = size_of_val(tokens.as_slice());
         let party = Party::new(call.caller.tenant, text.tokenizer.key());
-        let work = move || Ok((headers, Json(Detokenized { prompt: text.tokenizer.decode(&tokens) })).into_response());
+        let work = move || {
+            let bytes: usize = tokens.iter().map(|&id| text.tokenizer.spelling(id).len()).sum();
+            let _working = call.memory.charge(bytes * MEMORY_PER_DECODED_BYTE)?;
+            Ok((headers, Json(Detokenized { prompt: text.tokenizer.decode(&tokens) })).into_response())
+        };
         app.workers.run(party, size, work).await
     };
     answer.await.unwrap_or_else(|error| Api::OpenAi.respond(&error))
 }
 
 /// An adapter may have a tokenizer of its own.
-async fn text_of(call: &Call, model: AdapterChoice) -> Result<(HeaderMap, Arc<Text>)> {
+async fn text_of(call: &mut Call, model: AdapterChoice) -> Result<(HeaderMap, Arc<Text>)> {
+    call.share.count_against(&model.id);
     let mut adapter = openai::lease(call, model).await?;
     let text = call.service.text(call.caller.tenant, &mut adapter).await?;
     Ok((headers::identity(&call.service, adapter.as_ref()), text))

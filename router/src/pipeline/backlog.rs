@@ -1,106 +1,91 @@
-//! Bounds the requests that have not yet reached the scheduler, in number and in memory.
+//! Bounds the number of requests that have not yet reached the scheduler.
 //!
-//! They may be arriving, or waiting for a worker, an adapter or a grammar.
+//! They may be waiting for a worker, an adapter, a tokenizer, a template or a grammar.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::hash::Hash;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use crate::caller::Tenant;
+use crate::error::Result;
+use crate::fairness::{Charge, Memory, Party, Place, Room};
 
-use crate::error::{Error, Kind, Result};
-
-const TOTAL_BYTES: usize = 1 << 30;
-/// Each request has this much for nothing, so that large ones can never shut out ordinary ones.
-const FREE_BYTES: usize = 256 << 10;
-/// For each request that the scheduler takes. Those that wait for the loader can have only half of them.
+/// For each request that the scheduler takes. Those that wait for the loader can have half of the places, and those
+/// that wait for a grammar a quarter, so the rest are left for requests whose adapter and grammar are cached.
 const PLACES_EACH: usize = 4;
 const LEAST_PLACES: usize = 256;
 
-pub struct Backlog {
-    taken: Arc<AtomicUsize>,
-    places: Arc<Semaphore>,
-}
+pub struct Backlog(Room);
 
-/// One request's part of the backlog, given back when this is dropped.
+/// One request's place in the backlog, and the memory of its body. Both are given back when this is dropped.
 pub struct Share {
-    taken: Arc<AtomicUsize>,
-    bytes: usize,
-    places: Arc<Semaphore>,
-    place: Option<OwnedSemaphorePermit>,
+    tenant: Tenant,
+    place: Place,
+    body: Charge,
 }
 
 impl Backlog {
     pub fn new(max_concurrent_requests: usize) -> Self {
-        let places = (PLACES_EACH * max_concurrent_requests).max(LEAST_PLACES);
-        Self { taken: Arc::default(), places: Arc::new(Semaphore::new(places)) }
+        let refusal = "too many requests are waiting to start; retry later, or raise `--max-concurrent-requests`";
+        Self(Room::new((PLACES_EACH * max_concurrent_requests).max(LEAST_PLACES), refusal))
     }
 
-    pub fn share(&self) -> Share {
-        Share { taken: self.taken.clone(), bytes: 0, places: self.places.clone(), place: None }
+    /// If the request is displaced from the backlog, the notice of its `memory` is given.
+    pub fn share(&self, tenant: Tenant, memory: &Memory) -> Share {
+        let place = self.0.place(Party::new(tenant, ()), memory.notice().clone());
+        Share { tenant, place, body: memory.empty_charge() }
     }
 }
 
 impl Share {
     /// Not before the body has arrived, so that slow senders hold no place.
     pub fn take_place(&mut self) -> Result<()> {
-        let message = "too many requests are waiting to start; retry later, or raise `--max-concurrent-requests`";
-        self.place = Some(self.places.clone().try_acquire_owned().map_err(|_| Error::new(Kind::Overloaded, message))?);
-        Ok(())
+        self.place.resize(1)
     }
 
-    /// The request goes to the scheduler, but for this many bytes of it.
+    /// Counts the place against this adapter, so that a flood on a slow one displaces only its own requests.
+    pub fn count_against(&mut self, adapter: impl Hash) {
+        self.place.move_to(Party::new(self.tenant, adapter));
+    }
+
+    /// The request goes to the scheduler, and only this many bytes of its body are still held.
     pub fn hand_over(&mut self, bytes: usize) -> Result<()> {
-        self.place = None;
+        self.place.resize(0)?;
         self.resize(bytes)
     }
 
-    /// Says how much the request holds now.
+    /// Says how many bytes the body takes now.
     pub fn resize(&mut self, bytes: usize) -> Result<()> {
-        let bytes = bytes.saturating_sub(FREE_BYTES);
-        let resized = |taken: usize| Some(taken - self.bytes + bytes).filter(|&taken| taken <= TOTAL_BYTES);
-        if bytes != self.bytes && self.taken.fetch_update(Relaxed, Relaxed, resized).is_err() {
-            let limit = TOTAL_BYTES >> 30;
-            let message = format!("large requests that are waiting fill the limit of {limit} GiB; retry later");
-            return Err(Error::new(Kind::Overloaded, message));
-        }
-        self.bytes = bytes;
-        Ok(())
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.taken.fetch_sub(self.bytes, Relaxed);
+        self.body.resize(bytes)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+    use crate::fairness::MemoryBound;
 
     #[test]
-    fn a_place_is_free_again_once_its_request_is_handed_over_or_ends() {
-        let backlog = Backlog::new(1);
-        let mut shares: Vec<_> = (0..LEAST_PLACES).map(|_| backlog.share()).collect();
-        shares.iter_mut().for_each(|share| share.take_place().unwrap());
-        let mut late = [backlog.share(), backlog.share()];
-        assert_eq!(late[0].take_place().unwrap_err().kind, Kind::Overloaded);
-        shares[0].hand_over(0).unwrap();
-        shares.pop();
-        late.iter_mut().for_each(|share| share.take_place().unwrap());
-        assert!(backlog.share().take_place().is_err());
-    }
+    fn a_full_backlog_takes_a_newcomer_only_in_place_of_a_flood_or_of_a_request_that_has_left() {
+        let (backlog, bound) = (Backlog::new(1), MemoryBound::new(0));
+        let enter = |tenant| {
+            let memory = bound.account(Party::new(Tenant(tenant), ()));
+            let mut share = backlog.share(Tenant(tenant), &memory);
+            share.take_place().ok().map(|()| (share, memory))
+        };
+        let displaced = |flood: &[(Share, Memory)]| {
+            flood.iter().filter(|(_, memory)| memory.notice().given().now_or_never().is_some()).count()
+        };
+        let mut flood: Vec<_> = (0..2 * LEAST_PLACES).filter_map(|_| enter(1)).collect();
+        assert_eq!(flood.len(), LEAST_PLACES);
+        flood[0].0.hand_over(0).unwrap();
+        flood.push(enter(1).unwrap());
+        assert_eq!(displaced(&flood), 0);
 
-    #[test]
-    fn a_full_backlog_refuses_large_requests_alone_and_only_until_one_shrinks_or_ends() {
-        let backlog = Backlog::new(1);
-        let (mut first, mut second) = (backlog.share(), backlog.share());
-        first.resize(FREE_BYTES + TOTAL_BYTES).unwrap();
-        second.resize(FREE_BYTES).unwrap();
-        assert_eq!(second.resize(FREE_BYTES + 1).unwrap_err().kind, Kind::Overloaded);
-        first.resize(FREE_BYTES + TOTAL_BYTES - 1).unwrap();
-        second.resize(FREE_BYTES + 1).unwrap();
-        drop(first);
-        second.resize(FREE_BYTES + TOTAL_BYTES).unwrap();
+        let _other_tenant = enter(2).unwrap();
+        assert!(enter(1).is_none());
+        flood.iter_mut().for_each(|(share, _)| share.count_against("slow"));
+        let _other_adapter = enter(1).unwrap();
+        assert_eq!(displaced(&flood), 2);
     }
 }

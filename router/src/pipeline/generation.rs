@@ -14,6 +14,9 @@ use crate::engine::{Submission, Ticket, Update};
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::text::{Read, Reader};
 
+/// About what one takes in an answer that is built in memory.
+pub const BYTES_PER_LOGPROB: usize = 100;
+
 #[derive(Clone)]
 pub struct Token {
     pub id: u32,
@@ -35,6 +38,11 @@ impl Token {
     /// A request for no tokens gets one of these, which only carries `prompt_scores` and `finish`.
     pub fn is_placeholder(&self) -> bool {
         self.finish.is_some_and(|finish| finish.generated_tokens == 0)
+    }
+
+    /// The memory that it takes until it is written, and then as part of an answer.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + 2 * (self.piece.len() + self.text.len()) + (self.entries() - 1) * BYTES_PER_LOGPROB
     }
 
     /// How many logprobs it holds.
@@ -226,7 +234,7 @@ fn finite(scored: Scored) -> Scored {
 }
 
 fn submit(service: &Service, request: &Request) -> Ticket {
-    service.engine.submit(Submission {
+    let submission = Submission {
         tenant: request.caller.tenant,
         merged: request.adapter.as_ref().is_some_and(|lease| lease.reference.is_merge()),
         prompt: request.prompt.to_vec(),
@@ -238,5 +246,6 @@ fn submit(service: &Service, request: &Request) -> Ticket {
         prompt_logprobs: request.prompt_logprobs,
         cache_salt: request.cache_salt,
         packed: request.adapter.as_ref().map(|lease| lease.packed.clone()),
-    })
+    };
+    service.engine.submit(submission, request.memory.clone())
 }

@@ -12,11 +12,14 @@ use crate::blocking::{self, Workers};
 use crate::caller::Tenant;
 use crate::engine::{CostModel, Engine, Grammar};
 use crate::error::{Error, Kind, Quoted, Result};
+use crate::fairness::{Line, Party};
 use crate::text::{Base, Fault, Renderer, Text, Texts};
 use crate::{LoaderClient, OperatorAdapter, Secret, Settings, ShardClient, pb};
 
 /// Enough to hide the sources' latency.
 const PRELOADS_AT_ONCE: usize = 4;
+/// Each holds a few megabytes of its upload, and a share of the disk's speed.
+const UPDATES_AT_ONCE: usize = 16;
 
 /// A started shard and a configured loader.
 pub struct Backend {
@@ -42,6 +45,8 @@ pub struct Service {
     pub adapters: Arc<Adapters>,
     pub engine: Engine,
     pub workers: Workers,
+    /// For pushes and loads, from their first byte until they are published.
+    pub updates: Line,
 }
 
 impl Service {
@@ -79,6 +84,7 @@ impl Service {
             adapters,
             engine,
             workers,
+            updates: Line::with_spares(UPDATES_AT_ONCE),
         })
     }
 
@@ -94,8 +100,8 @@ impl Service {
     }
 
     /// `None` is the base model.
-    pub async fn lease(&self, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
-        self.engine.unless_ended(self.adapters.lease(choice, bearer)).await
+    pub async fn lease(&self, tenant: Tenant, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
+        self.engine.unless_ended(self.adapters.lease(tenant, choice, bearer)).await
     }
 
     pub async fn resolve(&self, reference: Arc<Reference>) -> Result<Lease> {
@@ -122,9 +128,16 @@ impl Service {
         })
     }
 
-    pub async fn grammar(&self, text: &Arc<Text>, schema: Option<Value>) -> Result<Option<Arc<Grammar>>> {
+    pub async fn grammar(
+        &self,
+        tenant: Tenant,
+        adapter: Option<&Lease>,
+        text: &Arc<Text>,
+        schema: Option<Value>,
+    ) -> Result<Option<Arc<Grammar>>> {
+        let party = Party::new(tenant, adapter.map(|lease| &lease.packed.version.hash));
         match schema {
-            Some(schema) => self.engine.compile(text.clone(), &schema).await.map(Some),
+            Some(schema) => self.engine.compile(party, text.clone(), &schema).await.map(Some),
             None => Ok(None),
         }
     }

@@ -10,6 +10,7 @@ use crate::adapters::Lease;
 use crate::caller::Caller;
 use crate::engine::Grammar;
 use crate::error::{Error, Result};
+use crate::fairness::Memory;
 use crate::text::{GenerationDefaults, Input, Specials, StopStrings, StopText, Text};
 
 const MAX_STOP_BYTES: usize = 4096;
@@ -40,6 +41,8 @@ pub struct Request {
     pub text: Arc<Text>,
     /// `None` for the server's own trials, which are not counted.
     pub log: Option<Arc<RequestLog>>,
+    /// What its unread tokens count against. `None` for those trials too.
+    pub memory: Option<Memory>,
 }
 
 impl Request {
@@ -61,6 +64,7 @@ impl Request {
             adapter,
             text,
             log: None,
+            memory: None,
         }
     }
 

@@ -28,6 +28,8 @@ pub struct Settings {
 
     /// Requests in the server at once, running or waiting. Beyond it, the longest queue gets a 429.
     pub max_concurrent_requests: usize,
+    /// The memory that large requests and unread answers may hold. `None`: 1 GiB, or less under a memory limit.
+    pub request_memory_bytes: Option<usize>,
     /// The longest prompt. `None`: one token short of the shard's `max_total_tokens`.
     pub max_input_length: Option<u32>,
     /// The text in a list that only tokenising shows to be within the limits.
@@ -73,6 +75,7 @@ impl Settings {
             served_model_names: Vec::new(),
             tokenizer_config_path: None,
             max_concurrent_requests: 1024,
+            request_memory_bytes: None,
             max_input_length: None,
             max_prompt_list_bytes: 1 << 20,
             max_stop_sequences: 4,

@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::FileExt;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, Weak};
 
+use futures_util::FutureExt;
 use lru::LruCache;
-use tokio::sync::watch;
 
 use super::added::additions;
 use super::files::{self, BrokenFile, CONFIG_FILES, Files, TOKENIZER};
@@ -18,7 +19,7 @@ use crate::adapters::PackedAdapter;
 use crate::blocking::{self, Workers};
 use crate::caller::Tenant;
 use crate::error::Quoted;
-use crate::fairness::{Line, Party};
+use crate::fairness::{Flights, Line, Party};
 use crate::pb;
 
 /// An estimate, which leaves out what only running requests hold.
@@ -29,6 +30,7 @@ const BYTES_PER_TOKEN: u64 = 400;
 const ENTRY_BYTES: u64 = 256 << 10;
 /// For an adapter that brings a whole vocabulary. Gemma 3's, among the largest, has 32 MiB.
 const MAX_TOKENIZER_BYTES: u64 = 64 << 20;
+const BUILDS_AT_ONCE: usize = 4;
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Debug)]
@@ -51,7 +53,7 @@ type Outcome = Result<Arc<Text>, Fault>;
 type Key = (u32, Vec<(String, String)>);
 
 struct Entry {
-    outcome: watch::Receiver<Option<Outcome>>,
+    outcome: Outcome,
     config_bytes: u64,
     tokenizer_bytes: u64,
 }
@@ -60,6 +62,10 @@ pub struct Texts {
     base: Base,
     entries: Mutex<LruCache<Key, Entry>>,
     tokenizers: Mutex<HashMap<String, Weak<Tokenizer>>>,
+    builds: Flights<Key, Outcome>,
+    /// The builds of adapters that bring a tokenizer.json, and of the rest.
+    with_tokenizer: Line,
+    without_tokenizer: Line,
     building_tokenizer: Line,
     /// Secret, so that nobody can write added tokens whose key is another adapter's.
     hasher: RandomState,
@@ -72,6 +78,9 @@ impl Texts {
             base,
             entries: Mutex::new(LruCache::unbounded()),
             tokenizers: Mutex::default(),
+            builds: Flights::new(),
+            with_tokenizer: Line::new(BUILDS_AT_ONCE),
+            without_tokenizer: Line::new(BUILDS_AT_ONCE),
             building_tokenizer: Line::new(1),
             hasher: RandomState::new(),
             workers,
@@ -88,45 +97,34 @@ impl Texts {
         if files.is_empty() && vocab_size == base.vocab_size {
             return Ok(base.clone());
         }
-        let key = (vocab_size, files.iter().map(|file| (file.name.clone(), file.hash.clone())).collect());
-        let mut outcome = self.join_or_start(Party::new(tenant, &packed.version.hash), key, packed);
-        let built = outcome.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
-        built.unwrap_or_else(|| Err(BrokenFile::new(TOKENIZER, "the tokenizers library failed on it").into()))
-    }
-
-    fn join_or_start(
-        self: &Arc<Self>,
-        party: Party,
-        key: Key,
-        packed: &Arc<PackedAdapter>,
-    ) -> watch::Receiver<Option<Outcome>> {
-        let mut entries = self.entries.lock().unwrap();
-        if let Some(entry) = entries.get(&key) {
+        let key: Key = (vocab_size, files.iter().map(|file| (file.name.clone(), file.hash.clone())).collect());
+        if let Some(entry) = self.entries.lock().unwrap().get(&key) {
             return entry.outcome.clone();
         }
-        let (sender, outcome) = watch::channel(None);
+        let brings_tokenizer = files.iter().any(|file| file.name == TOKENIZER);
+        let line = if brings_tokenizer { &self.with_tokenizer } else { &self.without_tokenizer };
+        let party = Party::new(tenant, &packed.version.hash);
+        self.builds
+            .share(key.clone(), line, party, self.clone().build_and_keep(party, key, packed.clone()).boxed())
+            .await
+    }
+
+    async fn build_and_keep(self: Arc<Self>, party: Party, key: Key, packed: Arc<PackedAdapter>) -> Outcome {
         let bytes = |tokenizer: bool| {
             let files = packed.version.text_files.iter().filter(|file| (file.name == TOKENIZER) == tokenizer);
             files.map(|file| file.length).sum()
         };
-        let entry = Entry { outcome: outcome.clone(), config_bytes: bytes(false), tokenizer_bytes: bytes(true) };
-        let config_bytes = entry.config_bytes;
-        entries.put(key.clone(), entry);
-        // A task of its own, so that the work outlives a client that leaves.
-        let (texts, packed) = (self.clone(), packed.clone());
-        tokio::spawn(async move {
-            let built = texts.build(party, packed, key.0, config_bytes).await;
-            let evicted = {
-                let mut entries = texts.entries.lock().unwrap();
-                if matches!(built, Err(Fault::Damaged)) {
-                    entries.pop(&key);
-                }
-                sender.send_replace(Some(built));
-                evict(&mut entries, &texts.base.text.tokenizer, CACHE_BYTES)
-            };
+        let (config_bytes, tokenizer_bytes) = (bytes(false), bytes(true));
+        let built = AssertUnwindSafe(self.build(party, packed, key.0, config_bytes)).catch_unwind().await;
+        let outcome =
+            built.unwrap_or_else(|_| Err(BrokenFile::new(TOKENIZER, "the tokenizers library failed on it").into()));
+        if !matches!(outcome, Err(Fault::Damaged)) {
+            let mut entries = self.entries.lock().unwrap();
+            entries.put(key, Entry { outcome: outcome.clone(), config_bytes, tokenizer_bytes });
+            let evicted = evict(&mut entries, &self.base.text.tokenizer, CACHE_BYTES);
             // Freeing a tokenizer takes tens of milliseconds.
-            blocking::run(move || drop(evicted)).await;
-        });
+            tokio::task::spawn_blocking(move || drop(evicted));
+        }
         outcome
     }
 
@@ -199,12 +197,14 @@ impl Texts {
         if let Some(tokenizer) = held() {
             return Ok(tokenizer);
         }
-        let _turn = self.building_tokenizer.turn(party).await;
+        let turn = self.building_tokenizer.turn(party).await;
         if let Some(tokenizer) = held() {
             return Ok(tokenizer);
         }
         let name = key.clone();
-        let tokenizer = Arc::new(blocking::run(move || build(name)).await?);
+        // The job holds the turn, since it runs on even if its clients leave.
+        let (built, _turn) = blocking::run(move || (build(name), turn)).await;
+        let tokenizer = Arc::new(built?);
         let mut tokenizers = self.tokenizers.lock().unwrap();
         tokenizers.retain(|_, tokenizer| tokenizer.strong_count() > 0);
         tokenizers.insert(key, Arc::downgrade(&tokenizer));
@@ -217,7 +217,7 @@ fn evict(entries: &mut LruCache<Key, Entry>, base: &Arc<Tokenizer>, mut room: u6
     let mut counted = HashSet::from([Arc::as_ptr(base)]);
     let fitting = entries.iter().take_while(|(_, entry)| {
         let mut bytes = ENTRY_BYTES + entry.config_bytes;
-        if let Some(Ok(text)) = &*entry.outcome.borrow()
+        if let Ok(text) = &entry.outcome
             && counted.insert(Arc::as_ptr(&text.tokenizer))
         {
             bytes += u64::from(text.vocab_size) * BYTES_PER_TOKEN + 4 * entry.tokenizer_bytes;
@@ -256,7 +256,7 @@ mod tests {
         let mut entries = LruCache::unbounded();
         for (index, tokenizer) in [&first, &second, &shared, &base, &shared, &shared].into_iter().enumerate() {
             let text = Arc::new(Text::new(tokenizer.clone(), Vec::new(), 100_000, Arc::default(), &Files::default()));
-            let outcome = watch::channel(Some(Ok(text))).1;
+            let outcome = Ok(text);
             entries.put((index as u32, Vec::new()), Entry { outcome, config_bytes: 0, tokenizer_bytes: 0 });
         }
         evict(&mut entries, &base, 250_000 * BYTES_PER_TOKEN);

@@ -26,6 +26,7 @@ use crate::adapters::{Audience, Checked, IfTaken, Listed};
 use crate::blocking;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
+use crate::fairness::Party;
 use crate::http::App;
 use crate::pipeline::Service;
 use crate::text::TEXT_FILES;
@@ -120,7 +121,7 @@ async fn receive_push(app: &App, head: &Parts, body: &mut BodyDataStream) -> Res
     let check = async {
         let draft = service.adapters.draft(name.clone(), IfTaken::Replace).await?;
         upload.write(body, &draft).await?;
-        service.adapters.check(draft).await
+        service.adapters.check(caller.tenant, draft).await
     };
     let version = publish(&service, &caller, check, IfTaken::Replace).await?;
     Ok(PushedAdapter { name, version })
@@ -141,6 +142,7 @@ async fn publish(
     check: impl Future<Output = Result<Checked>>,
     if_taken: IfTaken,
 ) -> Result<String> {
+    let _turn = service.updates.turn(Party::new(caller.tenant, ())).await;
     let checked = service.engine.unless_ended(check).await?;
     service.text(caller.tenant, &mut Some(checked.lease.clone())).await?;
     checked.publish(if_taken).await

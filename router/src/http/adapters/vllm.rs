@@ -42,7 +42,7 @@ pub fn routes(routes: &mut Routes) {
 async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
     let work = |Call { service, caller, .. }, Load { name, path, if_taken }| async move {
         let adapters = &service.adapters;
-        let check = async { adapters.import(adapters.draft(name.clone(), if_taken).await?, path).await };
+        let check = async { adapters.import(caller.tenant, adapters.draft(name.clone(), if_taken).await?, path).await };
         super::publish(&service, &caller, check, if_taken).await?;
         Ok(format!("Success: LoRA adapter '{name}' added successfully."))
     };

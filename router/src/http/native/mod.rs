@@ -53,7 +53,8 @@ pub fn routes(routes: &mut Routes) {
     }
 }
 
-async fn answer(call: Call, body: Body, route: Route) -> Result<Answer> {
+async fn answer(mut call: Call, body: Body, route: Route) -> Result<Answer> {
+    call.share.count_against(&body.adapter.id);
     let streams = streams(&body, route)?;
     let (service, arrived) = (call.service.clone(), call.arrived);
     let (inputs, best_of, details) = (body.inputs.clone(), body.best_of, body.details || body.decoder_input_details);
@@ -76,8 +77,10 @@ async fn answer(call: Call, body: Body, route: Route) -> Result<Answer> {
     let prompt_tokens = request.prompt.len();
     let requests = (0..best_of as u64).map(move |sample| request.with_seed(request.sampling.seed + sample));
     let mut samples = vec![Vec::new(); best_of];
+    let mut kept = call.memory.empty_charge();
     let mut tokens = choices::generate(service, requests);
     while let Some((sample, token)) = tokens.try_next().await? {
+        kept.grow(token.bytes())?;
         samples[sample].push(token);
     }
     let entries = samples.iter().flatten().map(Token::entries).sum();
@@ -113,7 +116,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
         return Err(Error::invalid(format!("`parameters.truncate` must be at most {limit}, the longest prompt")));
     }
 
-    let mut adapter = service.lease(body.adapter, call.bearer.clone()).await?;
+    let mut adapter = service.lease(tenant, body.adapter, call.bearer.clone()).await?;
     let text = service.text(tenant, &mut adapter).await?;
     let prompt = Prompt::Text(if body.apply_chat_template {
         let chat = Chat { trusts_special_tokens: body.trusts_special_tokens, ..Chat::of_user(&body.inputs) };
@@ -127,12 +130,13 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
         prompt: encoder.one(prompt).await?,
         max_new_tokens,
         sampling: Sampling { alternatives: body.alternatives, ..body.sampling.check(&text)? },
-        grammar: service.grammar(&text, body.schema).await?,
+        grammar: service.grammar(tenant, adapter.as_ref(), &text, body.schema).await?,
         prompt_logprobs: body.decoder_input_details.then_some(0),
         end_tokens: if body.ignore_eos_token { Arc::default() } else { text.end_tokens.as_slice().into() },
         stop,
         begins_text: body.apply_chat_template,
         log: call.log.clone(),
+        memory: Some(call.memory.clone()),
         ..Request::new(call.caller.clone(), adapter, text)
     })
 }

@@ -14,11 +14,12 @@ use serde::Serialize;
 
 use super::common::Shape;
 use crate::error::{Error, Result};
+use crate::fairness::Memory;
 use crate::http::call::{self, event};
 use crate::http::choices::{Tokens, best_first};
-use crate::pipeline::generation::{Finish, Token};
+use crate::pipeline::generation::{BYTES_PER_LOGPROB, Finish, Token};
 
-/// A whole answer is built in memory, at about a hundred bytes for each logprob.
+/// A whole answer is built in memory.
 const MAX_ENTRIES: usize = 1 << 23;
 /// Writing this many tokens as plain text or ids, as in an echo, is about the work of one with its logprob.
 const TOKENS_PER_ENTRY: usize = 4;
@@ -95,14 +96,17 @@ impl<W: Writer> Envelope<W> {
     }
 
     /// Each prompt has `best_of` samples among `tokens`.
-    pub async fn whole(mut self, mut tokens: Tokens, best_of: usize) -> Result<Response> {
+    pub async fn whole(mut self, mut tokens: Tokens, best_of: usize, memory: &Memory) -> Result<Response> {
         let mut choices: Vec<_> = self.prompts.iter().map(|_| Vec::new()).collect();
         // By prompt: its samples so far, and how many have ended. Written choices take far less room than tokens.
         let mut running: HashMap<usize, (Vec<Vec<Token>>, usize)> = HashMap::new();
         let mut logprobs = 0;
+        let written_bytes = if self.shape.logprobs { BYTES_PER_LOGPROB } else { size_of::<u32>() };
+        let mut kept = memory.empty_charge();
         while let Some((index, token)) = tokens.try_next().await? {
             logprobs += token.entries() - usize::from(!self.shape.logprobs);
             check_entries(logprobs)?;
+            kept.grow(token.bytes())?;
             self.completion_tokens += usize::from(!token.is_placeholder());
             let prompt = index / best_of;
             let (samples, ended) = running.entry(prompt).or_insert_with(|| (vec![Vec::new(); best_of], 0));
@@ -111,7 +115,9 @@ impl<W: Writer> Envelope<W> {
             if *ended == best_of {
                 let samples = std::mem::take(samples);
                 running.remove(&prompt);
+                let freed = samples.iter().map(Vec::len).sum::<usize>() * (size_of::<Token>() - written_bytes);
                 choices[prompt] = self.choices(prompt, samples).await;
+                kept.shrink(freed);
             }
         }
         let usage = self.usage();

@@ -9,6 +9,7 @@ use super::common::{Common, Shape, Truncate};
 use super::envelope::{Envelope, Writer};
 use crate::adapters::{AdapterChoice, BASE_MODEL, Lease};
 use crate::error::{Error, Result};
+use crate::fairness::Memory;
 use crate::http::call::{Answer, Call};
 use crate::http::{choices, headers};
 use crate::pipeline::Service;
@@ -31,10 +32,12 @@ pub struct Job {
     truncate: Option<Truncate>,
     is_seeded: bool,
     share: Share,
+    memory: Memory,
 }
 
 impl Common {
-    pub async fn prepare(self, call: Call) -> Result<Job> {
+    pub async fn prepare(self, mut call: Call) -> Result<Job> {
+        call.share.count_against(&self.adapter.id);
         let (service, settings) = (&call.service, &call.service.settings);
         let stop = check_stop_strings(self.stop, self.stop_text, settings.max_stop_sequences)?;
         let model = self.adapter.id.clone().filter(|model| !model.is_empty());
@@ -48,18 +51,19 @@ impl Common {
         let is_seeded = self.sampling.seed.is_some();
         let request = Request {
             sampling: Sampling { raw_logprobs: true, ..self.sampling.or(text.generation).check(&text)? },
-            grammar: service.grammar(&text, self.schema).await?,
+            grammar: service.grammar(call.caller.tenant, adapter.as_ref(), &text, self.schema).await?,
             end_tokens: own_end_tokens.chain(self.stop_tokens).collect(),
             drop_end_token: self.stop_text == StopText::Drop,
             cache_salt: self.cache_salt,
             stop,
             specials: self.specials,
             log: call.log.clone(),
+            memory: Some(call.memory.clone()),
             ..Request::new(call.caller.clone(), adapter, text)
         };
-        let Call { service, share, .. } = call;
+        let Call { service, share, memory, .. } = call;
         let Self { n, shape, truncate, .. } = self;
-        Ok(Job { service, model, request, n, best_of: n, shape, truncate, is_seeded, share })
+        Ok(Job { service, model, request, n, best_of: n, shape, truncate, is_seeded, share, memory })
     }
 }
 
@@ -68,7 +72,7 @@ pub async fn lease(call: &Call, mut model: AdapterChoice) -> Result<Option<Lease
     if model.id.as_ref().is_some_and(|id| call.service.settings.names_base_model(id)) {
         model.id = Some(BASE_MODEL.to_owned());
     }
-    call.service.lease(model, call.bearer.clone()).await
+    call.service.lease(call.caller.tenant, model, call.bearer.clone()).await
 }
 
 impl Job {
@@ -103,7 +107,7 @@ impl Job {
         prompts: Vec<Arc<[u32]>>,
         writer: impl FnMut(usize, &Arc<[u32]>) -> W + Send + 'static,
     ) -> Result<Answer> {
-        let Self { service, model, request, n, best_of, shape, is_seeded, mut share, .. } = self;
+        let Self { service, model, request, n, best_of, shape, is_seeded, mut share, memory, .. } = self;
         let prompt_tokens: usize = prompts.iter().map(|prompt| prompt.len()).sum();
         // A list is fed in gradually, so its prompts go on waiting.
         share.hand_over(if prompts.len() > 1 { prompt_tokens * size_of::<u32>() } else { 0 })?;
@@ -121,6 +125,6 @@ impl Job {
         if shape.stream {
             return Ok(Answer::Events(headers, envelope.events(tokens)));
         }
-        Ok(Answer::Whole((headers, envelope.whole(tokens, best_of).await?).into_response()))
+        Ok(Answer::Whole((headers, envelope.whole(tokens, best_of, &memory).await?).into_response()))
     }
 }

@@ -3,6 +3,7 @@
 pub mod body;
 mod connections;
 pub mod json;
+pub mod memory;
 mod write_timeout;
 
 pub use self::connections::serve;

@@ -21,14 +21,18 @@ impl WriteTimeout {
         Self { stream, patience, timer: None }
     }
 
+    /// Makes closing send a reset, which frees the kernel's buffer too and cannot be taken for the answer's end.
+    pub fn reset(&self) {
+        let _ = self.stream.set_zero_linger();
+    }
+
     fn timed(&mut self, context: &mut Context, write: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if write.is_ready() {
             self.timer = None;
             return write;
         }
         ready!(self.timer.get_or_insert_with(|| Box::pin(sleep(self.patience))).as_mut().poll(context));
-        // A reset frees the kernel's buffer too, and cannot be taken for the end of the answer.
-        let _ = self.stream.set_zero_linger();
+        self.reset();
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 }

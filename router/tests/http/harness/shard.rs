@@ -32,6 +32,8 @@ pub enum Gate {
 #[derive(Clone)]
 pub struct FakeShard {
     pub gate: watch::Sender<Gate>,
+    /// How many more schemas with `slow` in them may be compiled. Each that waits holds a receiver.
+    pub slow_compiles: watch::Sender<usize>,
     pub state: Arc<Mutex<State>>,
 }
 
@@ -56,7 +58,11 @@ struct Slot {
 
 impl FakeShard {
     pub fn new() -> Self {
-        Self { gate: watch::Sender::new(Gate::Open), state: Arc::default() }
+        Self {
+            gate: watch::Sender::new(Gate::Open),
+            slow_compiles: watch::Sender::new(usize::MAX),
+            state: Arc::default(),
+        }
     }
 
     /// Lets this many more steps run, and holds the rest.
@@ -196,6 +202,10 @@ impl pb::shard_server::Shard for FakeShard {
     }
 
     async fn add_grammar(&self, request: Request<pb::Grammar>) -> Result<Response<pb::Added>, Status> {
+        if request.get_ref().json_schema.contains("slow") {
+            self.slow_compiles.subscribe().wait_for(|&allowed| allowed > 0).await.unwrap();
+            self.slow_compiles.send_modify(|allowed| *allowed -= 1);
+        }
         let (grammar, mut state) = (request.into_inner(), self.state.lock().unwrap());
         assert!(state.vocabularies.contains_key(&grammar.vocabulary), "no such vocabulary");
         if grammar.json_schema.contains("\"not\"") {
