@@ -1,22 +1,25 @@
-"""Scenarios for quantised shapes and small cards. Each starts servers of its own, and all need a GPU."""
+"""Scenarios for large shapes and small cards. Each starts servers of its own, and means something only on a GPU."""
 
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import psutil
 import pynvml
-from client import BenchmarkError
-from launch import step_ms
-from reference import RANK_16, RANK_256, SHAPES, Adapter, Workspace
+from client import BenchmarkError, Streams
+from launch import Server, step_ms
+from reference import RANK_16, RANK_256, Adapter, Workspace
 from result import Result
 from session import Session
+from shapes import SHAPES
 
 GB = 1e9
-SMALL_CARD_BYTES = 20 * GB
+SMALL_CARD_BYTES, LARGE_CARD_BYTES = 20 * GB, 80 * GB
+LONG_PREFILL_SECONDS = 600
 COPY_SPEED = """
 import torch
 from triton.testing import do_bench
@@ -85,16 +88,39 @@ def quantised(run: Session) -> Iterator[Result]:
         yield Result("Decode at batch 1, over bfloat16's speed", step / plain[1], "x", 1.5, True, detail)
 
 
-def small_card(run: Session) -> Iterator[Result]:
-    """It reads the memory of the first GPU, so nothing else may be using that."""
+def capped_server(run: Session, cap: float) -> tuple[Server, Callable[[], float]]:
+    """Also gives what reads its GPU memory, in GB. That is the first GPU's, so nothing else may be using it."""
     run.stop()
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByIndex(0)
     before = pynvml.nvmlDeviceGetMemoryInfo(card)
-    server = run.server("--cuda-memory-fraction", str(SMALL_CARD_BYTES / before.total))
+    server = run.server("--cuda-memory-fraction", str(min(cap / before.total, 1)))
+    return server, lambda: (pynvml.nvmlDeviceGetMemoryInfo(card).used - before.used) / GB
+
+
+def long_requests(run: Session) -> Iterator[Result]:
+    """The first must still be decoding when the last has been prefilled."""
+    count, tokens, rehearsal = 8, run.shape.tokens(32_000), run.shape.token_divisor > 1
+    server, used = (run.server(), None) if rehearsal else capped_server(run, LARGE_CARD_BYTES)
+    new_tokens = server.info["max_total_tokens"] - tokens
+    client = replace(server.client, timeout=LONG_PREFILL_SECONDS)
+    before, began = server.metrics(), time.perf_counter()
+    with Streams(client, [run.request(None, tokens, new_tokens) for _ in range(count)]).running():
+        after, seconds = server.metrics(), time.perf_counter() - began
+    if after["lorax_preemptions_total"] > before["lorax_preemptions_total"]:
+        raise BenchmarkError("a request was preempted, so the pool did not hold them all")
+    held = after['lorax_pool_pages{holds="kv"}'] * server.info["page_bytes"]
+    detail = f"{held / GB:.1f} GB of a pool of {server.info['pool_bytes'] / GB:.1f}; prefilled in {seconds:.0f} s"
+    name = f"Requests of {tokens:,} tokens that decode at once"
+    yield Result(name, after["lorax_batch_current_size"], "", count, at_least=True, detail=detail)
+    if used:
+        yield Result("GPU memory meanwhile", used(), " GB", LARGE_CARD_BYTES / GB)
+
+
+def small_card(run: Session) -> Iterator[Result]:
+    server, used = capped_server(run, SMALL_CARD_BYTES)
     request = replace(run.request(None, run.shape.tokens(8000), 1), logprobs=True, sampling={"echo": True})
     if len(server.client.first_token(request).token.logprobs) < len(request.prompt):
         raise BenchmarkError("the answer lacks some of the prompt's logprobs")
-    used = pynvml.nvmlDeviceGetMemoryInfo(card).used - before.used
     name = f"GPU memory under a cap, after logprobs for a {len(request.prompt):,}-token prompt"
-    yield Result(name, used / GB, " GB", SMALL_CARD_BYTES / GB, detail=f"pool {server.info['pool_bytes'] / GB:.1f} GB")
+    yield Result(name, used(), " GB", SMALL_CARD_BYTES / GB, detail=f"pool {server.info['pool_bytes'] / GB:.1f} GB")

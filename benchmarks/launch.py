@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import signal
 import subprocess
@@ -9,15 +10,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from client import BenchmarkError, Client
+from client import BenchmarkError, Client, Completion
 from reference import Adapter, Workspace
 
 READY = re.compile(r"Ready at http://([\w.]+):(\d+)\D")
 START_SECONDS = 900
 STOP_SECONDS = 20
+GAUGE_TOKENS = 8  # that a request may generate before the gauges are read
 
 Row = dict[str, Any]
 """A row of `lorax-launcher bench --json`."""
@@ -89,12 +92,49 @@ class Server:
         return bool(self.info["model_device_type"] == "cpu")
 
     @property
-    def block_tokens(self) -> int:
-        return int(self.info["page_bytes"] // self.info["kv_bytes_per_token"])
+    def element_bytes(self) -> int:
+        return 4 if self.info["model_dtype"].endswith("float32") else 2
 
     @property
     def pool_pages(self) -> int:
         return int(self.info["pool_bytes"] // self.info["page_bytes"])
+
+    def new_prompt(self, tokens: int) -> list[int]:
+        return random.choices(range(10, self.workspace.shape.prompt_vocab), k=tokens)
+
+    def wait_until_idle(self) -> None:
+        """A client that has left keeps its request running for a moment."""
+        deadline = time.monotonic() + self.timeout
+        while (metrics := self.metrics())["lorax_queue_length"] + metrics["lorax_batch_current_size"]:
+            if time.monotonic() > deadline:
+                raise BenchmarkError("the server still has requests, though every client has left")
+            time.sleep(0.01)
+
+    def pages_held(self, tokens: int) -> int:
+        """By a request that is decoding at about this length. Windows and recurrent state make it no simple product."""
+        self.wait_until_idle()
+        prompt = self.new_prompt(max(tokens - GAUGE_TOKENS, 1))
+        new_tokens = min(self.info["max_total_tokens"] - len(prompt), 512)
+        with closing(self.client.stream(Completion(None, prompt, new_tokens))) as events:
+            next(events), next(events)
+            metrics = self.metrics()
+        self.wait_until_idle()
+        if metrics["lorax_batch_current_size"] != 1:
+            raise BenchmarkError("the request had ended before its pages were counted")
+        return int(metrics['lorax_pool_pages{holds="kv"}'])
+
+    def tokens_computed(self, request: Completion) -> int:
+        self.wait_until_idle()
+        before = self.metrics()["lorax_step_tokens_total"]
+        self.client.first_token(request)
+        self.wait_until_idle()
+        return int(self.metrics()["lorax_step_tokens_total"] - before)
+
+    def prefix_grain(self) -> int:
+        """The most that a repeated prompt computes again: a block, or a chunk of a delta net's scan."""
+        request = Completion(None, self.new_prompt(256), 1)
+        self.client.first_token(request)
+        return self.tokens_computed(request)
 
     def listing(self, adapter: Adapter) -> dict[str, Any]:
         """The adapter's entry in `GET /adapters`."""

@@ -1,4 +1,4 @@
-"""The reference models and adapters, as plain data, and where they lie in a work folder."""
+"""The reference adapters, as plain data, and where they and a shape's model lie in a work folder."""
 
 import argparse
 import json
@@ -6,66 +6,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from shapes import SHAPES, Shape
+
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-ALL_PROJECTIONS = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A Llama of random weights, unless `hub_id` names a real one."""
-
-    name: str
-    hidden: int
-    mlp: int
-    layers: int
-    heads: int
-    kv_heads: int
-    vocab: int
-    std: float = 0.02
-    hub_id: str | None = None
-    awq: bool = False  # 4 bits, in groups of 128
-    # A small shape rehearses the same scenarios, with their sizes divided by these.
-    token_divisor: int = 1
-    count_divisor: int = 1
-    memory_divisor: int = 1
-
-    def tokens(self, full_size: int) -> int:
-        return max(1, full_size // self.token_divisor)
-
-    def count(self, full_size: int) -> int:
-        return max(1, full_size // self.count_divisor)
-
-    def memory(self, gibibytes: int) -> str:
-        return f"{gibibytes * 1024 // self.memory_divisor}MiB"
-
-    @property
-    def prompt_vocab(self) -> int:
-        """Prompts are random token ids below this."""
-        return min(self.vocab, 30_000)
-
-    def widths(self, projection: str) -> tuple[int, int]:
-        """Its inputs and outputs."""
-        keys = self.hidden // self.heads * self.kv_heads
-        outputs = {"k_proj": keys, "v_proj": keys, "gate_proj": self.mlp, "up_proj": self.mlp}
-        return self.mlp if projection == "down_proj" else self.hidden, outputs.get(projection, self.hidden)
-
-
-SHAPES = {
-    shape.name: shape
-    for shape in (
-        Shape("llama3-8b", 4096, 14336, 32, 32, 8, 128_256),
-        Shape("llama3-8b-awq", 4096, 14336, 32, 32, 8, 128_256, awq=True),
-        Shape("llama3-70b-awq", 8192, 28672, 80, 64, 8, 128_256, std=0.014, awq=True),
-        Shape("qwen2-7b", 3584, 18944, 28, 28, 4, 152_064),
-        Shape("smollm2", 576, 1536, 30, 9, 3, 49_152, hub_id="HuggingFaceTB/SmolLM2-135M-Instruct"),
-        # Its std gives activations the size that 0.02 gives them at the full width.
-        Shape("tiny", 128, 256, 2, 4, 2, 512, std=0.11, token_divisor=16, count_divisor=4, memory_divisor=1024),
-    )
-}
+DELTA_NET = ("in_proj_qkv", "in_proj_z", "out_proj")
+ALL_PROJECTIONS = (*ATTENTION, *DELTA_NET, "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -74,10 +23,7 @@ class Adapter:
 
     name: str
     rank: int
-    targets: tuple[str, ...] = ALL_PROJECTIONS
-
-    def elements(self, shape: Shape) -> int:
-        return shape.layers * self.rank * sum(sum(shape.widths(target)) for target in self.targets)
+    targets: tuple[str, ...] = ALL_PROJECTIONS  # those of them that the model has
 
 
 RANK_16 = [Adapter(f"r16-{index}", 16) for index in range(32)]
@@ -106,7 +52,7 @@ class Workspace:
 
     @staticmethod
     def add_options(parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--shape", choices=SHAPES, default="llama3-8b", help="tiny runs on a CPU in seconds")
+        parser.add_argument("--shape", choices=SHAPES, default="llama3-8b", help="the tiny ones run on a CPU")
         parser.add_argument(
             "--work",
             type=Path,
@@ -130,6 +76,18 @@ class Workspace:
     def adapter_root(self) -> Path:
         return self.root / "adapters"
 
+    @property
+    def projections_file(self) -> Path:
+        return self.root / "projections.json"
+
+    def projections(self, targets: Sequence[str] = ALL_PROJECTIONS) -> dict[str, list[int]]:
+        """The outputs and inputs of each, by its path."""
+        every = json.loads(self.projections_file.read_text())
+        return {path: widths for path, widths in every.items() if path.rpartition(".")[2] in targets}
+
+    def elements(self, adapter: Adapter) -> int:
+        return adapter.rank * sum(map(sum, self.projections(adapter.targets).values()))
+
     def folder(self, adapter: Adapter) -> Path:
         return self.adapter_root / adapter.name
 
@@ -145,7 +103,7 @@ class Workspace:
         self.adapter_root.mkdir(parents=True, exist_ok=True)
         missing = [adapter for adapter in dict.fromkeys(adapters) if not self.folder(adapter).exists()]
         model = not self.shape.hub_id and not self.model_folder.exists()
-        if not model and not missing:
+        if not model and not missing and self.projections_file.exists():
             return
         print(f"Making {'the model and ' * model}{len(missing)} adapters in {self.root}", flush=True)
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Makes the reference model and adapters, starts the server, and measures it over HTTP. See docs/bench.md.
+"""Makes the reference model and adapters, starts the server, and measures it over HTTP. See README.md.
 
 The exit status is 1 if something could not be measured. A missed target is a result, not a failure.
 """
@@ -22,6 +22,9 @@ from scenarios import SCENARIOS
 from session import UNSEEN_PREFIX, Session
 from starting import use_an_empty_kernel_cache
 from table import WORKLOADS, Table
+
+# These need a certain device or shape.
+BY_NAME_ONLY = ["peft", "small-card", "quantised", "window", "accuracy", "resume", "long-requests"]
 
 
 @dataclass
@@ -98,9 +101,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--workloads", type=some_of(WORKLOADS), default="all", help=", ".join(WORKLOADS))
     parser.add_argument(
         "--scenarios",
-        type=some_of(SCENARIOS, outside_all=["peft", "small-card", "quantised"]),
+        type=some_of(SCENARIOS, outside_all=BY_NAME_ONLY),
         default="",
-        help=f"{', '.join(SCENARIOS)}; all leaves out peft, which is for CPUs (default: none)",
+        help=f"{', '.join(SCENARIOS)}; all leaves out {', '.join(BY_NAME_ONLY)} (default: none)",
     )
     parser.add_argument("--repeats", type=int, default=3, help="trials for each figure (default: 3)")
     parser.add_argument("--steady-repeats", type=int, help="trials for steady, the longest (default: --repeats)")
@@ -147,7 +150,7 @@ def main() -> int:
 
     if "startup" in options.scenarios:
         use_an_empty_kernel_cache(workspace)
-    report = Report(session, Table(workspace.shape))
+    report = Report(session, Table(workspace))
     try:
         measure(options, report)
     finally:

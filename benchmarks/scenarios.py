@@ -14,14 +14,17 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+from accuracy import accuracy
+from caches import INTRUDING, WATCHED, chat, resume, window
 from client import BenchmarkError, Completion, Event, Streams
 from endurance import crowd, memory, warnings
-from large_models import quantised, small_card
+from large_models import long_requests, quantised, small_card
 from launch import Server, step_ms
 from push import push, versions
-from reference import MIXES, RANK_16, RANK_256, Adapter, Shape
+from reference import MIXES, RANK_16, RANK_256, Adapter
 from result import Result
 from session import Session
+from shapes import Shape
 from starting import cold_start, startup
 
 EVERY_MIX = list(dict.fromkeys(adapter for mix in MIXES.values() for adapter in mix))
@@ -139,23 +142,22 @@ def long_prompt(run: Session) -> Iterator[Result]:
 
 def shared_prompt(run: Session) -> Iterator[Result]:
     server, tokens, samples, new_tokens = run.server(), run.shape.tokens(16_000), 8, 4
-    request = run.request(None, tokens, new_tokens)
+    request, grain = run.request(None, tokens, new_tokens), server.prefix_grain()
     requests = [replace(request, sampling={"temperature": 1, "seed": seed}) for seed in range(samples)]
     before = server.metrics()["lorax_step_tokens_total"]
     with ThreadPoolExecutor(samples) as pool:
         firsts: list[Event] = list(pool.map(server.client.first_token, requests))
     computed = server.metrics()["lorax_step_tokens_total"] - before
-    once = tokens + samples * (server.block_tokens + new_tokens)  # each sample has its own last block
+    once = tokens + samples * (grain + new_tokens)  # each sample has its own last block
     detail = f"{computed:,.0f} tokens; every sample began within {max(e.arrived - e.sent for e in firsts):.2f} s"
     yield Result("Prefills for eight samples of one prompt", computed / tokens, "", once / tokens, detail=detail)
 
 
 def footprint(run: Session) -> Iterator[Result]:
     server = run.server()
-    element_bytes = 4 if server.info["model_dtype"].endswith("float32") else 2
     for adapter in FOOTPRINTS:
         first_token_ms(run, server, adapter)
-        tensors, pool = adapter.elements(run.shape) * element_bytes, server.listing(adapter)["bytes"]
+        tensors, pool = run.workspace.elements(adapter) * server.element_bytes, server.listing(adapter)["bytes"]
         targets = "all" if len(adapter.targets) > 2 else " and ".join(adapter.targets)
         name, limit = f"Pool bytes over tensors, rank {adapter.rank} on {targets}", 1.1
         limit += server.info["page_bytes"] / tensors
@@ -187,7 +189,7 @@ def tiers(run: Session) -> Iterator[Result]:
         return took, ", ".join(f"{s / len(adapters) * 1e3:.1f} from {source}" for source, s in spent.items() if s)
 
     def fill_the_pool() -> None:
-        prompts = server.pool_pages * server.block_tokens * 5 // 4 // run.shape.tokens(2048)
+        prompts = server.pool_pages * 5 // 4 // server.pages_held(run.shape.tokens(2048))
         server.bench([], "prefill", requests=prompts, prompt_tokens=run.shape.tokens(2048), repeats=1)
 
     def result(source: str, measured: tuple[float, str], limit: float) -> Result:
@@ -209,8 +211,7 @@ def tiers(run: Session) -> Iterator[Result]:
 
 def overload(run: Session) -> Iterator[Result]:
     server = run.small_server()
-    pages = -(-(run.shape.tokens(512) + run.shape.tokens(128)) // server.block_tokens)
-    fit = server.pool_pages // pages
+    fit = server.pool_pages // server.pages_held(run.shape.tokens(512) + run.shape.tokens(128))
     [fitting] = server.bench([], "burst", requests=fit, repeats=1)
     before = server.metrics()["lorax_preemptions_total"]
     [crowded] = server.bench([], "burst", requests=4 * fit, repeats=1)
@@ -245,7 +246,7 @@ class Scenario:
     adapters: Callable[[Session], Sequence[Adapter]] = lambda _: ()
 
 
-# In the order they run: those on the default server, then those on the small one.
+# In the order they run: those on the default server, then those on the small one, then those with their own.
 SCENARIOS = {
     "unused": Scenario(unused, lambda _: EVERY_MIX),
     "idle": Scenario(idle),
@@ -255,16 +256,21 @@ SCENARIOS = {
     "loading": Scenario(loading, lambda run: run.unseen(256, run.repeats)),
     "long-prompt": Scenario(long_prompt),
     "shared-prompt": Scenario(shared_prompt),
+    "chat": Scenario(chat),
+    "window": Scenario(window),
     "footprint": Scenario(footprint, lambda _: FOOTPRINTS),
     "peft": Scenario(peft, lambda _: RANK_16[:8]),
     "crowd": Scenario(crowd),
     "memory": Scenario(memory),
+    "accuracy": Scenario(accuracy, lambda _: RANK_16[:1]),
     "startup": Scenario(startup),
     "cold-start": Scenario(cold_start),
     "tiers": Scenario(tiers, lambda run: [*run.unseen(16, 3), *EVERY_MIX]),
     "push": Scenario(push, versions),
     "overload": Scenario(overload),
     "zipf": Scenario(zipf, lambda run: many_adapters(run.shape)),
+    "resume": Scenario(resume, lambda _: [WATCHED, INTRUDING]),
+    "long-requests": Scenario(long_requests),
     "small-card": Scenario(small_card),
     "quantised": Scenario(quantised, lambda _: [RANK_16[0], RANK_256]),
     "warnings": Scenario(warnings),

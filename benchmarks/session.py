@@ -9,7 +9,8 @@ from pathlib import Path
 
 from client import BenchmarkError, Client, Completion
 from launch import Server
-from reference import Adapter, Shape, Workspace
+from reference import Adapter, Workspace
+from shapes import Shape
 
 UNSEEN_PREFIX = "unseen-"
 PROBE_SECONDS = 15

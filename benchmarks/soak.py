@@ -1,9 +1,11 @@
-"""Shows that a request's answer does not depend on what else the server is doing. See docs/bench.md.
+"""Shows that a request's answer does not depend on what else the server is doing. See README.md.
 
 Each request runs alone, with the prefix cache off, and again in full steps. Then all run several times over, many at
 once, on a server with a small pool, while some clients leave early. On a GPU every token and logprob must be the same
 to the bit; on a CPU logprobs may differ by 1e-4. The exit status is 1 on any difference or error, or if the load was
 too gentle to count.
+
+`--record` saves the requests and their answers alone, and `--against` holds another build to them.
 """
 
 import argparse
@@ -14,7 +16,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from http.client import HTTPException
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -69,6 +71,11 @@ class Findings:
     compared_tokens: int = 0
     differences: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+
+    def add_difference(self, text: str) -> None:
+        self.differences.append(text)
+        if len(self.differences) <= 10:
+            print(f"DIFFERENT {text}", flush=True)
 
 
 def log_uniform(rng: random.Random, low: int, high: int) -> int:
@@ -126,14 +133,14 @@ def ask(server: Server, request: Completion, leave_after: int | None = None) -> 
         return [event.token for event in islice(events, leave_after)]
 
 
-def difference(alone: list[Token], loaded: list[Token], tolerance: float) -> str | None:
-    """Where the answers first part, if they do. `loaded` is shorter if its client left."""
-    for position, (expected, got) in enumerate(zip(alone, loaded, strict=False)):
+def difference(alone: list[Token], later: list[Token], tolerance: float) -> str | None:
+    """Where the answers first part, if they do. `later` is shorter if its client left."""
+    for position, (expected, got) in enumerate(zip(alone, later, strict=False)):
         if expected.id != got.id:
-            return f"token {position} was {expected.id} alone and {got.id} under load"
+            return f"token {position} was {expected.id} and is now {got.id}"
         for index, (wanted, found) in enumerate(zip_longest(expected.logprobs, got.logprobs, fillvalue=math.nan)):
             if not abs(wanted - found) <= tolerance:
-                return f"logprob {index} of token {position} was {wanted} alone and {found} under load"
+                return f"logprob {index} of token {position} was {wanted} and is now {found}"
     return None
 
 
@@ -142,17 +149,31 @@ def describe(index: int, request: Completion) -> str:
     return f"request {index} ({adapter}, {len(request.prompt)} prompt tokens, {request.sampling or 'greedy'})"
 
 
+def step_tokens(flags: list[str], server: Server) -> int:
+    """The most in a step, which `/info` does not give."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    names, default = ("--max-batch-prefill-tokens", "--max-num-batched-tokens"), 512 if server.on_cpu else 8192
+    parser.add_argument(*names, dest="tokens", type=int, default=default)
+    return int(parser.parse_known_args(flags)[0].tokens)
+
+
 def small_memory(options: argparse.Namespace, server: Server, requests: list[Completion]) -> list[str]:
     """A pool with little to spare beyond the largest request, and a host cache too small for all the adapters."""
     used = {request.adapter for request in requests}
     ids = {server.workspace.id(adapter): adapter for adapter in ADAPTERS}
     sizes = {name: server.listing(adapter)["bytes"] for name, adapter in ids.items() if name in used}
 
-    def needs(request: Completion) -> int:
-        blocks = (len(request.prompt) + request.new_tokens) // server.block_tokens + 2
-        return int(blocks * server.info["page_bytes"] + sizes.get(request.adapter, 0))
+    longest_chunk = step_tokens(options.flags, server)
 
-    pool = options.pool_memory or f"{max(map(needs, requests)) * 9 // 8 // 1024}KiB"
+    def kv_bytes(request: Completion, chunk: int = longest_chunk) -> int:
+        tokens = len(request.prompt) + request.new_tokens
+        return server.workspace.shape.kv_elements(tokens, chunk) * server.element_bytes
+
+    largest = max(requests, key=lambda request: kv_bytes(request) + sizes.get(request.adapter, 0))
+    pages = server.pages_held(len(largest.prompt) + largest.new_tokens) + 2
+    # While its prompt is read, a window also holds a whole chunk.
+    needs = pages * server.info["page_bytes"] + kv_bytes(largest) - kv_bytes(largest, 1) + sizes.get(largest.adapter, 0)
+    pool = options.pool_memory or f"{needs * 9 // 8 // 1024}KiB"
     host = options.host_cache_size or f"{sum(sizes.values()) * 3 // 4 // 1024}KiB"
     return ["--pool-memory", pool, "--host-cache-size", host]
 
@@ -165,6 +186,33 @@ def run_alone(server: Server, requests: list[Completion]) -> list[list[Token]]:
     return answers
 
 
+def write_record(path: Path, server: Server, requests: list[Completion], answers: list[list[Token]]) -> None:
+    """Adapters go by name, so that another work folder will do."""
+    named = [asdict(request) | {"adapter": request.adapter and Path(request.adapter).name} for request in requests]
+    record = {"shape": server.workspace.shape.name, "device": server.info["device_name"]}
+    path.write_text(json.dumps(record | {"requests": named, "answers": answers}))
+
+
+def read_record(path: Path, workspace: Workspace) -> tuple[list[Completion], list[list[Token]]]:
+    record = json.loads(path.read_text())
+    if record["shape"] != workspace.shape.name:
+        sys.exit(f"{path} is a record of --shape {record['shape']}, and this is {workspace.shape.name}.")
+    ids = {adapter.name: workspace.id(adapter) for adapter in ADAPTERS}
+    requests = [Completion(**request) for request in record["requests"]]
+    requests = [replace(request, adapter=request.adapter and ids[request.adapter]) for request in requests]
+    return requests, [[Token(*token) for token in answer] for answer in record["answers"]]
+
+
+def compare_with_record(
+    requests: list[Completion], recorded: list[list[Token]], answers: list[list[Token]], findings: Findings
+) -> None:
+    for index, (request, before, now) in enumerate(zip(requests, recorded, answers, strict=True)):
+        findings.compared_tokens += len(now)
+        if found := difference(before, now, findings.tolerance):
+            findings.add_difference(f"{describe(index, request)}, against the record: {found}")
+    print(f"{len(findings.differences)} of {len(requests)} answers differ from the record", flush=True)
+
+
 def compare(
     server: Server,
     requests: list[Completion],
@@ -173,7 +221,7 @@ def compare(
     clients: int,
     findings: Findings,
 ) -> None:
-    tolerance, differences, errors = findings.tolerance, findings.differences, findings.errors
+    tolerance, errors = findings.tolerance, findings.errors
 
     def pay(visit: Visit) -> int:
         request = requests[visit.request]
@@ -186,9 +234,7 @@ def compare(
             errors.append(f"{describe(visit.request, request)}: {error}")
             return 0
         if found := difference(answers[visit.request], tokens, tolerance):
-            differences.append(f"{describe(visit.request, request)}: {found}")
-            if len(differences) <= 10:
-                print(f"DIFFERENT {differences[-1]}", flush=True)
+            findings.add_difference(f"{describe(visit.request, request)}, under load: {found}")
         return len(tokens)
 
     began, pool = time.perf_counter(), ThreadPoolExecutor(clients)
@@ -233,8 +279,14 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--pool-memory", help="under load (default: an eighth more than the largest request needs)")
     parser.add_argument("--host-cache-size", help="under load (default: three quarters of the adapters)")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="save the requests and their answers alone")
+    parser.add_argument("--against", type=Path, metavar="FILE", help="take a record's requests, and expect its answers")
+    parser.add_argument("--alone", action="store_true", help="stop once each request has run alone")
     parser.add_argument("flags", nargs="*", help="after --, more flags for both servers")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.alone and not (options.record or options.against):
+        parser.error("--alone compares nothing; add --record or --against")
+    return options
 
 
 def positive(text: str) -> int:
@@ -245,11 +297,19 @@ def positive(text: str) -> int:
 
 def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[str, Any]:
     rng = random.Random(options.seed)
-    requests = draw_requests(options, workspace, rng)
+    requests, recorded = draw_requests(options, workspace, rng), None
+    if options.against:
+        requests, recorded = read_record(options.against, workspace)
     server = Server(workspace, ["--prefix-caching", "false", *options.flags], out / "soak-alone.log", options.timeout)
     try:
         answers = run_alone(server, requests)
         findings = Findings(CPU_TOLERANCE if server.on_cpu else 0.0)
+        if options.record:
+            write_record(options.record, server, requests, answers)
+        if recorded:
+            compare_with_record(requests, recorded, answers, findings)
+        if options.alone:
+            return asdict(findings) | {"device": server.info["device_name"]}
         once = [Visit(index, None, 0) for index in range(len(requests))]
         with company(server, options.concurrency - 1, random.Random(options.seed)).running() as streams:
             before = server.metrics()
@@ -282,6 +342,23 @@ def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[s
     return report | {"device": server.info["device_name"], "flags": flags, "sent": len(visits), "left_early": left}
 
 
+def describe_load(report: dict[str, Any], concurrency: int) -> bool:
+    """Prints it, and returns whether it was hard enough to count."""
+    missing = [name for name, count in report["counters"].items() if not count]
+    thin = report["requests_in_a_step"]["in company"] <= concurrency - 1
+    print(f"{report['sent']} requests under load, of which {report['left_early']} left early.")
+    print(", ".join(f"{count:,.0f} {name}" for name, count in report["counters"].items()) + ".")
+    means = ", ".join(f"{mean:.1f} {phase}" for phase, mean in report["requests_in_a_step"].items())
+    print(f"Requests in a step, on average: {means}.")
+    if thin:
+        print(
+            "The steps were not full; lower --concurrency, or give the server more memory or a higher --max-num-seqs."
+        )
+    if missing:
+        print(f"There were no {' and no '.join(missing)}; lower --pool-memory, or raise --longest-answer or --rounds.")
+    return not (missing or thin)
+
+
 def main() -> int:
     options = parse_options()
     exit_on_sigterm()
@@ -295,23 +372,12 @@ def main() -> int:
     except (BenchmarkError, HTTPException, OSError) as error:
         sys.exit(f"The soak could not run: {error}\nThe servers' logs are in {out}")
 
-    missing = [name for name, count in report["counters"].items() if not count]
-    thin = report["requests_in_a_step"]["in company"] <= options.concurrency - 1
-    report["passed"] = not (report["differences"] or report["errors"] or missing or thin)
-    (out / "soak.json").write_text(json.dumps(report, indent=1) + "\n")
     for message in report["errors"][:5]:
         print(f"ERROR {message}")
-    print(f"{report['sent']} requests under load, of which {report['left_early']} left early.")
     print(f"{report['compared_tokens']:,} tokens compared, with logprobs to within {report['tolerance']:g}.")
-    print(", ".join(f"{count:,.0f} {name}" for name, count in report["counters"].items()) + ".")
-    means = ", ".join(f"{mean:.1f} {phase}" for phase, mean in report["requests_in_a_step"].items())
-    print(f"Requests in a step, on average: {means}.")
-    if thin:
-        print(
-            "The steps were not full; lower --concurrency, or give the server more memory or a higher --max-num-seqs."
-        )
-    if missing:
-        print(f"There were no {' and no '.join(missing)}; lower --pool-memory, or raise --longest-answer or --rounds.")
+    hard_enough = options.alone or describe_load(report, options.concurrency)
+    report["passed"] = hard_enough and not (report["differences"] or report["errors"])
+    (out / "soak.json").write_text(json.dumps(report, indent=1) + "\n")
     verdict = "PASSED" if report["passed"] else "FAILED"
     print(f"{verdict}: {len(report['differences'])} differences, {len(report['errors'])} errors. Details are in {out}")
     return 0 if report["passed"] else 1

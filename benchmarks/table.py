@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launch import Row, Server
-from reference import ALL_PROJECTIONS, MIXES, Shape
+from reference import MIXES, Workspace
 from result import Result, markdown
 
 WORKLOADS = {
@@ -17,27 +17,43 @@ WORKLOADS = {
 }
 THROUGHPUTS = ("burst", "steady")
 
-# The most that a mix may take, over our time with no adapter.
-DECODE_TARGETS = {"1xr16": 1.06, "1xr256": 1.15, "32xr16": 1.25, "mixed": 1.27}
-PREFILL_TARGETS = {"1xr16": 1.08, "1xr256": 1.22, "32xr16": 1.08, "mixed": 1.15}
-# The least throughput, over vLLM's best for the mix.
-THROUGHPUT_TARGETS = {"none": 1.0, "1xr16": 1.2, "1xr256": 1.5, "32xr16": 1.9, "mixed": 2.4}
-# The most that we may take with no adapter, over vLLM with LoRA off.
-BASE_TARGETS = {"decode1": 1.0, "decode32": 1.0, "prefill": 1.03}
+
+@dataclass(frozen=True)
+class Targets:
+    decode: dict[str, float]  # the most that a mix may take, over our time with no adapter
+    prefill: dict[str, float] = field(default_factory=dict)
+    throughput: dict[str, float] = field(default_factory=dict)  # the least, over vLLM's best for the mix
+    base: dict[str, float] = field(default_factory=dict)  # the most with no adapter, over vLLM with LoRA off
+
+
+LLAMA_TARGETS = Targets(
+    decode={"1xr16": 1.06, "1xr256": 1.15, "32xr16": 1.25, "mixed": 1.27},
+    prefill={"1xr16": 1.08, "1xr256": 1.22, "32xr16": 1.08, "mixed": 1.15},
+    throughput={"none": 1.0, "1xr16": 1.2, "1xr256": 1.5, "32xr16": 1.9, "mixed": 2.4},
+    base={"decode1": 1.0, "decode32": 1.0, "prefill": 1.03},
+)
+TARGETS = {
+    "qwen3.5-9b": Targets(
+        decode={"1xr16": 1.08, "32xr16": 1.22},
+        throughput={"none": 1.0, "1xr16": 1.15},
+        base={"decode1": 1.0, "decode32": 1.0, "prefill": 1.1},
+    ),
+    "gemma4-e4b": Targets(decode={"1xr16": 1.12, "32xr16": 1.35}),
+}
 
 
 @dataclass
 class Table:
-    shape: Shape
+    workspace: Workspace
     rows: dict[str, dict[str, Row]] = field(default_factory=dict)  # by mix, then workload
     vllm: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def measure(self, server: Server, mix: str, workload: str, repeats: int) -> None:
-        if self.shape.name == "llama3-8b":
-            recorded = json.loads(Path(__file__).with_name("vllm_figures.json").read_text())
-            self.vllm = recorded["devices"].get(server.info["device_name"], {})
+        recorded = json.loads(Path(__file__).with_name("vllm_figures.json").read_text())
+        self.vllm = recorded.get(self.workspace.shape.name, {}).get("devices", {}).get(server.info["device_name"], {})
         if batch := workload.partition("decode")[2]:
-            [row] = server.bench(MIXES[mix], "decode", batch_sizes=self.shape.count(int(batch)), repeats=repeats)
+            size = self.workspace.shape.count(int(batch))
+            [row] = server.bench(MIXES[mix], "decode", batch_sizes=size, repeats=repeats)
         else:
             [row] = server.bench(MIXES[mix], workload, repeats=repeats)
         self.rows.setdefault(mix, {})[workload] = row
@@ -52,9 +68,8 @@ class Table:
     def floor(self, mix: str, workload: str) -> float | None:
         """Over no adapter: in bytes read for decode, in the projections' arithmetic for prefill."""
         if workload == "prefill" and MIXES[mix]:
-            widths = map(self.shape.widths, ALL_PROJECTIONS)
-            base = self.shape.layers * sum(inputs * outputs for inputs, outputs in widths)
-            return 1 + sum(adapter.elements(self.shape) for adapter in MIXES[mix]) / len(MIXES[mix]) / base
+            base = sum(outputs * inputs for outputs, inputs in self.workspace.projections().values())
+            return 1 + sum(map(self.workspace.elements, MIXES[mix])) / len(MIXES[mix]) / base
         floor = self.rows[mix][workload]["floor"]
         return floor["over_base"] if floor and MIXES[mix] else None
 
@@ -74,19 +89,19 @@ class Table:
         return cell(figure, workload, mix != "none" and self.ours("none", workload), self.floor(mix, workload))
 
     def targets(self) -> list[Result]:
-        """Those whose two figures are both known."""
-        results = []
+        """Those that the shape has, and whose two figures are both known."""
+        results, targets = [], TARGETS.get(self.workspace.shape.name, LLAMA_TARGETS)
         for mix, rows in self.rows.items():
             for workload, row in rows.items():
                 if workload in THROUGHPUTS:
-                    against, other, limit = "vLLM", self.theirs(mix, workload), THROUGHPUT_TARGETS[mix]
+                    against, other, limit = "vLLM", self.theirs(mix, workload), targets.throughput.get(mix)
                 elif mix == "none":
-                    against, other, limit = "vLLM", self.theirs(mix, workload), BASE_TARGETS[workload]
+                    against, other, limit = "vLLM", self.theirs(mix, workload), targets.base.get(workload)
                 else:
-                    limits = PREFILL_TARGETS if workload == "prefill" else DECODE_TARGETS
-                    against, other, limit = "no adapter", self.ours("none", workload), limits[mix]
+                    limits = targets.prefill if workload == "prefill" else targets.decode
+                    against, other, limit = "no adapter", self.ours("none", workload), limits.get(mix)
                 # Noise can make a decode figure, being a difference, negative; it then meets no target.
-                if other and other > 0 and row["figure"] > 0:
+                if limit and other and other > 0 and row["figure"] > 0:
                     name = f"{mix} {workload}, over {against}"
                     results.append(Result(name, row["figure"] / other, "x", limit, at_least=workload in THROUGHPUTS))
         return results
@@ -95,7 +110,7 @@ class Table:
         workloads = [workload for workload in WORKLOADS if any(workload in rows for rows in self.rows.values())]
         titles = [WORKLOADS[workload] for workload in workloads]
         lines = [[mix, *(self.cell(mix, workload) for workload in workloads)] for mix in self.rows]
-        tables = [markdown([f"{self.shape.name}, {device}", *titles], lines)]
+        tables = [markdown([f"{self.workspace.shape.name}, {device}", *titles], lines)]
 
         gaps = {mix: {w: row["full_batch_gap_ms"] for w, row in rows.items()} for mix, rows in self.rows.items()}
         if decodes := [workload for workload in workloads if workload.startswith("decode")]:

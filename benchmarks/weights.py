@@ -4,26 +4,27 @@ Numbers are drawn on the GPU where there is one and streamed into many files at 
 That is why the safetensors header is written here: the library wants a whole file's tensors in memory first.
 """
 
+import copy
 import hashlib
 import json
 import math
 import os
+import re
 import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any
 
 import torch
-from reference import ALL_PROJECTIONS, ATTENTION, SHAPES, Adapter, Shape, Workspace
+import transformers
+from reference import Adapter, Workspace
+from shapes import AWQ, SHAPES, Shape, model_config
 
 CHUNK_ELEMENTS = 2**23
 ELEMENT_BYTES = 2
-POSITIONS = 32_768
-AWQ: dict[str, Any] = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 CODE_STD = 6.5  # of one random code less another
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
 
@@ -34,7 +35,6 @@ class Kind(Enum):
     CODES = "qweight", "qzeros"  # random bits, as int32
     NORMAL = ()
     SCALES = ("scales",)
-    ONES = ("norm.weight",)
 
     @classmethod
     def of(cls, name: str) -> "Kind":
@@ -48,6 +48,7 @@ class WeightFile:
     path: Path
     tensors: dict[str, tuple[int, ...]]
     std: float
+    given: dict[str, torch.Tensor] = field(default_factory=dict)  # small ones that are not drawn, and come last
 
     def sizes(self, kind: Kind) -> dict[str, int]:
         """In bytes."""
@@ -56,7 +57,7 @@ class WeightFile:
 
     @property
     def size(self) -> int:
-        return sum(sum(self.sizes(kind).values()) for kind in Kind)
+        return sum(sum(self.sizes(kind).values()) for kind in Kind) + sum(it.nbytes for it in self.given.values())
 
     def header(self) -> bytes:
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -66,9 +67,16 @@ class WeightFile:
                 dtype = "I32" if kind is Kind.CODES else "BF16"
                 entries[name] = {"dtype": dtype, "shape": self.tensors[name], "data_offsets": [start, start + size]}
                 start += size
+        for name, tensor in self.given.items():
+            entries[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [start, start + tensor.nbytes]}
+            start += tensor.nbytes
         text = json.dumps(entries).encode()
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text
+
+
+def seed_of(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
 
 
 class Writer:
@@ -79,9 +87,7 @@ class Writer:
     def write(self, file: WeightFile) -> None:
         if not hasattr(self.thread, "buffer"):
             self.thread.buffer = torch.empty(CHUNK_ELEMENTS, dtype=torch.bfloat16, pin_memory=self.device == "cuda")
-        name = f"{file.path.parent.name}/{file.path.name}"
-        seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
-        generator = torch.Generator(self.device).manual_seed(seed)
+        generator = torch.Generator(self.device).manual_seed(seed_of(f"{file.path.parent.name}/{file.path.name}"))
         with file.path.open("wb") as out:
             out.write(file.header())
             for kind in Kind:
@@ -94,63 +100,74 @@ class Writer:
                     elif kind is Kind.CODES:
                         drawn.view(torch.uint8).random_(generator=generator)
                     else:
-                        drawn.fill_(1 if kind is Kind.ONES else file.std / CODE_STD)
+                        drawn.fill_(file.std / CODE_STD)
                     out.write(chunk.copy_(drawn).view(torch.uint8).numpy().data)
+            for tensor in file.given.values():
+                out.write(tensor.flatten().view(torch.uint8).numpy().data)
 
 
-def linear_tensors(shape: Shape, path: str, projection: str) -> dict[str, tuple[int, ...]]:
-    inputs, outputs = shape.widths(projection)
-    if not shape.awq:
-        return {f"{path}.weight": (outputs, inputs)}
+def empty_model(shape: Shape) -> torch.nn.Module:
+    """It has the names and the shapes of the tensors, and no memory."""
+    config = {name: value for name, value in model_config(shape).items() if name != "quantization_config"}
+    with torch.device("meta"):
+        model: torch.nn.Module = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        )
+    return model
+
+
+def projections(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
+    linears = ((path, module) for path, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    return {path: tuple(module.weight.shape) for path, module in linears if ".layers." in path}
+
+
+def awq_tensors(path: str, outputs: int, inputs: int) -> dict[str, tuple[int, ...]]:
     groups = inputs // AWQ["group_size"]
     parts = {"qweight": (inputs, outputs // 8), "qzeros": (groups, outputs // 8), "scales": (groups, outputs)}
     return {f"{path}.{name}": size for name, size in parts.items()}
 
 
-def module_path(layer: int, projection: str) -> str:
-    return f"model.layers.{layer}.{'self_attn' if projection in ATTENTION else 'mlp'}.{projection}"
+def small_tensor(name: str, size: torch.Size, shape: Shape) -> torch.Tensor:
+    """What is not a matrix gets values that keep the activations near unit size."""
+    config = model_config(shape)
+    family, generator = config["model_type"], torch.Generator().manual_seed(seed_of(name))
+    if name.endswith("conv1d.weight"):
+        return torch.randn(size, generator=generator) * size[-1] ** -0.5
+    if name.endswith("A_log"):  # some heads forget at once, others over hundreds of tokens
+        return torch.linspace(-4, 1, size[0])
+    if name.endswith("dt_bias"):
+        return torch.full(size, -2.0)
+    if name.endswith("layer_scalar"):
+        return torch.full(size, 0.9)
+    if not name.endswith("norm.weight"):
+        sys.exit(f"{name} is of no kind that `small_tensor` in weights.py knows; add it there")
+    gains = torch.ones(size)
+    if name == "model.norm.weight" and config["tie_word_embeddings"]:
+        gains[::2] = -1  # or a tied head would always answer with its input token
+    elif name.endswith("q_norm.weight") and family == "gemma4_text":
+        gains *= size[0] ** -0.5  # its attention has no scale of its own
+    adds_one = family in ("gemma2", "gemma3_text", "qwen3_5_text") and ".linear_attn." not in name
+    return gains - 1 if adds_one else gains
 
 
-def model_config(shape: Shape) -> dict[str, object]:
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.mlp,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "vocab_size": shape.vocab,
-        "hidden_act": "silu",
-        "max_position_embeddings": POSITIONS,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 5e5,
-        "torch_dtype": "bfloat16",
-        "tie_word_embeddings": False,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    } | ({"quantization_config": AWQ} if shape.awq else {})
-
-
-def plan_model(shape: Shape, folder: Path) -> list[WeightFile]:
-    """Writes the small files, and returns the large ones: one a layer."""
-    shards: list[dict[str, tuple[int, ...]]] = [
-        {"model.embed_tokens.weight": (shape.vocab, shape.hidden)},
-        {"lm_head.weight": (shape.vocab, shape.hidden), "model.norm.weight": (shape.hidden,)},
-    ]
-    for layer in range(shape.layers):
-        shards.append({})
-        for name in ALL_PROJECTIONS:
-            shards[-1] |= linear_tensors(shape, module_path(layer, name), name)
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            shards[-1][f"model.layers.{layer}.{norm}.weight"] = (shape.hidden,)
-    files = [
-        WeightFile(folder / f"model-{number:05}-of-{len(shards):05}.safetensors", tensors, shape.std)
-        for number, tensors in enumerate(shards, 1)
-    ]
+def plan_model(shape: Shape, model: torch.nn.Module, folder: Path) -> list[WeightFile]:
+    """Writes the small files, and returns the large ones: the embedding, what else is outside the layers, and each."""
+    count, quantised = shape.layers + 2, projections(model) if shape.awq else {}
+    files = [WeightFile(folder / f"model-{n + 1:05}-of-{count:05}.safetensors", {}, shape.std) for n in range(count)]
+    for name, tensor in model.state_dict().items():
+        if name == "lm_head.weight" and model_config(shape)["tie_word_embeddings"]:
+            continue
+        layer, path = re.search(r"\.layers\.(\d+)\.", name), name.removesuffix(".weight")
+        file = files[2 + int(layer[1]) if layer else 0 if path.endswith("embed_tokens") else 1]
+        if path in quantised:
+            file.tensors.update(awq_tensors(path, *quantised[path]))
+        elif tensor.ndim == 2:
+            file.tensors[name] = tuple(tensor.shape)
+        else:
+            file.given[name] = small_tensor(name, tensor.shape, shape).bfloat16()
     index = {
         "metadata": {"total_size": sum(file.size for file in files)},
-        "weight_map": {name: file.path.name for file in files for name in file.tensors},
+        "weight_map": {name: file.path.name for file in files for name in (*file.tensors, *file.given)},
     }
     roles = dict(zip(("unk_token", "bos_token", "eos_token"), SPECIAL_TOKENS, strict=True))
     write_json(folder / "model.safetensors.index.json", index)
@@ -174,17 +191,16 @@ def tokenizer(vocab: int) -> dict[str, object]:
     }
 
 
-def plan_adapter(shape: Shape, adapter: Adapter, folder: Path) -> WeightFile:
+def plan_adapter(workspace: Workspace, adapter: Adapter, folder: Path) -> WeightFile:
     tensors: dict[str, tuple[int, ...]] = {}
-    for layer in range(shape.layers):
-        for target in adapter.targets:
-            inputs, outputs = shape.widths(target)
-            module = f"base_model.model.{module_path(layer, target)}"
-            tensors[f"{module}.lora_A.weight"] = (adapter.rank, inputs)
-            tensors[f"{module}.lora_B.weight"] = (outputs, adapter.rank)
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", "target_modules": adapter.targets}
+    adapted = workspace.projections(adapter.targets)
+    for path, (outputs, inputs) in adapted.items():
+        tensors[f"base_model.model.{path}.lora_A.weight"] = (adapter.rank, inputs)
+        tensors[f"base_model.model.{path}.lora_B.weight"] = (outputs, adapter.rank)
+    targets = list(dict.fromkeys(path.rpartition(".")[2] for path in adapted))
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", "target_modules": targets}
     write_json(folder / "adapter_config.json", {**config, "r": adapter.rank, "lora_alpha": adapter.rank})
-    return WeightFile(folder / "adapter_model.safetensors", tensors, shape.std / 2)
+    return WeightFile(folder / "adapter_model.safetensors", tensors, workspace.shape.std / 2)
 
 
 def write_json(path: Path, value: object) -> None:
@@ -196,10 +212,12 @@ def make(workspace: Workspace, model: bool, adapters: list[Adapter]) -> None:
     # Folders move into place only when they are whole, so an interrupted run leaves nothing to be reused.
     staging = workspace.root / "unfinished"
     shutil.rmtree(staging, ignore_errors=True)
-    files = [plan_adapter(workspace.shape, adapter, staging / adapter.name) for adapter in adapters]
+    empty = empty_model(workspace.shape)
+    write_json(workspace.projections_file, projections(empty))
+    files = [plan_adapter(workspace, adapter, staging / adapter.name) for adapter in adapters]
     folders = [workspace.folder(adapter) for adapter in adapters]
     if model:
-        files += plan_model(workspace.shape, staging / workspace.model_folder.name)
+        files += plan_model(workspace.shape, empty, staging / workspace.model_folder.name)
         folders.append(workspace.model_folder)
     needed, free = sum(file.size for file in files), shutil.disk_usage(workspace.root).free
     if needed > free:
@@ -208,7 +226,7 @@ def make(workspace: Workspace, model: bool, adapters: list[Adapter]) -> None:
         list(pool.map(Writer().write, sorted(files, key=lambda file: -file.size)))
     for folder in folders:
         (staging / folder.name).rename(folder)
-    staging.rmdir()
+    shutil.rmtree(staging, ignore_errors=True)
 
 
 if __name__ == "__main__":

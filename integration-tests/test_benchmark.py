@@ -59,7 +59,9 @@ def test_the_phases_of_a_start_add_up(rehearsal):
     assert re.search(r"; on \S+$", cold["detail"])
 
 
-@pytest.mark.parametrize("name", ["Pool bytes", "Prefills for eight samples", "Requests beyond", "Growth of"])
+@pytest.mark.parametrize(
+    "name", ["Pool bytes", "Prefills for eight samples", "Tokens computed", "Requests beyond", "Growth of"]
+)
 def test_the_targets_that_involve_no_timing_are_met(rehearsal, name):
     targets = [target for target in rehearsal[1]["targets"] if target["name"].startswith(name)]
     assert targets and all(target["met"] for target in targets), targets
@@ -77,7 +79,7 @@ def test_the_weights_are_random_and_differ_between_adapters(rehearsal, work):
 
 
 def test_the_chart_shows_each_burst_beside_vllms(rehearsal, tmp_path):
-    vllm = next(iter(json.loads(RUN.with_name("vllm_figures.json").read_text())["devices"].values()))
+    vllm = next(iter(json.loads(RUN.with_name("vllm_figures.json").read_text())["llama3-8b"]["devices"].values()))
     results = rehearsal[1] | {"vllm": vllm}
     (tmp_path / "results.json").write_text(json.dumps(results))
     chart = subprocess.check_output([sys.executable, RUN.with_name("chart.py"), tmp_path / "results.json"])
@@ -91,6 +93,13 @@ def test_peft_is_timed_beside_the_server(rehearsal, work):
     assert done.returncode == 0, done.stdout + done.stderr
     [target] = results["targets"]
     assert "PEFT" in target["name"] and target["measured"] > 0
+
+
+def test_a_preempted_request_is_timed_as_it_resumes(rehearsal, work):
+    done, results = run(work, "--workloads", "", "--scenarios", "resume", "--", "--device", "cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    [target] = results["targets"]
+    assert "resumes after 500 generated tokens" in target["name"] and target["measured"] > 0
 
 
 def test_a_server_that_cannot_start_is_reported_and_not_tried_again(rehearsal, work):

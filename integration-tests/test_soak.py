@@ -51,8 +51,8 @@ def work(tmp_path_factory):
     return tmp_path_factory.mktemp("soak")
 
 
-def soak(work, out, **environment):
-    command = [sys.executable, SOAK, *SHORT, "--work", work, "--out", out, "--", *FLAGS]
+def soak(work, out, *options, **environment):
+    command = [sys.executable, SOAK, *SHORT, *options, "--work", work, "--out", out, "--", *FLAGS]
     done = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"} | environment
     )
@@ -60,8 +60,13 @@ def soak(work, out, **environment):
     return done, json.loads((out / "soak.json").read_text())
 
 
-def test_answers_under_load_are_those_given_alone(work, tmp_path):
-    done, report = soak(work, tmp_path)
+@pytest.fixture(scope="module")
+def passing(work, tmp_path_factory):
+    return soak(work, tmp_path_factory.mktemp("out"), "--record", work / "record.json")
+
+
+def test_answers_under_load_are_those_given_alone(passing):
+    done, report = passing
     assert done.returncode == 0, done.stdout
     assert report["differences"] == report["errors"] == []
     assert report["compared_tokens"] > 1000 and report["left_early"] > 0
@@ -69,10 +74,16 @@ def test_answers_under_load_are_those_given_alone(work, tmp_path):
     assert report["requests_in_a_step"]["in company"] >= 45
 
 
-def test_a_wrong_page_id_is_caught(work, tmp_path):
+def test_a_wrong_page_id_is_caught_and_so_is_an_answer_unlike_the_record(passing, work, tmp_path):
+    record = json.loads((work / "record.json").read_text())
+    _, logprobs = record["answers"][7][2]
+    logprobs[0] += 0.001
+    (tmp_path / "record.json").write_text(json.dumps(record))
     python = tmp_path / "python"
     python.write_text(FAULTY_PYTHON.format(python=sys.executable))
     python.chmod(0o755)
-    done, report = soak(work, tmp_path, LORAX_PYTHON=str(python))
+    done, report = soak(work, tmp_path, "--against", tmp_path / "record.json", LORAX_PYTHON=str(python))
     assert done.returncode == 1
-    assert report["differences"] and not report["errors"], done.stdout
+    changed, *under_load = report["differences"]
+    assert changed.startswith("request 7 ") and "against the record: logprob 0 of token 2" in changed
+    assert under_load and all("under load" in text for text in under_load) and not report["errors"], done.stdout
