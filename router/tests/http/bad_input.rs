@@ -164,3 +164,75 @@ async fn on_v1_a_setting_under_another_routes_name_is_refused_unless_it_also_has
     let templated = json!({"prompt": "a", "apply_chat_template": true});
     harness.post(completions, templated).await.assert_error(400, "`apply_chat_template` is not supported");
 }
+
+async fn with_a_template() -> Harness {
+    let mut harness = Harness::unattached(|_, _| {}).await;
+    harness.write("chat_template.jinja", "{{ messages[0].content }}");
+    harness.attach().await.unwrap();
+    harness
+}
+
+fn for_both_routes(mut fields: Value) -> Value {
+    (fields["prompt"], fields["messages"]) = ("a".into(), json!([{"role": "user", "content": "a"}]));
+    fields
+}
+
+#[tokio::test]
+async fn on_v1_a_near_miss_or_another_servers_setting_is_refused_with_our_name_for_it() {
+    let harness = with_a_template().await;
+    for (name, value, words) in [
+        ("temprature", json!(0), "did you mean `temperature`?"),
+        ("maxTokens", json!(2), "did you mean `max_tokens`?"),
+        ("TopP", json!(0.5), "did you mean `top_p`?"),
+        ("sead", json!(1), "did you mean `seed`?"),
+        ("max_output_tokens", json!(2), "use `max_"),
+        ("maxOutputTokens", json!(2), "use `max_"),
+        ("n_predict", json!(2), "use `max_"),
+        ("repeat_penalty", json!(1.1), "use `repetition_penalty`"),
+        ("json_schema", json!({}), "use `response_format`"),
+        ("format", json!("json"), "use `response_format`"),
+        ("regex", json!("a+"), "`regex`"),
+        ("enable_thinking", json!(false), "`enable_thinking`"),
+        ("num_beams", json!(4), "`num_beams` is not supported"),
+        ("top_a", json!(0.2), "`top_a` is not supported"),
+        ("options", json!({"temperature": 0}), "at the top of the body"),
+    ] {
+        for path in ["/v1/completions", "/v1/chat/completions"] {
+            harness.post(path, for_both_routes(json!({name: value}))).await.assert_error(400, words);
+        }
+    }
+    let thinking = json!({"messages": [{"role": "user", "content": "a"}], "enable_thinking": false});
+    harness.post("/tokenize", thinking).await.assert_error(400, "use `chat_template_kwargs.enable_thinking`");
+    let window = json!({"prompt": "a", "repetition_penalty": 1.1, "repeat_last_n": 64});
+    harness.post("/v1/completions", window).await.assert_error(400, "`repeat_last_n` is not supported");
+    assert_eq!(harness.shard.admissions(), []);
+}
+
+#[tokio::test]
+async fn on_v1_fields_that_change_nothing_pass() {
+    let harness = with_a_template().await;
+    let body = for_both_routes(json!({
+        "max_tokens": 1, "maxTokens": 1, "mode": "chat", "metadata": {"a": 1}, "store": false, "message_id": "m",
+        "prompt_cache_key": "k", "service_tier": "auto", "users": 1, "keep_alive": "5m", "cache_prompt": true,
+        "num_beams": 1, "top_n_sigma": -1, "mirostat": 0, "mirostat_tau": 5.0, "repeat_last_n": 64, "lora": [],
+    }));
+    for path in ["/v1/completions", "/v1/chat/completions"] {
+        let reply = harness.post(path, body.clone()).await;
+        assert_eq!(reply.status, 200, "{}", reply.body);
+    }
+    let whole_request = json!({"prompt": "a", "temperature": 0, "num_beams": 4, "max_tokens": 1});
+    assert_eq!(harness.post("/tokenize", whole_request).await.status, 200);
+}
+
+#[tokio::test]
+async fn a_whole_number_may_be_written_with_a_point() {
+    let harness = Harness::ready().await;
+    let body = json!({"prompt": [[97.0, 98]], "max_tokens": 8.0, "n": 1.0, "top_k": 2.0, "seed": 7.0, "logprobs": 1.0,
+                      "min_tokens": 1.0, "stop_token_ids": [99.0], "truncate_prompt_tokens": -1.0});
+    assert_eq!(harness.post("/v1/completions", body).await.body["usage"]["completion_tokens"], 8);
+    let sampling = harness.shard.admissions().pop().unwrap().sampling.unwrap();
+    assert_eq!((sampling.top_k, sampling.seed), (2, 7));
+    assert_eq!(harness.generate("ab", json!({"max_new_tokens": 3.0, "truncate": 2.0})).await.text(), "aba");
+    assert_eq!(harness.post("/detokenize", json!({"tokens": [97.0]})).await.body["prompt"], "a");
+    harness.generate("a", json!({"max_new_tokens": 2.5})).await.assert_error(422, "whole number");
+}

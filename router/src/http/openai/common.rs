@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use lorax_scheduler::CacheSalt;
 use serde_json::{Value, json};
 
+pub use super::leftovers::refuse_leftovers;
 use crate::adapters::AdapterChoice;
-use crate::error::{Error, Quoted, Result};
+use crate::error::Result;
 use crate::http::choices::MAX_N;
 use crate::http::failure::Api;
 use crate::http::schema::common_fields;
-use crate::http::schema::fields::{Fields, Neutral, looks_like_adapter};
+use crate::http::schema::fields::Fields;
 use crate::pipeline::request::SamplingOptions;
 use crate::text::{Specials, StopText};
 
@@ -18,33 +19,6 @@ use crate::text::{Specials, StopText};
 const MAX_STOP_TOKENS: usize = 1024;
 /// OpenAI's limit, to which vLLM cuts a larger value.
 const MAX_BIAS: f64 = 100.0;
-
-/// Fields of OpenAI, vLLM and LoRAX that change the output. Other unknown fields are ignored.
-const UNSUPPORTED: &[(&str, Neutral)] = &[
-    ("allowed_token_ids", Neutral::Absent),
-    ("bad_words", Neutral::Empty),
-    ("guided_choice", Neutral::Absent),
-    ("guided_grammar", Neutral::Absent),
-    ("guided_json", Neutral::Absent),
-    ("guided_regex", Neutral::Absent),
-    ("length_penalty", Neutral::Number(1.0)),
-    ("logits_processors", Neutral::Empty),
-    ("logprob_token_ids", Neutral::Empty),
-    ("merged_adapters", Neutral::Absent),
-    ("prompt_embeds", Neutral::Absent),
-    ("prompt_logprobs", Neutral::Absent),
-    ("repetition_detection", Neutral::Absent),
-    ("return_tokens_as_token_ids", Neutral::Bool(false)),
-    ("structural_tag", Neutral::Absent),
-    ("structured_outputs", Neutral::Absent),
-    ("thinking_token_budget", Neutral::Absent),
-    ("truncation_side", Neutral::Word("left")),
-    ("use_beam_search", Neutral::Bool(false)),
-    ("watermark", Neutral::Bool(false)),
-    // An adapter may be named inside these two.
-    ("extra_body", Neutral::Empty),
-    ("parameters", Neutral::Empty),
-];
 
 pub struct Common {
     /// Its id is `model`.
@@ -104,7 +78,6 @@ impl Common {
             shape: shape(fields)?,
         };
         fields.take_value("user", "Ignored.", || json!({"type": "string"}));
-        fields.refuse_unsupported(UNSUPPORTED)?;
         Ok(common)
     }
 }
@@ -112,14 +85,6 @@ impl Common {
 pub fn model(fields: &mut Fields) -> Result<AdapterChoice> {
     let id = fields.take("model", "An adapter's id or name, or a name of the base model.")?;
     common_fields::adapter(fields, id)
-}
-
-/// Unknown fields are ignored, but for one that would have the base model answer in an adapter's place.
-pub fn refuse_leftovers(fields: &Fields) -> Result<()> {
-    match fields.unknown().find(|name| looks_like_adapter(name)) {
-        Some(name) => Err(Error::invalid(format!("unknown field {}; name the adapter in `model`", Quoted(name)))),
-        None => Ok(()),
-    }
 }
 
 fn sampling(fields: &mut Fields) -> Result<SamplingOptions> {

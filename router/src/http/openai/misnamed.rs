@@ -8,15 +8,9 @@ use crate::http::schema::fields::{Fields, Neutral};
 /// The other name, its value that asks for nothing, and the names that work here.
 pub type Misnamed = (&'static str, Neutral, &'static [&'static str]);
 
-const ON_BOTH_ROUTES: &[Misnamed] = &[
-    ("do_sample", Neutral::Bool(true), &["temperature"]),
-    ("stop_sequences", Neutral::Empty, &["stop"]),
-    ("truncate", Neutral::Absent, &["truncate_prompt_tokens"]),
-];
-
 /// Comes before any field is taken.
 pub fn refuse_misnamed(fields: &Fields, on_this_route: &[Misnamed]) -> Result<()> {
-    for &(theirs, neutral, ours) in on_this_route.iter().chain(ON_BOTH_ROUTES) {
+    for &(theirs, neutral, ours) in on_this_route {
         if fields.asks_for_something(theirs, neutral) && !ours.iter().any(|name| fields.has(name)) {
             return Err(Error::invalid(format!("`{theirs}` does nothing on this route; use `{}`", ours[0])));
         }

@@ -7,7 +7,9 @@ mod chat;
 mod common;
 mod completions;
 mod envelope;
+mod foreign;
 mod job;
+mod leftovers;
 mod misnamed;
 
 pub use self::chat::conversation;

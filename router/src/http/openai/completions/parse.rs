@@ -6,19 +6,13 @@ use serde_json::{Value, json};
 use crate::error::{Error, Result};
 use crate::http::choices::MAX_N;
 use crate::http::openai::common::{Common, refuse_leftovers};
-use crate::http::openai::misnamed::{Misnamed, refuse_misnamed};
-use crate::http::schema::fields::{Fields, Neutral};
+use crate::http::schema::fields::Fields;
 use crate::pipeline::request::Prompt;
 use crate::text::Input;
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 /// Prompts times samples.
 const MAX_SAMPLES: usize = 16_384;
-const MISNAMED: &[Misnamed] = &[
-    ("max_completion_tokens", Neutral::Absent, &["max_tokens"]),
-    ("max_new_tokens", Neutral::Absent, &["max_tokens"]),
-    ("return_full_text", Neutral::Bool(false), &["echo"]),
-];
 
 pub struct Body {
     pub common: Common,
@@ -33,7 +27,6 @@ pub struct Body {
 }
 
 pub fn parse(mut fields: Fields) -> Result<Body> {
-    refuse_misnamed(&fields, MISNAMED)?;
     let schema = || {
         let text = json!({"type": "string", "minLength": 1});
         let ids = json!({"type": "array", "minItems": 1, "items": {"type": "integer", "minimum": 0}});
@@ -46,7 +39,6 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
     let logprobs = fields.whole("logprobs", 0..=Sampling::MAX_ALTERNATIVES, about)?;
     let common = Common::parse(&mut fields)?;
     let best_of = best_of(&mut fields, &common)?;
-    fields.refuse_unsupported(&[("apply_chat_template", Neutral::Bool(false)), ("suffix", Neutral::Empty)])?;
     refuse_leftovers(&fields)?;
 
     let prompts = prompts(prompt, common.add_special_tokens.unwrap_or(true), MAX_SAMPLES / best_of)?;

@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-pub use self::unknown::{looks_like_adapter, refuse_unknown};
+pub use self::unknown::{is_near_miss, looks_like_adapter, refuse_unknown, spelt_alike};
 use super::openapi::{Notes, schema_of};
 use crate::error::{Error, Result};
 
@@ -20,6 +20,8 @@ pub struct Fields {
     prefix: String,
     values: Map<String, Value>,
     known: Vec<&'static str>,
+    /// Those of `known` that had a value.
+    given: Vec<&'static str>,
     /// Only while the document is being written.
     notes: Option<Notes>,
 }
@@ -49,7 +51,9 @@ field_types! {
 impl Fields {
     pub fn of_body(body: Value) -> Result<Self> {
         match body {
-            Value::Object(values) => Ok(Self { prefix: String::new(), values, known: Vec::new(), notes: None }),
+            Value::Object(values) => {
+                Ok(Self { prefix: String::new(), values, known: Vec::new(), given: Vec::new(), notes: None })
+            }
             _ => Err(Error::invalid("the body must be a JSON object")),
         }
     }
@@ -79,7 +83,10 @@ impl Fields {
             notes.field(name, about, schema());
         }
         self.known.push(name);
-        self.values.get_mut(name).map(Value::take).filter(|value| !value.is_null())
+        let mut value = self.values.get_mut(name).map(Value::take).filter(|value| !value.is_null())?;
+        self.given.push(name);
+        read_whole_numbers(&mut value);
+        Some(value)
     }
 
     pub fn take<T: FieldType>(&mut self, name: &'static str, about: &str) -> Result<Option<T>> {
@@ -155,7 +162,7 @@ impl Fields {
             None => Map::new(),
         };
         let notes = self.notes.as_ref().map(|notes| notes.inside(name));
-        Ok(Self { prefix: format!("{}{name}.", self.prefix), values, known: Vec::new(), notes })
+        Ok(Self { prefix: format!("{}{name}.", self.prefix), values, known: Vec::new(), given: Vec::new(), notes })
     }
 
     /// Refuses each of these fields unless it has the value that would change nothing.
@@ -175,12 +182,37 @@ impl Fields {
         self.values.iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name.as_str())
     }
 
+    /// The names that parsers have asked for.
+    pub fn known(&self) -> impl Iterator<Item = &'static str> {
+        self.known.iter().copied()
+    }
+
+    /// Whether a field that has been taken had a value.
+    pub fn was_given(&self, name: &str) -> bool {
+        self.given.contains(&name)
+    }
+
     pub fn path_of(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
 
     pub fn must_be(&self, name: &str, expected: &str) -> Error {
         Error::invalid(format!("`{}` must be {expected}", self.path_of(name)))
+    }
+}
+
+/// Makes `8.0` the whole number 8, as JSON Schema does. Objects are left alone: a template must see its floats as sent.
+fn read_whole_numbers(value: &mut Value) {
+    // Beyond this, a float may not be the number that was written.
+    const MAX_EXACT: f64 = (1u64 << 53) as f64;
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(read_whole_numbers),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < MAX_EXACT) {
+                *value = (whole as i64).into();
+            }
+        }
+        _ => {}
     }
 }
 
@@ -205,6 +237,7 @@ pub enum Neutral {
     Absent,
     Bool(bool),
     Number(f64),
+    AtMost(f64),
     Word(&'static str),
     /// `""`, `[]` or `{}`.
     Empty,
@@ -216,6 +249,7 @@ impl Neutral {
             Self::Absent => false,
             Self::Bool(neutral) => *value == neutral,
             Self::Number(neutral) => *value == neutral,
+            Self::AtMost(most) => value.as_f64().is_some_and(|number| number <= most),
             Self::Word(neutral) => *value == neutral,
             Self::Empty => {
                 *value == ""
@@ -230,6 +264,7 @@ impl Neutral {
             Self::Absent => json!({"enum": []}),
             Self::Bool(neutral) => json!({"enum": [neutral]}),
             Self::Number(neutral) => json!({"enum": [neutral]}),
+            Self::AtMost(most) => json!({"type": "number", "maximum": most}),
             Self::Word(neutral) => json!({"enum": [neutral]}),
             Self::Empty => json!({"enum": ["", [], {}]}),
         }
