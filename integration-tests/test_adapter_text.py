@@ -55,7 +55,7 @@ def test_own_template_added_tokens_and_end_token_beside_base_requests(server, ca
     adapter = with_files(case, scratch / f"own-{saved_as}", files)
 
     with ThreadPoolExecutor(3) as pool:
-        own = pool.submit(chat, server, adapter, case.prompt, temperature=0)
+        own = pool.submit(chat, server, adapter, case.prompt, temperature=0, split_special_tokens=False)
         native = pool.submit(server.generate, case.prompt, adapter_id=adapter, max_new_tokens=12)
         base = pool.submit(server.generate, plain.prompt, max_new_tokens=len(plain.tokens))
     choice = choice_of(own.result())

@@ -101,6 +101,19 @@ impl Startup<'_> {
         bail!("the loader stopped answering before the model was fetched")
     }
 
+    pub async fn build_tokenizer(
+        &self,
+        model: &pb::FetchedModel,
+        mut loader: LoaderClient,
+    ) -> anyhow::Result<pb::BuiltTokenizer> {
+        let (model_path, model_id) = (model.path.clone(), self.config.model.id.clone());
+        Ok(loader
+            .build_tokenizer(pb::BuildTokenizerRequest { model_path, model_id })
+            .await
+            .map_err(failed)?
+            .into_inner())
+    }
+
     /// The ranks move in step, so only the first one's progress and notices are shown.
     async fn start_shard(
         &self,

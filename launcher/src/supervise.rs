@@ -120,7 +120,10 @@ impl Supervisor<'_> {
 
     async fn first_start(&self, probed: Probed, began: Instant) -> anyhow::Result<Settled> {
         let (loader, model) = self.startup.fetch_model(&self.sockets.loader()).await?;
-        let backend = self.startup.load(probed, &model, &loader).await?;
+        let loading = self.startup.load(probed, &model, &loader);
+        let (mut backend, tokenizer) = tokio::try_join!(loading, self.startup.build_tokenizer(&model, loader.clone()))?;
+        backend.model.tokenizer = Some(tokenizer);
+        let model = backend.model.clone();
         let configuration = self.config.configure_request(&model, &backend.info);
         configure_loader(&self.sockets.loader(), &configuration).await?;
         self.attach(backend).await?;

@@ -34,6 +34,7 @@ from lorax_server.loader.hub import hub_cache, prepare_library
 from lorax_server.loader.models import fetch_model, has_weights
 from lorax_server.loader.roots import Roots
 from lorax_server.loader.sources import Sources
+from lorax_server.loader.tokenizer import build_tokenizer
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.sizes import size_text
 
@@ -83,7 +84,7 @@ def inspect(flags: Mapping[str, Any]) -> Report:
     try:
         *_, fetched = fetch_model(model, with_weights=False)
         path = Path(fetched.ready.path)
-        base = Base(path, path if has_weights(path) else None)
+        base = Base(path, path if has_weights(path) else None, tokenizer=build_tokenizer(path, report.model).json)
         report.dtype = flags["dtype"] or base.spec.default_dtype
         subject = "the adapter"
         with tempfile.TemporaryDirectory() as temporary:

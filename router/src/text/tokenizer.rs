@@ -179,9 +179,6 @@ impl Tokenizer {
         let text = &*input.text;
         let enough = limit + WINDOW_MARGIN_TOKENS;
         let (mut window, most) = (enough * WINDOW_BYTES_PER_TOKEN, MOST_BYTES.max(limit * MOST_BYTES_PER_TOKEN));
-        if overflow == Overflow::Refuse && text.len() > most {
-            return Ok(Encoded::TooLarge(most));
-        }
         loop {
             // One look costs less than two that come close to it.
             if 2 * window >= text.len().min(most) {

@@ -18,15 +18,12 @@ from lorax_server.adapters.adapter import Adapter, Factors
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.checks import is_finite, non_finite
 from lorax_server.adapters.config import LoraConfig
+from lorax_server.adapters.tokenizer import tokenize_alike
 from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
-from lorax_server.model.files import TOKENIZER
 
 STRATEGIES: Final = ("linear", "ties", "dare_linear", "dare_ties", "cat")
 FORMULAS: Final = 1  # part of every merge's version: raise it with any change to a result
-# Tokenizers with one vocabulary can still cut text differently. Their files cannot be compared: each version of
-# transformers saves the same tokenizer in its own way.
-SAMPLE_TEXT: Final = "In 2024, Zoë's  café didn't sell 1234.5 TEAS…\n\n\tdef f(x):  return x  # 東京 ﬁ 🙂 "
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class MergePart:
 
 def merge(parts: Sequence[MergePart], recipe: Recipe, base: Base) -> Adapter:
     """It has the first part's tokenizer and template files."""
-    _check_tokenizers(parts, base)
+    _check_tokenizers(parts)
     for part in parts:
         cancellation.check()
         _check_plain(part)
@@ -148,32 +145,15 @@ def _check_plain(part: MergePart) -> None:
         raise UserError(f"in {part.name!r:.200}, {non_finite(adapter, torch.float32)}")
 
 
-def _check_tokenizers(parts: Sequence[MergePart], base: Base) -> None:
-    def file_of(part: MergePart) -> bytes | None:
-        return part.adapter.text.get(TOKENIZER, base.text.get(TOKENIZER))
-
+def _check_tokenizers(parts: Sequence[MergePart]) -> None:
     def added(part: MergePart) -> dict[int, str]:
+        """Tokens past the last row, such as a trainer's padding, mean nothing to the weights."""
         return {token: text for token, text in part.adapter.added_tokens.items() if token < part.adapter.vocab}
 
-    first, owners = parts[0], {file_of(part): part for part in reversed(parts)}
-    behaviours = {file: _behaviour(file, part) if len(owners) > 1 else None for file, part in owners.items()}
+    first = parts[0]
     for part in parts:
-        if added(part) != added(first) or behaviours[file_of(part)] != behaviours[file_of(first)]:
+        if added(part) != added(first) or not tokenize_alike(part.adapter.text, first.adapter.text):
             raise UserError(
                 f"{first.name!r:.200} and {part.name!r:.200} have different tokenizers; "
                 "merge only adapters that were trained with the same one"
             )
-
-
-def _behaviour(file: bytes | None, part: MergePart) -> tuple[dict[str, int], list[int]]:
-    """Tokens past the last row, such as a trainer's padding, mean nothing to the weights."""
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer = Tokenizer.from_str((file or b"").decode("utf-8-sig"))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        sample = tokenizer.encode(SAMPLE_TEXT).ids
-    except Exception:  # the library raises nothing narrower
-        raise UserError(f"the tokenizer.json of {part.name!r:.200} cannot be read; save it again") from None
-    return {text: token for text, token in tokenizer.get_vocab().items() if token < part.adapter.vocab}, sample

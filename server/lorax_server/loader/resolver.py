@@ -26,7 +26,8 @@ MAX_SHARE_OF_MEMORY: Final = 0.25  # for a weights file; its packed adapter may 
 class Resolver:
     def __init__(self, settings: pb.ConfigureRequest) -> None:
         torch.set_num_threads(1)  # work is spread by tensor, and a team of threads under each would only contend
-        base = Base(Path(settings.model_path), Path(settings.weights_path or settings.model_path), settings.ranks or 1)
+        weights = Path(settings.weights_path or settings.model_path)
+        base = Base(Path(settings.model_path), weights, settings.ranks or 1, settings.tokenizer_json)
         capacity = settings.disk_cache_bytes if settings.HasField("disk_cache_bytes") else None
         cache = DiskCache(Path(settings.cache_dir), base, DTYPES[settings.dtype], capacity)
         self._builder = Builder(base, cache, int(process_memory_bytes() * MAX_SHARE_OF_MEMORY))

@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Final
 
 import grpc
@@ -13,6 +14,7 @@ from lorax_server.errors import UserError
 from lorax_server.loader.errors import NotFoundError, OutsideRootsError, SourceError
 from lorax_server.loader.models import fetch_model
 from lorax_server.loader.resolver import Resolver
+from lorax_server.loader.tokenizer import build_tokenizer
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.pb import loader_pb2_grpc
 
@@ -34,6 +36,10 @@ class LoaderService(loader_pb2_grpc.LoaderServicer):
     def FetchModel(self, request: pb.FetchModelRequest, context: grpc.ServicerContext) -> Iterator[pb.FetchModelEvent]:
         with _reported(context, [request.token]):
             yield from fetch_model(request)
+
+    def BuildTokenizer(self, request: pb.BuildTokenizerRequest, context: grpc.ServicerContext) -> pb.BuiltTokenizer:
+        with _reported(context):
+            return build_tokenizer(Path(request.model_path), request.model_id)
 
     def Configure(self, request: pb.ConfigureRequest, context: grpc.ServicerContext) -> pb.ConfigureResponse:
         with _reported(context):

@@ -244,9 +244,9 @@ def test_parts_too_large_for_memory_together_are_refused(start_loader, spec, pai
     assert "the merge takes" in refusal(merger.resolve, pair * 4)
 
 
-def test_tokenizers_are_compared_by_what_they_do(start_loader, spec, pair, work, tmp_path):
+def test_tokenizers_are_compared_by_their_tokens(start_loader, spec, pair, work, tmp_path):
     def tokenizer(words=("?", "In", "in", "def", "a", "b", "c", "d")):
-        made = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "?"))
+        made = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
         made.pre_tokenizer = pre_tokenizers.Whitespace()
         return made
 
@@ -265,7 +265,8 @@ def test_tokenizers_are_compared_by_what_they_do(start_loader, spec, pair, work,
     assert {file.name for file in merger.resolve([copy, pair[0]]).text_files} == {"tokenizer.json", *config}
 
     lowered.normalizer = normalizers.Lowercase()
+    assert "`normalizer`" in refusal(merger.resolve, [pair[0], beside("lowered", lowered)], None, "cat")
     renamed = write_files(write_adapter(work / "renamed"), {"added_tokens.json": b'{"<tool>": 7}'})
-    for other in (beside("lowered", lowered), beside("words", tokenizer(("?", "In", "in", "def"))), renamed):
+    for other in (beside("words", tokenizer(("?", "In", "in", "def"))), renamed):
         assert "different tokenizers" in refusal(merger.resolve, [pair[0], other], None, "cat")
         merger.resolve([other, other])
