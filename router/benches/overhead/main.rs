@@ -145,11 +145,12 @@ impl Bench {
     }
 
     async fn refusals(&self, title: &str, cases: Vec<Refusal<'_>>) {
-        println!("\n| {title} | ms until it is refused |\n|---|---|");
+        println!("\n| {title} | Body, MiB | ms until it is refused |\n|---|---|---|");
         for Refusal { name, path, body, status, cause } in cases {
             let (body, start) = (body(), Instant::now());
+            let mebibytes = body.len() as f64 / f64::from(1 << 20);
             let answer = self.post(path, body, status).await;
-            println!("| {name} | {:.0} |", milliseconds(start.elapsed()));
+            println!("| {name} | {mebibytes:.1} | {:.0} |", milliseconds(start.elapsed()));
             assert!(answer.contains(cause), "{answer}");
         }
     }

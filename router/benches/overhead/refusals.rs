@@ -91,6 +91,7 @@ pub fn of_a_long_context(tokenizer: &Tokenizer) -> Vec<Refusal<'_>> {
         case("random letters, three times over", TOO_LONG, move || past(3 * LONG_CONTEXT, noise)),
         case("prose with no spaces, three times over", TOO_LONG, move || past(3 * LONG_CONTEXT, unbroken)),
         case("runs of spaces, barely", TOO_LONG, move || past(LONG_CONTEXT + 50, runs)),
+        case("2 MiB of words of one character", TOO_LONG, || json!({"prompt": "a.".repeat(1 << 20)})),
         case("2 MiB of runs of signs", TOO_LONG, || json!({"prompt": signs(2 << 20)})),
         case("2 MiB of one word that starts with rare letters", TOO_LONG, move || rare(unbroken((2 << 20) - 2000))),
         case("9 MiB of one sign that starts with the same", TOO_LONG, move || rare("#".repeat(9 << 20))),
@@ -103,6 +104,11 @@ fn of_chats() -> Vec<Refusal<'static>> {
         |number| json!({"function": {"name": format!("f{number}"), "description": prose(750), "parameters": {}}});
     let cases = [
         case("a message of 15 MiB", TOO_LONG, move || json!({"messages": [message(15 << 20)]})),
+        case(
+            "a message of 15 MiB that names special tokens",
+            TOO_LONG,
+            || json!({"messages": [{"role": "user", "content": "</s> <|im_end|> <|eot_id|> and so ".repeat(460_000)}]}),
+        ),
         case("30,000 messages", TOO_LONG, move || json!({"messages": vec![message(480); 30_000]})),
         case(
             "14,000 tools",
