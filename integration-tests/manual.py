@@ -18,7 +18,7 @@ from .harness import launcher_path
 ROOT = Path(__file__).parent.parent
 PAGES = [
     str(path.relative_to(ROOT))
-    for pattern in ("*.md", "docs/*.md", "clients/python/*.md", "examples/*.md")
+    for pattern in ("*.md", "docs/*.md", "clients/python/*.md", "examples/*.md", "benchmarks/*.md")
     for path in sorted(ROOT.glob(pattern))
 ]
 ADDRESS = re.compile(r"(http://)?localhost:3000")
@@ -29,7 +29,7 @@ KINDS = {
     "request": r"curl ",  # test_manual.py
     "tool": r"lorax-launcher (doctor|inspect|bench)\b|python examples/",  # heavy/test_manual_commands.py
     "kernels": r"python benchmarks/forward",  # it has no form for a CPU
-    "gpu": r"lorax-launcher .*--num-shard|python benchmarks/",  # test_benchmark.py and test_soak.py, on a CPU
+    "gpu": r"lorax-launcher .*--num-shard|(\w+=\S+ )*python benchmarks/",  # test_benchmark.py and test_soak.py
     "server": r"lorax-launcher ",  # heavy/test_manual_commands.py
     "build": r"pip |cargo bench ",  # release builds, too slow to run; see heavy/test_installing.py
 }
