@@ -1,5 +1,5 @@
 //! What the router costs: its share of a request, the tokens that one core streams, how its work grows with the
-//! input, and how soon it refuses. Shard and loader are fakes, and the tokenizer is real. See docs/bench.md.
+//! input, and how soon it refuses. Shard and loader are fakes, and the tokenizer is real. See benchmarks/README.md.
 
 #[allow(dead_code)]
 #[path = "../../tests/http/harness/loader.rs"]
