@@ -1,4 +1,4 @@
-//! From the name in a request to a version whose image stays on disk for as long as the request lives.
+//! From the name in a request to a version whose packed file stays on disk for as long as the request lives.
 //!
 //! `naming` says what the request means, unless the `store` has a record of that name. The `resolver` has the loader's
 //! answer. `updates` writes to the store, and `tidy` frees what an update leaves behind.

@@ -143,7 +143,7 @@ impl Tidier {
         for (id, version) in self.orphans.extract_if(|_, version| !version.is_held()) {
             (self.retire)(id);
             if let Err(error) = version.remove_packed() {
-                tracing::debug!(version = version.hash, "an old image is left to the disk cache: {error}");
+                tracing::debug!(version = version.hash, "an old packed adapter is left to the disk cache: {error}");
             }
         }
     }

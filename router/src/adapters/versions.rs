@@ -1,4 +1,4 @@
-//! Gives each content version one handle, and keeps its image on disk while anything needs it.
+//! Gives each content version one handle, and keeps its packed file on disk while anything needs it.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -19,14 +19,14 @@ pub struct Version {
     pub rank: u32,
     /// The token ids that it can read and write: the base's, unless it was resized.
     pub vocab_size: u32,
-    /// Its own tokenizer, chat template and generation config, which lie inside the image.
+    /// Its own tokenizer, chat template and generation config, which lie inside the packed adapter.
     pub text_files: Vec<pb::TextFile>,
     pub packed_path: String,
     /// Shared, so that open files follow the versions in use and not the requests.
     packed: Mutex<Weak<PackedAdapter>>,
 }
 
-/// A shared `flock` on a version's image, which the disk cache's eviction respects.
+/// A shared `flock` on a version's packed file, which the disk cache's eviction respects.
 pub struct PackedAdapter {
     pub version: Arc<Version>,
     file: File,
@@ -38,7 +38,7 @@ impl PackedAdapter {
         &self.file
     }
 
-    /// Deletes a damaged image, unless another request has had it rebuilt already. Blocks on the file system.
+    /// Deletes a damaged packed adapter, unless another request has had it rebuilt already. Blocks on the file system.
     pub fn discard(&self) {
         let path = &self.version.packed_path;
         if leads_to(path, &self.file).unwrap_or(false) {
@@ -48,7 +48,7 @@ impl PackedAdapter {
 }
 
 impl Version {
-    /// `None` if the image has left the disk. Blocks on the file system.
+    /// `None` if the packed adapter has left the disk. Blocks on the file system.
     pub fn lock_packed(self: &Arc<Self>) -> io::Result<Option<Arc<PackedAdapter>>> {
         let mut shared = self.packed.lock().unwrap();
         if let Some(packed) = shared.upgrade()
@@ -78,12 +78,12 @@ impl Version {
         Ok(Some(packed))
     }
 
-    /// Whether a request or the engine has its image. Blocks on the file system.
+    /// Whether a request or the engine has its packed file. Blocks on the file system.
     pub(super) fn is_held(&self) -> bool {
         self.packed.lock().unwrap().strong_count() > 0
     }
 
-    /// Evicts the image as the disk cache would, so it fails while another launcher has it locked. Blocks too.
+    /// Evicts the packed adapter as the disk cache would, so it fails while another launcher has it locked. Blocks too.
     pub(super) fn remove_packed(&self) -> io::Result<()> {
         let file = File::options().write(true).open(&self.packed_path)?;
         lock(&file, FlockOperation::NonBlockingLockExclusive)?;

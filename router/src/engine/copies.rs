@@ -34,7 +34,8 @@ pub struct CopyLog {
     /// These two are by adapter and tier.
     running: HashMap<(u64, Tier), SentCopy>,
     held_pages: HashMap<(u64, Tier), u32>,
-    /// By a hash of the image's path, since an adapter that has left every tier may come back with another handle.
+    /// By a hash of the packed adapter's path, since an adapter that has left every tier may come back with another
+    /// handle.
     been_on_device: LruCache<u64, ()>,
     hasher: RandomState,
 }

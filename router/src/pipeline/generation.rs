@@ -128,7 +128,7 @@ impl Generation {
                     match self.generated.get(self.received - 1) {
                         None => return Ok(self.accept(finite(scored), finish, at)),
                         Some(&sent) if sent == scored.token => {}
-                        Some(_) => return Err(self.load_failed("the answer changed when its image was rebuilt")),
+                        Some(_) => return Err(self.load_failed("the answer changed when its packed file was rebuilt")),
                     }
                 }
                 Update::Refused(refusal) => return Err(self.refused(refusal)),
@@ -180,16 +180,16 @@ impl Generation {
         }
     }
 
-    /// Has a damaged image rebuilt and starts over, once. A request can meet one in mid-answer, after a preemption;
-    /// it then generates the same tokens again, which are checked and not sent twice.
+    /// Has a damaged packed adapter rebuilt and starts over, once. A request can meet one in mid-answer, after a
+    /// preemption. It then generates the same tokens again, which are checked and not sent twice.
     async fn retry(&mut self, error: CopyError) -> Result<()> {
         let Some(old) = self.request.adapter.as_ref().filter(|_| error.damaged && !self.retried) else {
             return Err(self.load_failed(&error.message));
         };
-        tracing::warn!(version = old.packed.version.hash, "rebuilding an adapter's damaged image");
+        tracing::warn!(version = old.packed.version.hash, "rebuilding an adapter's damaged packed file");
         let new = self.service.resolve(old.reference.clone()).await?;
         if new.packed.version.hash != old.packed.version.hash {
-            return Err(self.load_failed("its image was damaged, and its source has changed since; retry"));
+            return Err(self.load_failed("its packed file was damaged, and its source has changed since; retry"));
         }
         self.request.adapter = Some(new);
         self.ticket = submit(&self.service, &self.request);

@@ -108,12 +108,12 @@ impl Service {
         self.engine.unless_ended(self.adapters.resolve(reference)).await
     }
 
-    /// The adapter's own text files over the base's. A damaged image is rebuilt, and the lease replaced.
+    /// The adapter's own text files over the base's. A damaged packed adapter is rebuilt, and the lease replaced.
     pub async fn text(&self, tenant: Tenant, adapter: &mut Option<Lease>) -> Result<Arc<Text>> {
         let Some(lease) = adapter else { return Ok(self.texts.of_base().clone()) };
         let mut text = self.texts.of(tenant, &lease.packed).await;
         if matches!(text, Err(Fault::Damaged)) {
-            tracing::warn!(version = lease.packed.version.hash, "rebuilding an adapter's damaged image");
+            tracing::warn!(version = lease.packed.version.hash, "rebuilding an adapter's damaged packed file");
             let packed = lease.packed.clone();
             blocking::run(move || packed.discard()).await;
             *lease = self.resolve(lease.reference.clone()).await?;
@@ -122,7 +122,7 @@ impl Service {
         text.map_err(|fault| {
             let cause = match fault {
                 Fault::Broken(file) => format!("{file}; repair the file, or remove it to use the base model's"),
-                Fault::Damaged => "its image is damaged as soon as it is written; check `--cache-dir`".to_owned(),
+                Fault::Damaged => "its packed file is damaged as soon as it is written; check `--cache-dir`".to_owned(),
             };
             Error::new(Kind::AdapterFailed, format!("cannot load adapter {}: {cause}", Quoted(&lease.reference.name)))
         })

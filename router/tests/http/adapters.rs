@@ -18,8 +18,8 @@ async fn letter(harness: &Harness, id: impl Into<Value>) -> String {
     harness.post("/generate", letter_of(id)).await.text().to_owned()
 }
 
-fn can_be_evicted(image: &Path) -> bool {
-    flock(std::fs::File::open(image).unwrap(), FlockOperation::NonBlockingLockExclusive).is_ok()
+fn can_be_evicted(packed: &Path) -> bool {
+    flock(std::fs::File::open(packed).unwrap(), FlockOperation::NonBlockingLockExclusive).is_ok()
 }
 
 fn operator(name: &str, id: &str) -> OperatorAdapter {
@@ -217,36 +217,36 @@ async fn names_for_one_content_share_one_copy() {
 }
 
 #[tokio::test]
-async fn an_image_is_locked_while_a_request_lives_and_resolved_again_once_it_has_gone() {
+async fn a_packed_adapter_is_locked_while_a_request_lives_and_resolved_again_once_it_has_gone() {
     let harness = Harness::ready().await;
-    let image = harness.loader.packed_path("A");
+    let packed = harness.loader.packed_path("A");
     harness.shard.allow_steps(0);
     let request = harness.post_in_background("/generate", letter_of("org/A"));
     harness.until_metric("lorax_batch_current_size", 1.0).await;
-    assert!(!can_be_evicted(&image));
+    assert!(!can_be_evicted(&packed));
     harness.shard.open();
     assert_eq!(request.await.unwrap().text(), "A");
-    until("the image is unlocked", async || can_be_evicted(&image)).await;
+    until("the packed adapter is unlocked", async || can_be_evicted(&packed)).await;
 
-    std::fs::File::open(&image).unwrap().set_modified(UNIX_EPOCH).unwrap();
+    std::fs::File::open(&packed).unwrap().set_modified(UNIX_EPOCH).unwrap();
     assert_eq!(letter(&harness, "org/A").await, "A");
-    assert!(image.metadata().unwrap().modified().unwrap() > UNIX_EPOCH, "a use must count for the disk cache");
+    assert!(packed.metadata().unwrap().modified().unwrap() > UNIX_EPOCH, "a use must count for the disk cache");
 
-    std::fs::remove_file(&image).unwrap();
+    std::fs::remove_file(&packed).unwrap();
     assert_eq!(letter(&harness, "org/A").await, "A");
-    assert!(image.exists());
+    assert!(packed.exists());
 }
 
 #[tokio::test]
-async fn a_damaged_image_is_rebuilt_without_the_client_knowing() {
+async fn a_damaged_packed_adapter_is_rebuilt_without_the_client_knowing() {
     let harness = Harness::ready().await;
-    harness.write("A.image", "garbage");
+    harness.write("A.packed", "garbage");
     assert_eq!(letter(&harness, "org/A").await, "A");
     assert_eq!(harness.loader.calls().len(), 2);
 }
 
 #[tokio::test]
-async fn an_image_damaged_while_its_request_is_preempted_costs_no_token() {
+async fn a_packed_adapter_damaged_while_its_request_is_preempted_costs_no_token() {
     // Either request needs the whole pool by its end, so the second is preempted and loses its adapter.
     let harness = Harness::with(|_, shard| (shard.device_pages, shard.host_pages) = (18, 0)).await;
     let body = |id: &str| native("*bcde", json!({"adapter_id": id, "max_new_tokens": 250}));

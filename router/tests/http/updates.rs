@@ -112,7 +112,7 @@ async fn a_running_request_keeps_its_version_and_then_everything_is_freed() {
     assert_eq!(running.await.unwrap().text(), "A".repeat(30));
 
     harness.until_metric(r#"lorax_pool_pages{holds="nothing"}"#, 256.0).await;
-    until("the image has gone", async || !harness.loader.packed_path("A").exists()).await;
+    until("the packed adapter has gone", async || !harness.loader.packed_path("A").exists()).await;
     until("the shard holds nothing", async || harness.shard.copies() == 0).await;
     assert_eq!(harness.listed().await, json!([]));
 }
@@ -209,7 +209,7 @@ async fn a_faulty_push_says_why_and_changes_nothing() {
 
     assert_eq!(harness.ask("policy").await.text(), "A");
     until("only the good push is left", async || files_under(state.path()).len() == 5).await;
-    until("the refused image has gone", async || !harness.loader.packed_path("H").exists()).await;
+    until("the refused packed adapter has gone", async || !harness.loader.packed_path("H").exists()).await;
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status};
 
 #[derive(Clone)]
 pub struct FakeLoader {
-    /// The adapter root, which also holds the images.
+    /// The adapter root, which also holds the packed adapters.
     folder: PathBuf,
     calls: Arc<Mutex<Vec<pb::ResolveRequest>>>,
     /// While true, ids with `slow` in them are read and then wait.
@@ -29,7 +29,7 @@ impl FakeLoader {
     }
 
     pub fn packed_path(&self, content: &str) -> PathBuf {
-        self.folder.join(format!("{content}.image"))
+        self.folder.join(format!("{content}.packed"))
     }
 
     /// A merge is the part with the largest weight.
@@ -80,7 +80,7 @@ impl FakeLoader {
             match org {
                 "private" if request.token() != "hf_right" => return Err(missing()),
                 "dora" => return Err(Status::invalid_argument("`use_dora` is not supported")),
-                // The whole image is its added_tokens.json.
+                // The whole packed adapter is its added_tokens.json.
                 "tokens" => resolved.text_files.push(pb::TextFile {
                     name: "added_tokens.json".to_owned(),
                     offset: 0,
@@ -94,13 +94,13 @@ impl FakeLoader {
             }
             content.to_owned()
         };
-        let image = self.packed_path(&content);
-        if !image.exists() {
-            std::fs::write(&image, &content).unwrap();
+        let packed = self.packed_path(&content);
+        if !packed.exists() {
+            std::fs::write(&packed, &content).unwrap();
         }
         Ok(pb::ResolvedAdapter {
             version: format!("v-{content}"),
-            packed_path: image.display().to_string(),
+            packed_path: packed.display().to_string(),
             ..resolved
         })
     }

@@ -116,7 +116,7 @@ impl FakeShard {
 }
 
 impl State {
-    /// An image is one letter. Anything else is damage.
+    /// A packed adapter is one letter. Anything else is damage.
     fn copy(&mut self, adapter: u64, path: &str, tier: pb::Tier) -> pb::CopyResult {
         let staged = self.letters.get(&(adapter, pb::Tier::Host)).map(|&letter| vec![letter]);
         let mut result = pb::CopyResult { adapter, tier: tier.into(), error: None, damaged: false };
