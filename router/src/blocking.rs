@@ -1,6 +1,6 @@
 //! Keeps slow work off the threads that carry steps and tokens.
 
-use crate::fairness::{Line, Party};
+use crate::fairness::{Line, Party, memory_allowance};
 
 /// Runs `work` on tokio's blocking threads.
 pub async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -14,6 +14,10 @@ pub async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
 
 /// The worst text of this size takes a fraction of a second. One as large as a body may take several seconds.
 const LARGE_JOB_BYTES: usize = 256 << 10;
+/// What `/tokenize` takes, and the most that is tokenised of a prompt unless the context is very long.
+const LARGEST_TEXT_BYTES: usize = 2 << 20;
+/// The peak while tokenising, measured on a text that has a token for each byte.
+const MEMORY_PER_TEXT_BYTE: usize = 400;
 
 /// Runs parsing and tokenising, a few jobs at a time, so that large inputs cannot take every core or all memory.
 ///
@@ -28,8 +32,14 @@ pub struct Workers {
 impl Workers {
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let count = (cores / 2).clamp(2, 16);
-        Self { count, ordinary: Line::new(count), large: Line::new(count / 2) }
+        Self::within(cores, memory_allowance())
+    }
+
+    fn within(cores: usize, memory: usize) -> Self {
+        let fitting = |input_bytes: usize| memory / (input_bytes * MEMORY_PER_TEXT_BYTE);
+        let count = (cores / 2).min(fitting(LARGE_JOB_BYTES)).clamp(2, 16);
+        let large = (count / 2).min(fitting(LARGEST_TEXT_BYTES)).max(1);
+        Self { count, ordinary: Line::new(count), large: Line::new(large) }
     }
 
     pub fn count(&self) -> usize {
@@ -63,6 +73,15 @@ mod tests {
 
     use super::*;
     use crate::caller::Tenant;
+
+    #[test]
+    fn a_memory_limit_lowers_the_jobs_that_run_at_once() {
+        let large_jobs = |memory| {
+            let (workers, party) = (Workers::within(64, memory), Party::new(Tenant::KEYLESS, ()));
+            std::iter::from_fn(|| workers.large.turn(party).now_or_never()).collect::<Vec<_>>().len()
+        };
+        assert_eq!([usize::MAX, 2 << 30, 1 << 20].map(large_jobs), [8, 2, 1]);
+    }
 
     #[tokio::test]
     async fn an_ordinary_job_passes_any_number_of_large_ones() {

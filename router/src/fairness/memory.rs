@@ -1,8 +1,10 @@
 //! Counts the memory that each request holds in the router, from its body to its unread answer, against one bound.
 
+use std::fs;
 use std::sync::{Arc, Mutex};
 
 use bytesize::ByteSize;
+use rustix::process::{Resource, getrlimit};
 
 use super::Party;
 use super::room::{Notice, Place, Room};
@@ -12,6 +14,14 @@ use crate::error::{Error, Result};
 const FREE_BYTES: usize = 256 << 10;
 /// The rest is taken from the bound in steps of this size, so that few tokens need its lock.
 const STEP_BYTES: usize = 64 << 10;
+const CGROUP_LIMITS: [&str; 2] = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+
+/// What one use of memory may take: a quarter of this process's limit, which the shards and the loader may share.
+pub fn memory_allowance() -> usize {
+    let cgroup = CGROUP_LIMITS.map(|path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok());
+    let process = [Resource::Data, Resource::As].map(|resource| getrlimit(resource).current);
+    cgroup.into_iter().chain(process).flatten().min().map_or(usize::MAX, |limit| (limit / 4) as usize)
+}
 
 pub struct MemoryBound {
     bytes: usize,

@@ -23,7 +23,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 pub use self::cache::Cache;
 pub use self::flights::Flights;
 pub use self::line::Line;
-pub use self::memory::{Charge, Memory, MemoryBound};
+pub use self::memory::{Charge, Memory, MemoryBound, memory_allowance};
 pub use self::room::{Place, Room};
 use crate::caller::Tenant;
 

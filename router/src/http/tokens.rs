@@ -24,8 +24,8 @@ use crate::text::{Chat, Input, Text};
 
 /// A text is tokenised whole here, however long.
 const MAX_TEXT_BYTES: usize = 2 << 20;
-/// What tokenising and writing the answer take for each byte of a text that has a token for each byte.
-const MEMORY_PER_TEXT_BYTE: usize = 200;
+/// The answer's size if each byte is a token. It is reserved first, so that no work is done for a refusal.
+const ANSWER_PER_TEXT_BYTE: usize = 64;
 /// The decoded text, and the answer's buffer as it grows.
 const MEMORY_PER_DECODED_BYTE: usize = 3;
 
@@ -110,14 +110,12 @@ async fn tokens_of(app: &App, mut call: Call, body: Body, api: Api) -> Result<Re
     input.add_special_tokens = add_special_tokens;
     if input.text.len() > MAX_TEXT_BYTES {
         let limit = MAX_TEXT_BYTES >> 20;
-        return Err(Error::invalid(format!(
-            "the text is over the limit of {limit} MiB for `/tokenize`; send it in parts"
-        )));
+        return Err(Error::invalid(format!("the text is over the limit of {limit} MiB for `/tokenize`; split it")));
     }
     let (size, max_model_len) = (input.text.len(), call.service.shard.max_total_tokens);
     let party = Party::new(call.caller.tenant, text.tokenizer.key());
     let work = move || {
-        let _working = call.memory.charge(size * MEMORY_PER_TEXT_BYTE)?;
+        let _working = call.memory.charge(size * ANSWER_PER_TEXT_BYTE)?;
         let pieces = text.tokenizer.encode_with_offsets(&input);
         let pieces = pieces.map_err(|error| Error::invalid(format!("the text cannot be tokenised: {error}")))?;
         if api == Api::Native {

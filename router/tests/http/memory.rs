@@ -76,12 +76,19 @@ async fn unread_answers_refuse_large_requests_alone_and_only_until_they_are_read
     let harness = with_bound(Some(64 * MEGABYTE)).await;
     let mut unread = hoard(&harness, "/detokenize", &detokenize(8), 8).await;
     assert_eq!(status(&harness, KEYS[0], "/generate", &native("a</s>", Value::Null)).await, 200);
-    assert_eq!(status(&harness, KEYS[0], "/tokenize", &json!({"inputs": "a".repeat(200_000)})).await, 429);
+    assert_eq!(status(&harness, KEYS[0], "/tokenize", &json!({"inputs": "a".repeat(400_000)})).await, 429);
 
     let mut answer = Vec::new();
     unread[0].read_to_end(&mut answer).await.unwrap();
     assert!(answer.len() > 8 * MEGABYTE && answer.ends_with(b"x\"}"));
     until("there is room", async || status(&harness, KEYS[0], "/detokenize", &detokenize(8)).await == 200).await;
+}
+
+#[tokio::test]
+async fn a_text_is_not_tokenised_while_unread_answers_leave_no_room_for_its_own() {
+    let harness = with_bound(Some(12 * MEGABYTE)).await;
+    let unread = hoard(&harness, "/tokenize", &json!({"inputs": "a".repeat(150_000)}), 1).await;
+    assert_eq!(unread.len(), 1);
 }
 
 #[tokio::test]

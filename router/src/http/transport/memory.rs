@@ -1,6 +1,5 @@
 //! Opens a memory account for every request, and counts its answer until the last byte has left for the socket.
 
-use std::fs;
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes, HttpBody, to_bytes};
@@ -9,22 +8,17 @@ use axum::http::{Extensions, Method};
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::{FutureExt, StreamExt};
-use rustix::process::{Resource, getrlimit};
 
 use super::connections::HangUp;
 use crate::error::Result;
-use crate::fairness::{Charge, Memory, Party};
+use crate::fairness::{Charge, Memory, Party, memory_allowance};
 use crate::http::failure::Api;
 use crate::http::{App, access};
 
-const MAX_BOUND: u64 = 1 << 30;
-const CGROUP_LIMITS: [&str; 2] = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+const MAX_BOUND: usize = 1 << 30;
 
-/// A quarter of the memory that this process may have, since the shards and the loader may share that limit.
 pub fn default_bound() -> usize {
-    let cgroup = CGROUP_LIMITS.map(|path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok());
-    let process = [Resource::Data, Resource::As].map(|resource| getrlimit(resource).current);
-    cgroup.into_iter().chain(process).flatten().map(|limit| limit / 4).fold(MAX_BOUND, u64::min) as usize
+    memory_allowance().min(MAX_BOUND)
 }
 
 /// The account of a request that has passed `count`.
