@@ -1,10 +1,36 @@
 //! The limits within which the scheduler works.
 
+/// Layers that keep a request's past in the same way. A block of the group, or a state, takes `pages` pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheGroup {
+    /// KV of every position.
+    Full { pages: u32 },
+    /// KV of the latest positions: a row reads itself and the `window - 1` before it.
+    Window { pages: u32, window: u32 },
+    /// Recurrent state of a fixed size.
+    State { pages: u32 },
+}
+
+impl CacheGroup {
+    pub fn pages(self) -> u32 {
+        let (Self::Full { pages } | Self::Window { pages, .. } | Self::State { pages }) = self;
+        pages
+    }
+
+    pub fn is_state(self) -> bool {
+        matches!(self, Self::State { .. })
+    }
+}
+
 /// What the shard reported in `ShardInfo`, and the router's own settings.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
-    /// Tokens in a KV block, which takes one page.
+    /// Tokens in a KV block, in every group.
     pub block_tokens: u32,
+    /// At least one. At most one of them holds state.
+    pub cache_groups: Vec<CacheGroup>,
+    /// A chunk with prompt rows starts at a multiple of this, and ends at one unless it reaches the prompt's end.
+    pub chunk_grid: u32,
     pub device_pages: u32,
     /// May be zero. An adapter that finds no room on the host is uploaded straight from disk.
     pub host_pages: u32,
@@ -17,18 +43,20 @@ pub struct Config {
     /// The smaller budget for prompt tokens in a step that also carries running streams.
     pub max_step_tokens_while_streaming: u32,
     /// A prompt token at this position costs twice what one at the start does, and takes twice as much of that budget.
+    /// It is given as if no layer had a window.
     pub double_cost_position: u32,
     /// The same for a generated row that is replayed after a preemption, which reads its whole context by itself.
     pub replay_double_cost_position: u32,
     /// Rows at or past the end of their request's prompt in one step. At least `slots`.
     pub max_step_generated_tokens: u32,
-    /// A sequence longer than this turns all its tokens by other angles, so its KV is computed anew as it passes here.
+    /// Past this length LongRoPE uses its long factors for every token, so a sequence's KV is computed again.
     pub short_positions: Option<u32>,
 
     /// Waiting plus running requests. Beyond it, the tenant or the queue with the most loses its newest.
     pub max_concurrent_requests: u32,
     pub prefix_cache: bool,
-    /// A cap on the KV that running requests hold, rounded up to whole blocks. `None` allows the whole pool.
+    /// A cap on the KV that running requests hold, as tokens in every layer, rounded up to whole blocks. Recurrent
+    /// state does not count. `None` allows the whole pool.
     pub max_kv_tokens: Option<u32>,
     /// Whether to emit [`Action::PagesFreed`](crate::Action::PagesFreed).
     pub report_freed_pages: bool,

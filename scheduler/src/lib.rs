@@ -5,9 +5,11 @@
 //! until that returns `None`. Steps are planned during polling, so what is fed together can share a step.
 //!
 //! A request waits in one of its tenant's `queue`s, is admitted to a slot with the `memory` it needs, runs in steps, and
-//! may be preempted back to the queue. `scheduler` holds those policies; the other modules keep the books.
+//! may be preempted back to the queue. `scheduler` holds those policies; the other modules record the state.
 
 mod config;
+mod cost;
+mod layout;
 mod memory;
 mod outbox;
 mod protocol;
@@ -18,9 +20,11 @@ mod scheduler;
 mod sequence;
 mod stats;
 
-pub use config::Config;
-pub use protocol::{Action, Admission, CopyError, Event, PageId, Scoring, Slot, Step, StepId, Tier};
+pub use config::{CacheGroup, Config};
+pub use cost::{Costs, Work};
+pub use layout::Layout;
+pub use protocol::{Action, Admission, CopyError, Event, PageId, Scored, Scoring, Slot, Snapshot, Step, StepId, Tier};
 pub use request::{Adapter, AdapterHandle, CacheSalt, Failure, FinishReason, Refusal, Request, RequestId, TenantId};
-pub use sampling::{GrammarId, Sampling, Scored};
+pub use sampling::Sampling;
 pub use scheduler::Scheduler;
 pub use stats::{AdapterStatus, Counters, Gauges};

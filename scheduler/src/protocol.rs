@@ -1,6 +1,6 @@
 //! What goes into the scheduler and what comes out. The shard's part mirrors `proto/shard.proto`.
 
-use crate::{AdapterHandle, Failure, FinishReason, GrammarId, RequestId, Sampling, Scored};
+use crate::{AdapterHandle, Failure, FinishReason, RequestId};
 
 // These are bare integers so that the arrays of a step move into its message without a copy.
 pub type PageId = u32;
@@ -16,8 +16,17 @@ pub enum Tier {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CopyError {
     pub message: String,
-    /// The image was missing or corrupt, and is now gone.
+    /// The packed adapter was missing or corrupt, and is now gone.
     pub damaged: bool,
+}
+
+/// A token, sampled or from a prompt, and how likely it was.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scored {
+    pub token: u32,
+    pub logprob: f32,
+    /// The likeliest tokens in its place, likeliest first. Those that had no chance are left out.
+    pub alternatives: Vec<(u32, f32)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,7 +86,7 @@ pub enum Action {
         failure: Failure,
     },
 
-    /// No request or copy needs the adapter's image until it is submitted again, so it may leave the disk.
+    /// No request or copy needs the packed adapter until it is submitted again, so it may leave the disk.
     AdapterUnused(AdapterHandle),
     /// The adapter is unused and in no tier, so the router may drop its record. Its cached prefixes can outlive
     /// this, and are found again if the same version comes back under the same handle.
@@ -89,6 +98,7 @@ pub enum Action {
 pub struct Step {
     pub id: StepId,
     pub admissions: Vec<Admission>,
+    pub block_groups: Vec<u32>,
     pub block_slots: Vec<Slot>,
     pub block_indices: Vec<u32>,
     pub block_pages: Vec<PageId>,
@@ -98,6 +108,8 @@ pub struct Step {
     pub chunk_samples: Vec<bool>,
     pub tokens: Vec<i32>,
     pub scorings: Vec<Scoring>,
+    pub restores: Vec<Snapshot>,
+    pub snapshots: Vec<Snapshot>,
 }
 
 impl Step {
@@ -107,17 +119,23 @@ impl Step {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Admission {
+    /// Whose sampling settings the driver is to add.
+    pub request: RequestId,
     pub slot: Slot,
     pub adapter: Option<AdapterHandle>,
     pub prompt_tokens: u32,
     /// Whether the sequence is past [`Config::short_positions`](crate::Config::short_positions).
     pub long_rope: bool,
-    pub sampling: Sampling,
-    pub grammar: Option<GrammarId>,
-    /// Only with `min_tokens`.
-    pub end_tokens: Vec<u32>,
-    /// The prompt and the output so far. Only with a penalty or a grammar.
+    /// The prompt and the output so far, if the request needs them.
     pub history: Vec<u32>,
+}
+
+/// A copy of a slot's recurrent state, as it is after `position` prompt tokens.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Snapshot {
+    pub slot: Slot,
+    pub position: u32,
+    pub pages: Vec<PageId>,
 }
 
 /// Rows of a chunk, from position `start`, and the prompt token that follows each.

@@ -1,9 +1,9 @@
 //! What a caller asks for, and the ways in which a request can end.
 
-use crate::{CopyError, GrammarId, Sampling};
+use crate::CopyError;
 
 /// Issued by [`Scheduler::submit`](crate::Scheduler::submit), in rising order, and never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
 /// The router's handle for one version of an adapter. A handle must never come to mean other weights.
@@ -14,7 +14,7 @@ pub struct AdapterHandle(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantId(pub u64);
 
-/// The hash of a secret, by which a caller keeps others from learning its prompts through the time that theirs take.
+/// The hash of a secret. It keeps others from guessing a caller's prompts by timing their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CacheSalt(pub [u8; 16]);
 
@@ -25,6 +25,8 @@ pub struct Adapter {
     pub pages: u32,
 }
 
+/// How its tokens are sampled is not the scheduler's concern. The driver keeps those settings, and adds them to each
+/// admission that names the request.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     pub tenant: TenantId,
@@ -32,8 +34,8 @@ pub struct Request {
     pub max_new_tokens: u32,
     /// Sampling one of these ends the request. Empty to ignore end tokens.
     pub end_tokens: Vec<u32>,
-    pub sampling: Sampling,
-    pub grammar: Option<GrammarId>,
+    /// Whether its [`Admission`](crate::Admission) must carry its tokens, as a penalty or a grammar needs.
+    pub needs_history: bool,
     /// Whether to score the prompt, and with how many alternatives. It then runs whole, without the prefix cache.
     pub prompt_logprobs: Option<u32>,
     /// `None` is the base model.
@@ -56,7 +58,7 @@ pub enum Refusal {
     EmptyPrompt,
     /// `max_new_tokens` is zero.
     NoNewTokens,
-    /// The adapter leaves no room in the pool for even one KV block.
+    /// The adapter leaves no room in the pool for even one token's cache.
     AdapterTooLarge {
         pages: u32,
         device_pages: u32,
@@ -73,7 +75,7 @@ pub enum Refusal {
 /// Why a queued or running request ended early.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// Its adapter could not be copied. If the image was `damaged`, resolve the adapter again and resubmit.
+    /// Its adapter could not be copied. If the packed adapter was `damaged`, resolve the adapter again and resubmit.
     LoadFailed(CopyError),
     /// It had not started, and gave its place under `max_concurrent_requests` to a tenant or a queue with fewer.
     Displaced,

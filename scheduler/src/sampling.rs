@@ -33,7 +33,7 @@ pub struct Sampling {
 impl Sampling {
     pub const MAX_ALTERNATIVES: u32 = 32;
 
-    pub(crate) fn has_penalty(&self) -> bool {
+    pub fn has_penalty(&self) -> bool {
         self.repetition_penalty != 1.0 || self.frequency_penalty != 0.0 || self.presence_penalty != 0.0
     }
 }
@@ -56,17 +56,4 @@ impl Default for Sampling {
             alternatives: 0,
         }
     }
-}
-
-/// The router's handle for a grammar that the shard has compiled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct GrammarId(pub u64);
-
-/// A token, sampled or from a prompt, and how likely it was.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Scored {
-    pub token: u32,
-    pub logprob: f32,
-    /// The likeliest tokens in its place, likeliest first. Those that had no chance are left out.
-    pub alternatives: Vec<(u32, f32)>,
 }

@@ -1,10 +1,10 @@
 //! A live request: what it has produced, and what it holds while it runs.
 
-use crate::memory::{Blocks, NodeId, Prefix, Root};
+use crate::memory::{Match, Memory, Prefix, Root, Tables};
 use crate::queue::QueueId;
 use crate::{
-    Adapter, AdapterHandle, Admission, CacheSalt, Config, FinishReason, GrammarId, Request, Sampling, Scored, Scoring,
-    Slot, StepId,
+    Adapter, AdapterHandle, Admission, CacheSalt, Config, FinishReason, Request, RequestId, Scored, Scoring, Slot,
+    StepId,
 };
 
 /// What lasts from submission to the end, across preemptions.
@@ -15,8 +15,7 @@ pub(crate) struct Sequence {
     /// The prompt and `max_new_tokens`.
     pub max_tokens: u32,
     end_tokens: Vec<u32>,
-    sampling: Sampling,
-    grammar: Option<GrammarId>,
+    needs_history: bool,
     /// Until its first token, if it asked for them.
     pub prompt_scores: Option<PromptScores>,
     pub adapter: Option<Adapter>,
@@ -25,8 +24,7 @@ pub(crate) struct Sequence {
     shared_tokens: u32,
     cache_salt: Option<CacheSalt>,
     short_positions: u32,
-    /// While it waits, its match in the prefix cache when last looked up.
-    pub matched: Vec<NodeId>,
+    pub matched: Match,
 
     /// Tokens that steps in flight sample for it.
     pub unreported: u32,
@@ -55,8 +53,6 @@ pub(crate) struct PromptScores {
 impl Sequence {
     pub fn new(request: Request, place: Place, config: &Config) -> Self {
         let prompt_tokens = request.prompt.len() as u32;
-        // The block with the prompt's last token is never shared: that row must run, to give the first logits.
-        let whole_blocks = (prompt_tokens - 1) / config.block_tokens;
         let shares = config.prefix_cache && request.prompt_logprobs.is_none();
         let scores = |alternatives| PromptScores { alternatives, rows_sent: 0, reported: Vec::new() };
         Self {
@@ -65,14 +61,14 @@ impl Sequence {
             prompt_tokens,
             max_tokens: prompt_tokens + request.max_new_tokens,
             end_tokens: request.end_tokens,
-            sampling: request.sampling,
-            grammar: request.grammar,
+            needs_history: request.needs_history,
             prompt_scores: request.prompt_logprobs.map(scores),
             adapter: request.adapter,
-            shared_tokens: if shares { whole_blocks * config.block_tokens } else { 0 },
+            // The prompt's last token is never shared: that row must run, to give the first logits.
+            shared_tokens: if shares { prompt_tokens - 1 } else { 0 },
             cache_salt: request.cache_salt,
             short_positions: config.short_positions.unwrap_or(u32::MAX),
-            matched: Vec::new(),
+            matched: Match::default(),
             unreported: 0,
             epoch: 0,
             reached: 0,
@@ -95,6 +91,12 @@ impl Sequence {
         Prefix { root, tokens }
     }
 
+    pub fn look_up(&mut self, memory: &Memory) {
+        let mut matched = std::mem::take(&mut self.matched);
+        memory.look_up(self.prefix(), &mut matched);
+        self.matched = matched;
+    }
+
     /// Going by the tokens reported so far.
     fn is_long(&self) -> bool {
         self.tokens.len() as u32 > self.short_positions
@@ -114,17 +116,14 @@ impl Sequence {
         self.reached > 0
     }
 
-    pub fn admission(&self, slot: Slot) -> Admission {
-        let only_if = |needed, tokens: &[u32]| if needed { tokens.to_vec() } else { Vec::new() };
+    pub fn admission(&self, request: RequestId, slot: Slot) -> Admission {
         Admission {
+            request,
             slot,
             adapter: self.handle(),
             prompt_tokens: self.prompt_tokens,
             long_rope: self.is_long(),
-            sampling: self.sampling.clone(),
-            grammar: self.grammar,
-            end_tokens: only_if(self.sampling.min_tokens > 0, &self.end_tokens),
-            history: only_if(self.sampling.has_penalty() || self.grammar.is_some(), &self.tokens),
+            history: if self.needs_history { self.tokens.clone() } else { Vec::new() },
         }
     }
 
@@ -152,15 +151,13 @@ impl Sequence {
 /// What a request holds from its admission until it is preempted or its last step is sent.
 pub(crate) struct Seat {
     pub slot: Slot,
-    pub blocks: Blocks,
-    /// How many blocks of the slot's table the shard has been sent.
-    pub blocks_sent: u32,
+    pub tables: Tables,
     /// The next row to run. The steps sent so far compute all before it.
     pub position: u32,
     /// The last step with a chunk of it. The first carries its `Admission`.
     pub last_step: Option<StepId>,
     /// Whether it has caught up with its tokens, and now runs one row a step.
     pub decoding: bool,
-    /// The blocks that it holds by its last step.
-    pub final_blocks: u32,
+    /// The rows that it has run by its last step. The last token is sampled but never run.
+    pub final_rows: u32,
 }

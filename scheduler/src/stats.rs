@@ -27,9 +27,11 @@ pub struct Gauges {
     /// Admitted requests. It can exceed the slots, since a request gives up its slot when its last step is sent.
     pub running: u32,
     pub free_pages: u32,
-    /// KV that a request, or a step in flight, holds.
+    /// KV and recurrent state that a request, or a step in flight, holds.
     pub kv_pages: u32,
-    /// KV that only the prefix cache holds.
+    /// The tokens of context that those pages stand for.
+    pub kv_tokens: u64,
+    /// KV and snapshots that only the prefix cache holds.
     pub cached_pages: u32,
     /// Adapters on the device, busy or idle.
     pub adapter_pages: u32,

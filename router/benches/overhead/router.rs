@@ -71,6 +71,8 @@ fn shard_info(context: u32) -> pb::ShardInfo {
         vocab_size: 1 << 18,
         max_total_tokens: context,
         block_tokens: 16,
+        cache_groups: vec![pb::CacheGroup { pages: 1, ..Default::default() }],
+        chunk_grid: 1,
         page_bytes: 2 << 20,
         device_pages: 28_000,
         host_pages: 1000,
@@ -78,6 +80,7 @@ fn shard_info(context: u32) -> pb::ShardInfo {
         max_step_tokens: 8192,
         max_step_tokens_while_streaming: 1024,
         double_cost_position: u32::MAX,
+        replay_double_cost_position: u32::MAX,
         max_step_generated_tokens: STREAMS as u32,
         ..Default::default()
     }

@@ -1,7 +1,7 @@
 //! Times a few steps on a shard that has just started.
 
 use futures_util::StreamExt;
-use lorax_scheduler::{Admission, Step};
+use lorax_scheduler::{Admission, Costs, Layout, Sampling, Step};
 use tokio::sync::mpsc::UnboundedSender;
 use tonic::Status;
 
@@ -29,8 +29,16 @@ impl CostModel {
     ) -> Result<Self, Status> {
         let on_gpu = device.kind == "cuda";
         let wanted = if on_gpu { GPU_PROMPT_TOKENS } else { CPU_PROMPT_TOKENS };
-        let rows = wanted.min(info.max_step_tokens).min(info.max_total_tokens - 1);
-        let pages: Vec<_> = (0..=rows / info.block_tokens).collect();
+        let config = wire::config(info);
+        let layout = Layout::new(&config);
+        let kv_pages = info.device_pages.saturating_sub(layout.state_pages());
+        let room =
+            kv_pages.checked_div(layout.kv_pages_per_block()).map_or(u32::MAX, |blocks| blocks * info.block_tokens);
+        let rows = wanted.min(info.max_step_tokens).min(info.max_total_tokens.min(room).saturating_sub(1)).max(1);
+        let entries = (0..).zip(&config.cache_groups).flat_map(|(number, &group)| {
+            (0..layout.blocks_used(group, 0..rows + 1).end * group.pages()).map(move |entry| (number, entry))
+        });
+        let (block_groups, block_indices): (Vec<_>, Vec<_>) = entries.unzip();
         let chunk = |start, length: u32| Step {
             chunk_slots: vec![0],
             chunk_starts: vec![start],
@@ -41,9 +49,10 @@ impl CostModel {
         };
         let prompt = Step {
             admissions: vec![Admission { prompt_tokens: rows, ..Admission::default() }],
-            block_slots: vec![0; pages.len()],
-            block_indices: pages.clone(),
-            block_pages: pages,
+            block_slots: vec![0; block_groups.len()],
+            block_pages: (0..block_groups.len() as u32).collect(),
+            block_groups,
+            block_indices,
             ..chunk(0, rows)
         };
 
@@ -61,6 +70,7 @@ impl CostModel {
             row_seconds: prompt_seconds / f64::from(rows),
             on_gpu,
             has_graphs: on_gpu && !eager,
+            costs: Costs::new(&config),
             info: info.clone(),
         })
     }
@@ -70,7 +80,7 @@ async fn least_seconds(step: Step, commands: &UnboundedSender<Command>, reports:
     let mut times: Vec<f64> = Vec::new();
     while times.len() < 2 || (times.len() < REPEATS && times.iter().sum::<f64>() < SECONDS) {
         // If the stream is closed, the reports say why.
-        let _ = commands.send(wire::step(step.clone()));
+        let _ = commands.send(wire::step(step.clone(), |_| wire::settings(Sampling::default(), None, &[])));
         match reports.next().await.transpose()?.and_then(|report| report.report) {
             Some(Report::Step(result)) => times.push(result.device_seconds.into()),
             _ => return Err(Status::internal("the shard did not report its first step")),

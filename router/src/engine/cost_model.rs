@@ -1,8 +1,10 @@
-//! How long a step should take: timed at the start, and scaled by each step's work.
+//! How long a step should take: its work, by the scheduler's [`Costs`], at the speeds timed at the start.
 //!
 //! The estimate errs on the long side, since it is there to find steps that are several times too slow.
 
 use std::ops::Range;
+
+use lorax_scheduler::Costs;
 
 use crate::pb;
 
@@ -21,29 +23,19 @@ const LORA_PENALTY: f64 = 4.0;
 /// What a step does.
 #[derive(Clone, Copy, Default)]
 pub struct Work {
-    pub chunks: u32,
+    pub base: lorax_scheduler::Work,
     pub grammar_chunks: u32,
-    pub rows: u32,
-    pub prompt_rows: u32,
     pub scored_rows: u32,
     /// Of its adapters, each counted once.
     pub adapter_pages: u32,
-    /// These three are sums over rows.
-    pub prompt_positions: f64,
-    pub generated_positions: f64,
+    /// The same, counted for every row.
     pub row_adapter_pages: f64,
 }
 
 impl Work {
-    pub fn add_chunk(&mut self, Range { start, end }: Range<u32>, prompt_tokens: u32, adapter_pages: u32) {
-        let sum = |start: u32, end: u32| f64::from(end - start) * (f64::from(start) + f64::from(end)) / 2.0;
-        let prompt_end = prompt_tokens.clamp(start, end);
-        self.chunks += 1;
-        self.rows += end - start;
-        self.prompt_rows += prompt_end - start;
-        self.prompt_positions += sum(start, prompt_end);
-        self.generated_positions += sum(prompt_end, end);
-        self.row_adapter_pages += f64::from(end - start) * f64::from(adapter_pages);
+    pub fn add_chunk(&mut self, costs: &Costs, rows: Range<u32>, prompt_tokens: u32, adapter_pages: u32) {
+        self.row_adapter_pages += rows.len() as f64 * f64::from(adapter_pages);
+        costs.add_chunk(&mut self.base, rows, prompt_tokens);
     }
 }
 
@@ -58,6 +50,7 @@ pub struct CostModel {
     pub row_seconds: f64,
     pub on_gpu: bool,
     pub has_graphs: bool,
+    pub costs: Costs,
     pub info: pb::ShardInfo,
 }
 
@@ -65,13 +58,12 @@ impl CostModel {
     pub fn expected_seconds(&self, work: &Work) -> f64 {
         let info = &self.info;
         let (weight_bytes, page_bytes) = (info.weight_bytes.max(1) as f64, info.page_bytes as f64);
-        let sampled = f64::from(work.chunks + work.scored_rows);
+        let sampled = f64::from(work.base.chunks + work.scored_rows);
         let bytes = weight_bytes
-            + page_bytes * f64::from(work.adapter_pages)
-            + page_bytes * work.generated_positions / f64::from(info.block_tokens.max(1))
+            + page_bytes * (f64::from(work.adapter_pages) + self.costs.pages_moved(&work.base))
             + BYTES_PER_LOGIT * f64::from(info.vocab_size) * sampled;
-        let rows = f64::from(work.rows + work.scored_rows)
-            + work.prompt_positions / f64::from(info.double_cost_position.max(1))
+        let rows = self.costs.arithmetic(&work.base)
+            + f64::from(work.scored_rows)
             + LORA_PENALTY * work.row_adapter_pages * page_bytes / weight_bytes;
         self.healthy_share() * (self.step_seconds * bytes / weight_bytes + self.row_seconds * rows)
     }
@@ -112,7 +104,8 @@ impl CostModel {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::Slowness;
+    use crate::engine::{Slowness, wire};
+    use crate::pb::cache_group::Kind;
 
     /// Llama-3-8B on an H100, as in docs/performance.md.
     fn h100(step_ms: f64) -> CostModel {
@@ -120,27 +113,43 @@ mod tests {
             weight_bytes: 15_010_000_000,
             page_bytes: 2 << 20,
             block_tokens: 16,
+            cache_groups: vec![group(Kind::Full, 1, 0)],
             vocab_size: 128_256,
             double_cost_position: 13_312,
             ..Default::default()
         };
         let step_seconds = step_ms / 1e3;
         let row_seconds = 0.376 / 16_384.0 * step_ms / 5.77;
-        CostModel { step_seconds, roofline_seconds: Some(0.00448), row_seconds, on_gpu: true, has_graphs: true, info }
+        let costs = Costs::new(&wire::config(&info));
+        CostModel {
+            costs,
+            step_seconds,
+            roofline_seconds: Some(0.00448),
+            row_seconds,
+            on_gpu: true,
+            has_graphs: true,
+            info,
+        }
+    }
+
+    fn group(kind: Kind, pages: u32, window: u32) -> pb::CacheGroup {
+        pb::CacheGroup { kind: kind.into(), pages, window }
     }
 
     const RANK_16: u32 = 40;
     const RANK_256: u32 = 640;
 
     fn decode(batch: u32, position: u32, adapters: u32, pages: u32) -> Work {
+        let costs = h100(5.77).costs;
         let mut work = Work { adapter_pages: adapters * pages, ..Work::default() };
-        (0..batch).for_each(|_| work.add_chunk(position..position + 1, 1, pages));
+        (0..batch).for_each(|_| work.add_chunk(&costs, position..position + 1, 1, pages));
         work
     }
 
     fn prefill(chunks: u32, positions: Range<u32>, pages: u32) -> Work {
+        let costs = h100(5.77).costs;
         let mut work = Work { adapter_pages: pages, ..Work::default() };
-        (0..chunks).for_each(|_| work.add_chunk(positions.clone(), u32::MAX, pages));
+        (0..chunks).for_each(|_| work.add_chunk(&costs, positions.clone(), u32::MAX, pages));
         work
     }
 
@@ -196,6 +205,20 @@ mod tests {
         let cost_model = h100(1250.0);
         assert!(cost_model.started_slow());
         assert!(verdict(&cost_model, &[(decode(1, 512, 0, 0), 1250.0, 1250.0)]).is_some_and(|seconds| seconds < 15.0));
+    }
+
+    #[test]
+    fn a_window_caps_what_a_row_reads_and_a_state_adds_to_it() {
+        let pages_moved = |cache_groups| {
+            let costs = Costs::new(&wire::config(&pb::ShardInfo { cache_groups, ..h100(5.77).info }));
+            let mut work = Work::default();
+            work.add_chunk(&costs, 32_000..32_001, 1, 0);
+            costs.pages_moved(&work.base).round()
+        };
+        let full = group(Kind::Full, 1, 0);
+        assert_eq!(pages_moved(vec![full]), 2000.0);
+        assert_eq!(pages_moved(vec![full, group(Kind::Window, 5, 1024)]), 2000.0 + 5.0 * 64.0);
+        assert_eq!(pages_moved(vec![full, group(Kind::State, 100, 0)]), 2000.0 + 2.0 * 100.0);
     }
 
     #[test]

@@ -64,6 +64,8 @@ struct Driver {
 struct Client {
     updates: Outbox,
     adapter: Option<AdapterHandle>,
+    /// What each of its admissions tells the shard about sampling.
+    settings: pb::Admission,
     /// Keeps it in the shard, for an admission after a preemption.
     _grammar: Option<Arc<Grammar>>,
 }
@@ -167,14 +169,15 @@ impl Driver {
             // At least one, so that a prompt that leaves no room is refused as too long.
             longest.saturating_sub(prompt.len() as u32).max(1)
         });
+        let needs_history = sampling.has_penalty() || grammar.is_some();
+        let settings = wire::settings(sampling, grammar.as_ref().map(|grammar| grammar.id()), &end_tokens);
         let request = Request {
             tenant: TenantId(tenant.0),
             merged,
             prompt,
             max_new_tokens,
             end_tokens,
-            sampling,
-            grammar: grammar.as_ref().map(|grammar| grammar.id()),
+            needs_history,
             prompt_logprobs,
             adapter,
             cache_salt,
@@ -187,7 +190,10 @@ impl Driver {
             }
         };
         shared_id.get_or_init(|| id);
-        self.clients.insert(id, Client { updates, adapter: adapter.map(|adapter| adapter.handle), _grammar: grammar });
+        self.clients.insert(
+            id,
+            Client { updates, adapter: adapter.map(|adapter| adapter.handle), settings, _grammar: grammar },
+        );
         if let Some(packed) = packed {
             let new = || KnownAdapter { version: packed.version.clone(), packed: None, clients: 0 };
             let known = self.adapters.entry(packed.version.adapter.handle).or_insert_with(new);
@@ -214,7 +220,7 @@ impl Driver {
     /// An action that is not for the shard is put by.
     fn command_for(&mut self, action: Action, now: Instant) -> Option<Command> {
         match action {
-            Action::Step(step) => return Some(wire::step(step)),
+            Action::Step(step) => return Some(wire::step(step, |id| self.clients[&id].settings.clone())),
             Action::Stage { adapter, host_pages } => {
                 let packed_path = self.adapters[&adapter].version.packed_path.clone();
                 return Some(Command::Stage(pb::Stage { adapter: adapter.0, packed_path, host_pages }));

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::future::try_join_all;
-use lorax_scheduler::GrammarId;
 use serde_json::Value;
 use tokio::sync::mpsc::WeakUnboundedSender;
 use tonic::{Code, Status};
@@ -30,8 +29,8 @@ pub struct Grammar {
 }
 
 impl Grammar {
-    pub(super) fn id(&self) -> GrammarId {
-        GrammarId(self.handle.id)
+    pub(super) fn id(&self) -> u64 {
+        self.handle.id
     }
 }
 

@@ -31,6 +31,7 @@ use self::outbox::{Counted, Outbox};
 pub use self::slowness::Slowness;
 pub use self::step_stats::Method;
 use self::step_stats::StepTotals;
+pub use self::wire::config as shard_limits;
 use crate::ShardClient;
 use crate::adapters::PackedAdapter;
 use crate::caller::Tenant;

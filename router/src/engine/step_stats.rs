@@ -104,7 +104,12 @@ impl StepLog {
         let mut adapters = Vec::new();
         for ((slot, &start), &length) in step.chunk_slots.iter().zip(&step.chunk_starts).zip(&step.chunk_lengths) {
             let slot = self.slots.get(slot).copied().unwrap_or_default();
-            work.add_chunk(start..start + length, slot.prompt_tokens, slot.adapter.map_or(0, |(_, pages)| pages));
+            work.add_chunk(
+                &self.cost_model.costs,
+                start..start + length,
+                slot.prompt_tokens,
+                slot.adapter.map_or(0, |(_, pages)| pages),
+            );
             work.grammar_chunks += u32::from(slot.has_grammar);
             adapters.extend(slot.adapter);
         }
@@ -112,10 +117,10 @@ impl StepLog {
         adapters.dedup();
         work.adapter_pages = adapters.iter().map(|&(_, pages)| pages).sum();
 
-        let method = if work.prompt_rows > 0 { Method::Prefill } else { Method::Decode };
+        let method = if work.base.prompt_rows > 0 { Method::Prefill } else { Method::Decode };
         self.totals.sent[method as usize] += 1;
-        self.totals.sizes.observe(work.chunks.into());
-        self.totals.mixed += u64::from(work.prompt_rows > 0 && work.prompt_rows < work.rows);
+        self.totals.sizes.observe(work.base.chunks.into());
+        self.totals.mixed += u64::from(work.base.prompt_rows > 0 && work.base.prompt_rows < work.base.rows);
         self.in_flight.push_back(SentStep { at, method, work });
     }
 
@@ -126,11 +131,11 @@ impl StepLog {
         let (seconds, device_seconds) = ((at - began).as_secs_f64(), f64::from(result.device_seconds));
         let totals = &mut self.totals;
         totals.finished += 1;
-        totals.tokens += u64::from(work.rows);
+        totals.tokens += u64::from(work.base.rows);
         totals.device_seconds += device_seconds;
         totals.idle_seconds += f64::from(result.idle_seconds);
         totals.expected_seconds += self.cost_model.expected_seconds(&work);
-        totals.request_seconds += seconds * f64::from(work.chunks);
+        totals.request_seconds += seconds * f64::from(work.base.chunks);
         totals.durations[method as usize].observe(device_seconds);
         self.slowness.add(&self.cost_model, &work, seconds, device_seconds);
     }

@@ -1,7 +1,10 @@
 //! The scheduler's types to and from the shard's messages.
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use lorax_scheduler::{AdapterHandle, Admission, CopyError, Event, Sampling, Scored, Scoring, Step, Tier};
+use lorax_scheduler::{
+    AdapterHandle, Admission, CacheGroup, Config, CopyError, Event, RequestId, Sampling, Scored, Scoring, Snapshot,
+    Step, Tier,
+};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
@@ -19,10 +22,46 @@ pub fn open(mut shard: ShardClient) -> (mpsc::UnboundedSender<Command>, Reports)
     (commands, stream::once(call).try_flatten().boxed())
 }
 
-pub fn step(step: Step) -> Command {
+/// The shard's limits. The router's own settings are left at their widest.
+pub fn config(info: &pb::ShardInfo) -> Config {
+    let group = |group: &pb::CacheGroup| match group.kind() {
+        pb::cache_group::Kind::Full => CacheGroup::Full { pages: group.pages },
+        pb::cache_group::Kind::Window => CacheGroup::Window { pages: group.pages, window: group.window },
+        pb::cache_group::Kind::State => CacheGroup::State { pages: group.pages },
+    };
+    Config {
+        block_tokens: info.block_tokens,
+        cache_groups: info.cache_groups.iter().map(group).collect(),
+        chunk_grid: info.chunk_grid,
+        device_pages: info.device_pages,
+        host_pages: info.host_pages,
+        slots: info.slots,
+        max_total_tokens: info.max_total_tokens,
+        max_step_tokens: info.max_step_tokens,
+        max_step_tokens_while_streaming: info.max_step_tokens_while_streaming,
+        double_cost_position: info.double_cost_position,
+        replay_double_cost_position: info.replay_double_cost_position,
+        max_step_generated_tokens: info.max_step_generated_tokens,
+        short_positions: info.short_positions,
+        max_concurrent_requests: u32::MAX,
+        prefix_cache: true,
+        max_kv_tokens: None,
+        report_freed_pages: false,
+    }
+}
+
+/// The part of a request's admissions that the scheduler knows nothing of.
+pub fn settings(settings: Sampling, grammar: Option<u64>, end_tokens: &[u32]) -> pb::Admission {
+    let end_tokens = if settings.min_tokens > 0 { end_tokens.to_vec() } else { Vec::new() };
+    pb::Admission { sampling: Some(sampling(settings)), grammar, end_tokens, ..Default::default() }
+}
+
+/// `settings_of` gives each admitted request's [`settings`].
+pub fn step(step: Step, settings_of: impl Fn(RequestId) -> pb::Admission) -> Command {
     Command::Step(pb::Step {
         id: step.id,
-        admissions: step.admissions.into_iter().map(admission).collect(),
+        admissions: step.admissions.into_iter().map(|it| admission(settings_of(it.request), it)).collect(),
+        block_groups: step.block_groups,
         block_slots: step.block_slots,
         block_indices: step.block_indices,
         block_pages: step.block_pages,
@@ -32,20 +71,19 @@ pub fn step(step: Step) -> Command {
         chunk_samples: step.chunk_samples,
         tokens: step.tokens,
         scorings: step.scorings.into_iter().map(scoring).collect(),
-        ..Default::default()
+        restores: step.restores.into_iter().map(snapshot).collect(),
+        snapshots: step.snapshots.into_iter().map(snapshot).collect(),
     })
 }
 
-fn admission(admission: Admission) -> pb::Admission {
+fn admission(settings: pb::Admission, admission: Admission) -> pb::Admission {
     pb::Admission {
         slot: admission.slot,
         adapter: admission.adapter.map(|adapter| adapter.0),
         prompt_tokens: admission.prompt_tokens,
-        sampling: Some(sampling(admission.sampling)),
-        grammar: admission.grammar.map(|grammar| grammar.0),
-        end_tokens: admission.end_tokens,
         history: admission.history,
         long_rope: admission.long_rope,
+        ..settings
     }
 }
 
@@ -71,6 +109,10 @@ fn sampling(sampling: Sampling) -> pb::Sampling {
 
 fn scoring(Scoring { slot, start, targets, alternatives }: Scoring) -> pb::Scoring {
     pb::Scoring { slot, start, targets, alternatives }
+}
+
+fn snapshot(Snapshot { slot, position, pages }: Snapshot) -> pb::Snapshot {
+    pb::Snapshot { slot, position, pages }
 }
 
 pub fn step_finished(result: pb::StepResult) -> Event {

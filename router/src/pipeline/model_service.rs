@@ -145,20 +145,10 @@ impl Service {
 
 fn scheduler_config(settings: &Settings, info: &pb::ShardInfo) -> Config {
     Config {
-        block_tokens: info.block_tokens,
-        device_pages: info.device_pages,
-        host_pages: info.host_pages,
-        slots: info.slots,
-        max_total_tokens: info.max_total_tokens,
-        max_step_tokens: info.max_step_tokens,
-        max_step_tokens_while_streaming: info.max_step_tokens_while_streaming,
-        double_cost_position: info.double_cost_position,
-        replay_double_cost_position: info.replay_double_cost_position,
-        max_step_generated_tokens: info.max_step_generated_tokens,
-        short_positions: info.short_positions,
         max_concurrent_requests: u32::try_from(settings.max_concurrent_requests).unwrap_or(u32::MAX),
         prefix_cache: settings.prefix_caching,
         max_kv_tokens: settings.max_kv_tokens,
         report_freed_pages: settings.poison_freed_pages,
+        ..crate::engine::shard_limits(info)
     }
 }

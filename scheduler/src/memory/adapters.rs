@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
 use super::Memory;
-use super::pool::Idle;
+use super::pool::{Idle, Worth};
 use super::residency::{Demand, Presence, Residency};
 use crate::outbox::Outbox;
 use crate::queue::Lane;
@@ -109,7 +109,7 @@ impl Memory {
         });
     }
 
-    /// Starts a copy from disk to the host, unless that would push out an adapter that is itself awaited.
+    /// Starts a copy from disk to the host, unless that would push out an adapter that a request waits for.
     pub fn try_stage(&mut self, handle: AdapterHandle, out: &mut Outbox) -> bool {
         let count = self.adapters.known[&handle].pages;
         if !self.host.has_room_for(count) {
@@ -195,7 +195,7 @@ impl Memory {
                 Some(residency) => (residency.device, residency.host),
                 None => (Presence::Absent, Presence::Absent),
             };
-            self.prefixes.evict_all_of(handle, &mut self.pool, out);
+            self.free_prefixes_of(handle, out);
             if device == Presence::Present {
                 out.push(Action::Evict { adapter: handle, tier: Tier::Device });
                 self.update(handle, out, Self::clear_device);
@@ -245,7 +245,7 @@ impl Memory {
 
         self.adapters.totals.tally(&residency, |total, part| total + part);
         if residency.idle_on_device() {
-            residency.device_recency = Some(self.pool.park(Idle::Adapter(handle), residency.last_step));
+            residency.device_recency = Some(self.pool.park(Idle::Adapter(handle), Worth::Normal, residency.last_step));
         }
         if residency.idle_on_host() {
             residency.host_recency = Some(self.host.park(Adapter { handle, pages: residency.pages }));

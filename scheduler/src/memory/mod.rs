@@ -6,84 +6,108 @@
 
 mod adapters;
 mod blocks;
+mod checkpoints;
 mod host;
+mod lookup;
 mod pool;
 mod prefix;
 mod residency;
+mod tables;
 
-pub(crate) use blocks::Blocks;
-pub(crate) use prefix::{NodeId, Prefix, Root};
+pub(crate) use lookup::{Match, Need};
+pub(crate) use prefix::{Prefix, Root};
 pub(crate) use residency::Demand;
+pub(crate) use tables::Tables;
 
+use crate::layout::Pages;
 use crate::outbox::Outbox;
-use crate::{Config, Gauges, PageId, StepId};
+use crate::{Config, Gauges, Layout, PageId, StepId};
 use adapters::Adapters;
+use blocks::Blocks;
 use host::HostCache;
 use pool::{Idle, Pool};
-use prefix::PrefixCache;
+use prefix::PrefixTree;
 
 pub(crate) struct Memory {
-    block_tokens: u32,
+    layout: Layout,
     device_pages: u32,
-    max_blocks: u32,
+    max_kv_pages: u32,
     pool: Pool,
     host: HostCache,
-    prefixes: PrefixCache,
+    blocks: Blocks,
+    tree: PrefixTree,
     adapters: Adapters,
-    /// Blocks reserved outside the prefix cache.
-    private_blocks: u32,
+    /// Of the blocks that running requests hold.
+    reserved: Pages,
+    /// Of the blocks that only the prefix cache holds.
+    cached_pages: u32,
+    /// The step of each snapshot that is still being written.
+    snapshots_in_flight: Vec<StepId>,
 }
 
 impl Memory {
     pub fn new(config: &Config) -> Self {
-        let cap = config.max_kv_tokens.map_or(u32::MAX, |tokens| tokens.div_ceil(config.block_tokens));
+        let layout = Layout::new(config);
+        let cap = config.max_kv_tokens.map(|tokens| layout.blocks(tokens).saturating_mul(layout.kv_pages_per_block()));
         Self {
-            block_tokens: config.block_tokens,
             device_pages: config.device_pages,
-            max_blocks: cap.min(config.device_pages),
+            max_kv_pages: cap.unwrap_or(u32::MAX).min(config.device_pages),
             pool: Pool::new(config.device_pages),
             host: HostCache::new(config.host_pages),
-            prefixes: PrefixCache::new(config.block_tokens),
+            blocks: Blocks::default(),
+            tree: PrefixTree::new(layout.block_tokens, layout.groups.len()),
             adapters: Adapters::default(),
-            private_blocks: 0,
+            reserved: Pages::default(),
+            cached_pages: 0,
+            snapshots_in_flight: Vec::new(),
+            layout,
         }
     }
 
-    /// The most KV blocks that can be held beside an adapter of this size.
-    pub fn max_blocks(&self, adapter_pages: u32) -> u32 {
-        self.max_blocks.min(self.device_pages.saturating_sub(adapter_pages))
+    pub fn layout(&self) -> &Layout {
+        &self.layout
     }
 
-    /// Whether this much more can be reserved without a preemption.
-    pub fn has_room_for(&self, blocks: u32, adapter_pages: u32) -> bool {
-        self.reserved_blocks() + blocks <= self.max_blocks && blocks + adapter_pages <= self.spare_pages()
+    pub fn max_kv_pages(&self) -> u32 {
+        self.max_kv_pages
+    }
+
+    /// The longest sequence, up to `most` tokens, that the pool holds beside an adapter of this size.
+    pub fn longest_sequence(&self, most: u32, adapter_pages: u32) -> u32 {
+        let room = self.device_pages.saturating_sub(adapter_pages);
+        self.layout.longest_sequence(most, |pages| pages.kv <= self.max_kv_pages && pages.total() <= room)
+    }
+
+    /// Whether these pages, and `other_pages` that no cap applies to, can be reserved without a preemption.
+    pub fn has_room_for(&self, pages: Pages, other_pages: u32) -> bool {
+        pages.kv <= self.spare_kv_pages() && pages.total() + other_pages <= self.spare_pages()
     }
 
     pub fn step_finished(&mut self, step: StepId, out: &mut Outbox) {
         self.pool.step_finished(step, out);
+        self.snapshots_in_flight.retain(|&taken_in| taken_in > step);
     }
 
     /// With only the counts of pages filled in.
     pub fn gauges(&self) -> Gauges {
         let free_pages = self.pool.free_pages();
-        let cached_pages = self.prefixes.idle_blocks();
         let adapter_pages = self.adapters.totals.device_pages;
         Gauges {
             free_pages,
-            kv_pages: self.device_pages - free_pages - cached_pages - adapter_pages,
-            cached_pages,
+            kv_pages: self.device_pages - free_pages - self.cached_pages - adapter_pages,
+            cached_pages: self.cached_pages,
             adapter_pages,
             used_host_pages: self.host.used_pages(),
             ..Gauges::default()
         }
     }
 
-    fn reserved_blocks(&self) -> u32 {
-        self.private_blocks + self.prefixes.held_blocks()
+    fn spare_pages(&self) -> u32 {
+        self.device_pages - self.reserved.total() - self.adapters.totals.pinned_pages
     }
 
-    fn spare_pages(&self) -> u32 {
-        self.device_pages - self.reserved_blocks() - self.adapters.totals.pinned_pages
+    fn spare_kv_pages(&self) -> u32 {
+        self.spare_pages().min(self.max_kv_pages - self.reserved.kv)
     }
 
     /// Takes a reserved page, evicting what was least recently used if none is free.
@@ -92,8 +116,8 @@ impl Memory {
             if let Some(page) = self.pool.take_free() {
                 return Some(page);
             }
-            match self.pool.take_idle()? {
-                Idle::Block(node) => self.prefixes.evict(node, &mut self.pool, out),
+            match self.pool.next_to_evict()? {
+                Idle::Block(block) => self.free_block(block, out),
                 Idle::Adapter(adapter) => self.evict_from_device(adapter, out),
             }
         }

@@ -1,23 +1,33 @@
-//! The device pages that no running request holds: free, cooling or idle.
+//! The device pages that no running request holds: free, about to be free, or idle.
 //!
 //! Whatever is let go carries the last step that named it, and is not handed out until that step has finished.
 
 use std::collections::BTreeMap;
 
-use super::prefix::NodeId;
+use super::blocks::BlockId;
 use crate::outbox::Outbox;
 use crate::{AdapterHandle, PageId, StepId};
 
 /// Something worth keeping until its pages are needed.
 #[derive(Clone, Copy)]
 pub(super) enum Idle {
-    Block(NodeId),
+    Block(BlockId),
     Adapter(AdapterHandle),
+}
+
+/// All that is of low worth is evicted before anything else.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Worth {
+    /// A block that a window has left behind, far from any checkpoint. A long prompt leaves a great many.
+    #[default]
+    Low,
+    Normal,
 }
 
 /// A place in the order of eviction.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Recency {
+    worth: Worth,
     step: StepId,
     tick: u64,
 }
@@ -25,7 +35,7 @@ pub(super) struct Recency {
 pub(super) struct Pool {
     free: Vec<PageId>,
     /// Pages that become free when a step in flight finishes.
-    cooling: BTreeMap<StepId, Vec<PageId>>,
+    pending: BTreeMap<StepId, Vec<PageId>>,
     idle: BTreeMap<Recency, Idle>,
     finished: StepId,
     ticks: u64,
@@ -34,7 +44,7 @@ pub(super) struct Pool {
 impl Pool {
     pub fn new(pages: u32) -> Self {
         let free = (0..pages).rev().collect();
-        Self { free, cooling: BTreeMap::new(), idle: BTreeMap::new(), finished: 0, ticks: 0 }
+        Self { free, pending: BTreeMap::new(), idle: BTreeMap::new(), finished: 0, ticks: 0 }
     }
 
     pub fn free_pages(&self) -> u32 {
@@ -59,21 +69,21 @@ impl Pool {
         if last_step <= self.finished {
             self.free(pages, out);
         } else {
-            self.cooling.entry(last_step).or_default().extend(pages);
+            self.pending.entry(last_step).or_default().extend(pages);
         }
     }
 
     pub fn step_finished(&mut self, step: StepId, out: &mut Outbox) {
         self.finished = step;
-        if let Some(pages) = self.cooling.remove(&step) {
+        if let Some(pages) = self.pending.remove(&step) {
             self.free(&pages, out);
         }
     }
 
     /// Offers something for eviction, behind all that was used before it.
-    pub fn park(&mut self, idle: Idle, last_step: StepId) -> Recency {
+    pub fn park(&mut self, idle: Idle, worth: Worth, last_step: StepId) -> Recency {
         self.ticks += 1;
-        let recency = Recency { step: last_step.max(self.finished), tick: self.ticks };
+        let recency = Recency { worth, step: last_step.max(self.finished), tick: self.ticks };
         self.idle.insert(recency, idle);
         recency
     }
@@ -82,9 +92,10 @@ impl Pool {
         self.idle.remove(&recency);
     }
 
-    /// Removes the least recently used idle thing, unless a step in flight still names it.
-    pub fn take_idle(&mut self) -> Option<Idle> {
-        let oldest = self.idle.first_entry()?;
-        (oldest.key().step <= self.finished).then(|| oldest.remove())
+    /// What to evict next: the least recently used of the lowest worth, unless a step in flight still names it.
+    pub fn next_to_evict(&self) -> Option<Idle> {
+        let oldest = |worth| self.idle.range(Recency { worth, step: 0, tick: 0 }..).next();
+        let mut candidates = [Worth::Low, Worth::Normal].into_iter().filter_map(oldest);
+        candidates.find(|(recency, _)| recency.step <= self.finished).map(|(_, &idle)| idle)
     }
 }

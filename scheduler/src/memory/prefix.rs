@@ -1,21 +1,20 @@
-//! The prefix cache: a tree of whole blocks of prompt tokens, with one root for each tenant, adapter version and salt.
+//! The prefix cache's index: a tree with a node for each whole block of prompt tokens, and a root for each tenant,
+//! adapter version and salt.
 //!
 //! LoRA changes keys and values, so sharing across adapters would give fluent, wrong output. Keys hold the tokens
 //! themselves, so a hash collision costs only time.
 //!
-//! A block enters the tree when its request is admitted, before it has a page or any KV. Requests with the same
-//! prompt therefore hold the same blocks from the start, and each row is computed by whichever gets to it first.
-//! A request holds a whole path from the root, so a parent is held whenever its child is, and is evicted after it.
+//! A node has a place for one block of each cache group: the KV of its tokens, or a snapshot of the state after them.
+//! Each is evicted by itself. A node lasts while it has a block or a child, or a running request's prompt ends in it.
 
 use std::collections::HashMap;
 
-use super::pool::{Idle, Pool, Recency};
-use crate::outbox::Outbox;
-use crate::{AdapterHandle, CacheSalt, PageId, StepId, TenantId};
+use super::blocks::BlockId;
+use crate::{AdapterHandle, CacheSalt, TenantId};
 
 /// Nodes are stored by `index`, which is reused. `serial` is not, so a stale id can be recognised.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct NodeId {
+pub(super) struct NodeId {
     index: usize,
     serial: u64,
 }
@@ -27,6 +26,14 @@ pub(crate) struct Root {
     pub adapter: Option<AdapterHandle>,
     pub long_rope: bool,
     pub salt: Option<CacheSalt>,
+}
+
+/// The part of a prompt that may be shared.
+#[derive(Clone, Copy)]
+pub(crate) struct Prefix<'a> {
+    pub root: Root,
+    /// A last block that is not whole is ignored.
+    pub tokens: &'a [u32],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -41,180 +48,151 @@ struct Key {
     tokens: Box<[u32]>,
 }
 
-pub(super) struct Node {
+struct Node {
     key: Key,
     /// That of its root.
     adapter: Option<AdapterHandle>,
     serial: u64,
-    holders: u32,
-    /// It can no longer be found, and goes when its last holder does.
-    disowned: bool,
-    parked: Option<Recency>,
-    /// The last step in which a former holder ran.
-    last_step: StepId,
-    pub page: Option<PageId>,
-    /// How many rows of KV the steps sent so far write, and the last step that writes any.
-    pub rows: u32,
-    pub written_in: StepId,
+    /// Its blocks, its children, and the running requests whose path ends in it.
+    references: u32,
+    /// Look-ups no longer find it.
+    invalid: bool,
 }
 
-/// The part of a prompt that may be shared, and whose KV it is.
-#[derive(Clone, Copy)]
-pub(crate) struct Prefix<'a> {
-    pub root: Root,
-    /// Whole blocks only.
-    pub tokens: &'a [u32],
-}
-
-pub(super) struct PrefixCache {
-    block_tokens: u32,
+pub(super) struct PrefixTree {
+    block_tokens: usize,
+    groups: usize,
     nodes: Vec<Option<Node>>,
+    /// `groups` places for each node.
+    blocks: Vec<Option<BlockId>>,
     vacant: Vec<usize>,
     by_key: HashMap<Key, NodeId>,
     serials: u64,
-    idle_blocks: u32,
 }
 
-impl PrefixCache {
-    pub fn new(block_tokens: u32) -> Self {
-        Self { block_tokens, nodes: Vec::new(), vacant: Vec::new(), by_key: HashMap::new(), serials: 0, idle_blocks: 0 }
+impl PrefixTree {
+    pub fn new(block_tokens: u32, groups: usize) -> Self {
+        Self {
+            block_tokens: block_tokens as usize,
+            groups,
+            nodes: Vec::new(),
+            blocks: Vec::new(),
+            vacant: Vec::new(),
+            by_key: HashMap::new(),
+            serials: 0,
+        }
     }
 
-    pub fn held_blocks(&self) -> u32 {
-        (self.nodes.len() - self.vacant.len()) as u32 - self.idle_blocks
-    }
-
-    pub fn idle_blocks(&self) -> u32 {
-        self.idle_blocks
-    }
-
-    pub fn node(&mut self, id: NodeId) -> &mut Node {
-        self.nodes[id.index].as_mut().expect("a held or parked node exists")
-    }
-
-    /// Makes `path` the longest match for `prefix`, and returns how many of its blocks running requests hold.
+    /// Makes `path` the longest match for `prefix`.
     ///
     /// It goes on from the match already in `path`, so asking again for a request that is kept waiting is cheap.
-    pub fn find(&self, prefix: Prefix, path: &mut Vec<NodeId>) -> u32 {
-        let live = |id: &NodeId| self.nodes[id.index].as_ref().filter(|node| node.serial == id.serial);
-        if path.first().and_then(live).is_none_or(|first| first.disowned) {
+    pub fn find(&self, prefix: Prefix, path: &mut Vec<NodeId>) {
+        if !path.first().is_some_and(|&first| self.is_valid(first)) {
             path.clear();
         }
-        path.truncate(path.partition_point(|id| live(id).is_some()));
+        path.truncate(path.partition_point(|&id| self.get(id).is_some()));
         while let Some(&id) = self.next_key(prefix, path).and_then(|key| self.by_key.get(&key)) {
             path.push(id);
         }
-        path.partition_point(|id| live(id).is_some_and(|node| node.holders > 0)) as u32
     }
 
-    /// Holds every block of `prefix`, adding those that `path`, fresh from [`Self::find`], lacks.
-    pub fn hold(&mut self, prefix: Prefix, path: &mut Vec<NodeId>, pool: &mut Pool) {
+    /// Adds the nodes that `path`, fresh from [`Self::find`], lacks. They all last until [`Self::release`].
+    pub fn hold(&mut self, prefix: Prefix, path: &mut Vec<NodeId>) {
         while let Some(key) = self.next_key(prefix, path) {
             path.push(self.insert(key, prefix.root.adapter));
         }
-        for &id in path.iter() {
-            let node = self.node(id);
-            node.holders += 1;
-            if let Some(recency) = node.parked.take() {
-                pool.unpark(recency);
-                self.idle_blocks -= 1;
-            }
+        if let Some(&leaf) = path.last() {
+            self.node(leaf).references += 1;
         }
     }
 
-    /// Lets go of a path, leaf first. Complete blocks stay cached.
-    pub fn release(&mut self, path: &[NodeId], last_step: StepId, pool: &mut Pool, out: &mut Outbox) {
-        let block_tokens = self.block_tokens;
-        for &id in path.iter().rev() {
-            let node = self.node(id);
-            node.holders -= 1;
-            node.last_step = node.last_step.max(last_step);
-            if node.holders > 0 {
-                continue;
-            }
-            if node.rows == block_tokens && !node.disowned {
-                node.parked = Some(pool.park(Idle::Block(id), node.last_step));
-                self.idle_blocks += 1;
-            } else {
-                let node = self.remove(id);
-                pool.free_after(node.last_step, node.page.as_slice(), out);
-            }
+    pub fn release(&mut self, path: &[NodeId]) {
+        if let Some(&leaf) = path.last() {
+            self.unreference(leaf);
         }
     }
 
-    /// Takes the blocks that match `prefix` out of the cache. Those that branch from them can no longer be found
-    /// either, and wait for eviction.
-    pub fn disown(&mut self, prefix: Prefix, pool: &mut Pool, out: &mut Outbox) {
+    pub fn block(&self, id: NodeId, group: usize) -> Option<BlockId> {
+        self.blocks[id.index * self.groups + group]
+    }
+
+    /// The place must be empty.
+    pub fn attach(&mut self, id: NodeId, group: usize, block: BlockId) {
+        self.blocks[id.index * self.groups + group] = Some(block);
+        self.node(id).references += 1;
+    }
+
+    pub fn detach(&mut self, id: NodeId, group: usize) {
+        self.blocks[id.index * self.groups + group] = None;
+        self.unreference(id);
+    }
+
+    pub fn is_valid(&self, id: NodeId) -> bool {
+        self.get(id).is_some_and(|node| !node.invalid)
+    }
+
+    /// Hides the nodes that match `prefix`, and so all that branch from them. Returns their blocks.
+    pub fn invalidate(&mut self, prefix: Prefix) -> Vec<BlockId> {
         let mut path = Vec::new();
         self.find(prefix, &mut path);
-        for id in path {
-            if let Some(recency) = self.node(id).parked {
-                pool.unpark(recency);
-                self.idle_blocks -= 1;
-                let node = self.remove(id);
-                pool.free_after(node.last_step, node.page.as_slice(), out);
-            } else {
-                self.node(id).disowned = true;
-                let key = self.node(id).key.clone();
-                self.by_key.remove(&key);
-            }
+        for &id in &path {
+            let node = self.nodes[id.index].as_mut().expect("a match exists");
+            node.invalid = true;
+            self.by_key.remove(&node.key);
         }
+        path.iter().flat_map(|id| self.blocks_at(id.index)).collect()
     }
 
-    /// Drops a block that the pool has chosen from its idle ones.
-    pub fn evict(&mut self, id: NodeId, pool: &mut Pool, out: &mut Outbox) {
-        self.idle_blocks -= 1;
-        pool.free(self.remove(id).page.as_slice(), out);
+    pub fn blocks_of(&self, adapter: AdapterHandle) -> Vec<BlockId> {
+        let is_its = |&index: &usize| self.nodes[index].as_ref().is_some_and(|node| node.adapter == Some(adapter));
+        (0..self.nodes.len()).filter(is_its).flat_map(|index| self.blocks_at(index)).collect()
     }
 
-    /// Drops the blocks of an adapter that no request holds and no step in flight names.
-    pub fn evict_all_of(&mut self, adapter: AdapterHandle, pool: &mut Pool, out: &mut Outbox) {
-        for index in 0..self.nodes.len() {
-            if let Some(node) = self.nodes[index].as_ref().filter(|node| node.adapter == Some(adapter))
-                && let Some(recency) = node.parked
-            {
-                pool.unpark(recency);
-                self.evict(NodeId { index, serial: node.serial }, pool, out);
-            }
-        }
+    fn blocks_at(&self, index: usize) -> impl Iterator<Item = BlockId> {
+        self.blocks[index * self.groups..][..self.groups].iter().flatten().copied()
+    }
+
+    fn get(&self, id: NodeId) -> Option<&Node> {
+        self.nodes[id.index].as_ref().filter(|node| node.serial == id.serial)
+    }
+
+    fn node(&mut self, id: NodeId) -> &mut Node {
+        self.nodes[id.index].as_mut().expect("a referenced node exists")
     }
 
     fn next_key(&self, prefix: Prefix, path: &[NodeId]) -> Option<Key> {
-        let tokens = prefix.tokens.chunks_exact(self.block_tokens as usize).nth(path.len())?;
+        let tokens = prefix.tokens.chunks_exact(self.block_tokens).nth(path.len())?;
         let parent = path.last().map_or(Parent::Root(prefix.root), |&id| Parent::Node(id));
         Some(Key { parent, tokens: tokens.into() })
     }
 
     fn insert(&mut self, key: Key, adapter: Option<AdapterHandle>) -> NodeId {
+        if let Parent::Node(parent) = key.parent {
+            self.node(parent).references += 1;
+        }
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.nodes.push(None);
+            self.blocks.resize(self.nodes.len() * self.groups, None);
             self.nodes.len() - 1
         });
         self.serials += 1;
-        let serial = self.serials;
-        let id = NodeId { index, serial };
+        let id = NodeId { index, serial: self.serials };
         self.by_key.insert(key.clone(), id);
-        self.nodes[index] = Some(Node {
-            key,
-            adapter,
-            serial,
-            holders: 0,
-            disowned: false,
-            parked: None,
-            last_step: 0,
-            page: None,
-            rows: 0,
-            written_in: 0,
-        });
+        self.nodes[index] = Some(Node { key, adapter, serial: id.serial, references: 0, invalid: false });
         id
     }
 
-    fn remove(&mut self, id: NodeId) -> Node {
-        let node = self.nodes[id.index].take().expect("a node is removed once");
-        self.vacant.push(id.index);
-        if !node.disowned {
-            self.by_key.remove(&node.key);
+    /// Removes the node if that was its last reference, and then its ancestors in the same way.
+    fn unreference(&mut self, mut id: NodeId) {
+        loop {
+            self.node(id).references -= 1;
+            let Some(node) = self.nodes[id.index].take_if(|node| node.references == 0) else { return };
+            self.vacant.push(id.index);
+            if !node.invalid {
+                self.by_key.remove(&node.key);
+            }
+            let Parent::Node(parent) = node.key.parent else { return };
+            id = parent;
         }
-        node
     }
 }

@@ -49,7 +49,7 @@ impl Residency {
         }
     }
 
-    /// Where its waiting requests stand. `None` during a copy, when they hold up nobody.
+    /// The lane of its waiting requests. `None` during a copy, so that requests behind them can pass.
     pub fn lane(&self) -> Option<Lane> {
         match (self.device, self.host) {
             (Presence::Present, _) => Some(Lane::Device),

@@ -4,6 +4,8 @@ use std::mem;
 
 use super::Scheduler;
 use crate::RequestId;
+use crate::layout::Pages;
+use crate::memory::Need;
 use crate::queue::{Head, Lane, Move, Queue, QueueId};
 use crate::sequence::Seat;
 
@@ -18,17 +20,27 @@ impl Scheduler {
     /// A request that does not fit holds up those behind it, or a large one might wait for ever. Only a request that
     /// is starved or unserved passes it.
     pub(super) fn admit_waiting(&mut self) {
+        self.wake_followers();
         if self.queues.tenants().all(|tenant| tenant.demand.waiting == 0) {
             return self.memory.forget_moves();
         }
         loop {
             self.stage_waiting();
             let Some(head) = self.next_waiting(|_| true) else { break };
+            if self.follow_leader(head.request) {
+                continue;
+            }
             if self.fits_with_headroom(head.request) {
                 self.seat(head.request);
-            } else if let Some(starved) = self.make_room_for_starved(head) {
-                self.seat(starved);
-                self.last_starved = Some(starved);
+                continue;
+            }
+            let starved = self.find_starved(head);
+            if starved.is_some_and(|starved| self.follow_leader(starved.request)) {
+                continue;
+            }
+            if let Some(starved) = starved.filter(|&starved| self.make_room_for(starved)) {
+                self.seat(starved.request);
+                self.last_starved = Some(starved.request);
             } else if let Some(unserved) = self.unserved_behind(head).filter(|&id| self.fits_with_headroom(id)) {
                 self.seat(unserved);
             } else {
@@ -58,49 +70,54 @@ impl Scheduler {
         self.fits(id, 0) && self.fits(id, self.headroom(id))
     }
 
-    /// Whether there is a slot for the request, and room for its adapter, its tokens and `headroom` more blocks.
+    /// Whether there is a slot for the request, and room for its adapter, its tokens and `headroom` more pages.
     pub(super) fn fits(&mut self, id: RequestId, headroom: u32) -> bool {
         if self.free_slots.is_empty() {
             return false;
         }
         let sequence = self.sequences.get_mut(&id).expect("a waiting request is live");
-        let mut matched = mem::take(&mut sequence.matched);
-        let blocks = self.memory.blocks_to_reserve(sequence.prefix(), sequence.length(), &mut matched);
-        sequence.matched = matched;
         let adapter_pages = sequence.handle().map_or(0, |adapter| self.memory.pages_to_pin(adapter));
-        self.memory.has_room_for(blocks + headroom, adapter_pages)
+        // A snapshot is held only until the first chunk, so the headroom can serve for it.
+        let has_room = |Need { pages, snapshot_pages }| {
+            let pages = Pages { kv: pages.kv + headroom, ..pages };
+            self.memory.has_room_for(pages, adapter_pages + snapshot_pages.saturating_sub(headroom))
+        };
+        sequence.look_up(&self.memory);
+        let need = self.memory.need(&sequence.matched, sequence.length());
+        if has_room(need) || need.snapshot_pages == 0 {
+            return has_room(need);
+        }
+        // Rather than wait for room to hold the snapshot, it goes without the hit.
+        sequence.matched.tokens = 0;
+        has_room(self.memory.need(&sequence.matched, sequence.length()))
     }
 
-    /// The blocks to leave spare when admitting this request.
+    /// The pages to leave spare when admitting this request.
     fn headroom(&self, id: RequestId) -> u32 {
         if self.seats.is_empty() {
             return 0;
         }
-        let size = self.config.block_tokens;
-        let sequence = &self.sequences[&id];
-        let own = (sequence.max_tokens - 1).div_ceil(size) - sequence.length().div_ceil(size);
-        let growth = self.seats.values().map(|seat| seat.final_blocks - seat.blocks.count()).chain([own]);
-        let wanted: u32 = growth.map(|blocks| blocks.min(HEADROOM_TOKENS.div_ceil(size))).sum();
-        wanted.min(self.memory.max_blocks(0) / HEADROOM_DIVISOR)
+        let (layout, sequence) = (self.memory.layout(), &self.sequences[&id]);
+        let own = layout.groups.iter().map(|&group| {
+            let held = layout.blocks_reserved(group, 0, sequence.length());
+            layout.growth(group, held, HEADROOM_TOKENS, sequence.max_tokens - 1)
+        });
+        let others = self.seats.values().flat_map(|seat| {
+            seat.tables.held(layout).map(|(group, held)| layout.growth(group, held, HEADROOM_TOKENS, seat.final_rows))
+        });
+        own.chain(others).sum::<u32>().min(self.memory.max_kv_pages() / HEADROOM_DIVISOR)
     }
 
     /// Admits a request that [`Self::fits`] has just passed. Its queue pays now for the rows that it must prefill,
     /// so that one queue cannot take every slot before its first step.
     fn seat(&mut self, id: RequestId) {
-        let size = self.config.block_tokens;
         let sequence = self.sequences.get_mut(&id).expect("a waiting request is live");
         let matched = mem::take(&mut sequence.matched);
-        self.queues.charge(sequence.queue, sequence.length() - matched.len() as u32 * size);
-        let seat = Seat {
-            slot: self.free_slots.pop().expect("the request fits"),
-            blocks: self.memory.reserve_blocks(sequence.prefix(), sequence.length(), matched),
-            blocks_sent: 0,
-            position: 0,
-            last_step: None,
-            decoding: false,
-            // The last token is sampled but never run, so it takes no KV.
-            final_blocks: (sequence.max_tokens - 1).div_ceil(size),
-        };
+        self.queues.charge(sequence.queue, sequence.length() - matched.tokens);
+        let (tables, position) = self.memory.reserve(sequence.prefix(), matched, sequence.length());
+        let slot = self.free_slots.pop().expect("the request fits");
+        let seat =
+            Seat { slot, tables, position, last_step: None, decoding: false, final_rows: sequence.max_tokens - 1 };
 
         let (queue, adapter) = (sequence.queue, sequence.handle());
         if let Some(adapter) = adapter.filter(|_| matches!(self.memory.lane(adapter), Some(Lane::Host | Lane::Disk))) {

@@ -3,13 +3,15 @@
 use super::budget::Budget;
 use super::{Scheduler, StepInFlight};
 use crate::queue::{Lane, Move};
-use crate::{Action, RequestId, Step};
+use crate::{Action, RequestId, Snapshot, Step};
 
 #[derive(Default)]
 struct Batch {
     step: Step,
     samples: Vec<(RequestId, u32)>,
     scorings: Vec<(RequestId, usize)>,
+    /// The checkpoints that its chunks pass.
+    snapshots: Vec<(RequestId, u32)>,
     /// Requests whose last token this step samples.
     finishing: Vec<RequestId>,
 }
@@ -20,17 +22,31 @@ impl Scheduler {
         let id = self.last_step_sent() + 1;
         let mut batch = Batch { step: Step { id, ..Step::default() }, ..Batch::default() };
         let mut budget = Budget::new(&self.config);
-        let (streams, prefills): (Vec<_>, Vec<_>) = self.seats.keys().partition(|&id| self.seats[id].decoding);
+        let (mut streams, mut prefills) = (Vec::new(), Vec::new());
+        for (&request, seat) in &self.seats {
+            if seat.decoding { streams.push(request) } else { prefills.push(request) }
+        }
         for request in streams {
             self.add_stream(request, &mut budget, &mut batch);
         }
         for request in self.in_prefill_order(prefills) {
             self.add_prefill(request, &mut budget, &mut batch);
+            // If shorter prompts went ahead, they would become streams, and this one might never find enough rows.
+            if budget.is_below_grid() {
+                break;
+            }
         }
+        self.slide_windows();
         if batch.step.chunk_slots.is_empty() {
             return false;
         }
 
+        // Snapshots come last, so that they take no page that a chunk could have used.
+        for (request, position) in batch.snapshots {
+            let seat = &self.seats[&request];
+            let pages = self.memory.take_snapshot(&seat.tables, position, id, &mut self.out);
+            batch.step.snapshots.extend(pages.map(|pages| Snapshot { slot: seat.slot, position, pages }));
+        }
         self.out.counters.steps = id;
         self.out.push(Action::Step(batch.step));
         self.in_flight.push_back(StepInFlight { id, samples: batch.samples, scorings: batch.scorings });
@@ -38,6 +54,17 @@ impl Scheduler {
             self.unseat(request, Move::Vacate);
         }
         true
+    }
+
+    /// It waits until every chunk is in, since the step still reads what the windows leave behind.
+    fn slide_windows(&mut self) {
+        if !self.memory.layout().has_window() {
+            return;
+        }
+        for (id, seat) in &mut self.seats {
+            let (length, last_step) = (self.sequences[id].length().min(seat.final_rows), seat.last_step.unwrap_or(0));
+            self.memory.slide(&mut seat.tables, seat.position, length, last_step, &mut self.out);
+        }
     }
 
     /// Tenants take turns at the budget, and so do a tenant's queues, so a flood's backlog of prompts costs others
@@ -67,33 +94,37 @@ impl Scheduler {
     fn add_prefill(&mut self, id: RequestId, budget: &mut Budget, batch: &mut Batch) {
         let step = batch.step.id;
         let seat = self.seats.get_mut(&id).expect("the request is running");
-        if !self.memory.skip_computed(&seat.blocks, &mut seat.position, step) {
+        if !self.memory.skip_computed(&seat.tables, &mut seat.position, step) {
             return;
         }
-        let start = seat.position;
-        let rows = match budget.allowance(&self.sequences[&id], start) {
-            0 => return,
-            allowance => self.add_chunk(id, allowance, batch),
-        };
+        let (sequence, start) = (&self.sequences[&id], seat.position);
+        let allowed = start + budget.allowance(&self.costs, sequence, start);
+        let mut end = self.memory.layout().chunk_end(allowed, sequence.prompt_tokens);
+        if end <= start {
+            return;
+        }
+        // A chunk can take one snapshot, so it stops at the first of two.
+        let due: Vec<_> = self.memory.snapshots_due(&seat.tables, start, end).take(2).collect();
+        if let [first, _] = due[..] {
+            end = first;
+        }
+        let rows = self.add_chunk(id, end - start, batch);
+        batch.snapshots.extend(due.first().filter(|&&place| place <= start + rows).map(|&place| (id, place)));
         if rows > 0 {
             let sequence = &self.sequences[&id];
-            budget.spend_on_prefill(sequence, start, rows);
+            budget.spend_on_prefill(&self.costs, sequence, start, rows);
             self.queues.take_prefill_turn(sequence.queue, step, step);
         }
     }
 
-    /// Adds up to `rows` rows of a request, and returns how many. It is fewer when the pages reserved for them are
-    /// still named by a step in flight.
+    /// Adds up to `rows` rows of a request, and returns how many. It is fewer when pages are short for the moment.
     fn add_chunk(&mut self, id: RequestId, rows: u32, batch: &mut Batch) -> u32 {
-        let size = self.config.block_tokens;
         let seat = self.seats.get_mut(&id).expect("the request is running");
         let sequence = self.sequences.get_mut(&id).expect("a running request is live");
         let (step, start) = (&mut batch.step, seat.position);
 
-        let wanted = seat.blocks_sent..(start + rows).div_ceil(size).min(seat.blocks.count());
-        let pages: Vec<_> =
-            wanted.map_while(|index| self.memory.page(&mut seat.blocks, index, &mut self.out)).collect();
-        let end = (start + rows).min((seat.blocks_sent + pages.len() as u32) * size);
+        let end = self.memory.take_pages(&mut seat.tables, start + rows, &mut self.out);
+        let end = self.memory.layout().chunk_end(end, sequence.prompt_tokens);
         if end <= start {
             return 0;
         }
@@ -102,14 +133,9 @@ impl Scheduler {
             self.out.push(Action::Started { request: id, cached_tokens: start });
         }
         if seat.last_step.is_none() {
-            step.admissions.push(sequence.admission(seat.slot));
+            step.admissions.push(sequence.admission(id, seat.slot));
         }
-        for page in pages {
-            step.block_slots.push(seat.slot);
-            step.block_indices.push(seat.blocks_sent);
-            step.block_pages.push(page);
-            seat.blocks_sent += 1;
-        }
+        self.memory.send_chunk(&mut seat.tables, seat.slot, start..end, step, &mut self.out);
         let samples = end == sequence.length();
         step.chunk_slots.push(seat.slot);
         step.chunk_starts.push(start);
@@ -122,7 +148,6 @@ impl Scheduler {
             step.scorings.push(scoring);
         }
 
-        self.memory.mark_computed(&seat.blocks, start..end, step.id);
         self.out.counters.prefix_hit_tokens += u64::from(start.saturating_sub(sequence.reached));
         self.out.counters.recomputed_tokens += u64::from(end.min(sequence.reached).saturating_sub(start));
         sequence.reached = sequence.reached.max(end);

@@ -69,7 +69,7 @@ impl Scheduler {
 
     /// The fault may lie in its KV, which would then fail every request that began the same way.
     fn diverged(&mut self, request: RequestId) {
-        self.memory.disown_prefix(self.sequences[&request].prefix(), &mut self.out);
+        self.memory.invalidate_prefix(self.sequences[&request].prefix(), &mut self.out);
         self.fail(request, Failure::NonFiniteLogits);
     }
 

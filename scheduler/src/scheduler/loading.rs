@@ -43,7 +43,7 @@ impl Scheduler {
     /// lane, and is uploaded straight from disk if its turn comes first.
     pub(super) fn stage_waiting(&mut self) {
         loop {
-            self.follow_moved_adapters();
+            self.update_lanes();
             let open = self.open_lanes();
             let next = self.queues.next(|tenant, lane| lane == Lane::Disk && open.admits(tenant, lane), |_| true);
             let Some(head) = next else { return };
@@ -61,10 +61,11 @@ impl Scheduler {
         self.copies.push((adapter, tenant));
     }
 
-    fn follow_moved_adapters(&mut self) {
+    fn update_lanes(&mut self) {
         while let Some(adapter) = self.memory.pop_moved() {
             let lane = self.memory.lane(Some(adapter));
-            for id in self.users.get(&adapter).into_iter().flat_map(|users| &users.waiting) {
+            let waiting = self.users.get(&adapter).into_iter().flat_map(|users| &users.waiting);
+            for id in waiting.filter(|id| !self.followers.contains_key(id)) {
                 self.queues.set_lane(self.sequences[id].queue, *id, lane);
             }
         }

@@ -6,18 +6,22 @@ mod admission;
 mod batch;
 mod budget;
 mod events;
+mod following;
 mod loading;
 mod preemption;
 mod submission;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::hash::{BuildHasherDefault, Hasher};
 
+use self::following::Leader;
 use crate::memory::Memory;
 use crate::outbox::Outbox;
 use crate::queue::{Members, Move, Queues};
 use crate::sequence::{Seat, Sequence};
 use crate::{
-    Action, AdapterHandle, AdapterStatus, Config, Counters, Failure, Gauges, RequestId, Slot, StepId, TenantId, Tier,
+    Action, AdapterHandle, AdapterStatus, CacheGroup, Config, Costs, Counters, Failure, Gauges, RequestId, Slot,
+    StepId, TenantId, Tier,
 };
 
 /// One step runs while the next is queued behind it, so the device never waits for the host.
@@ -31,9 +35,28 @@ struct StepInFlight {
     scorings: Vec<(RequestId, usize)>,
 }
 
+/// Every row of a step looks its request up several times. Request ids are our own, so they need no keyed hash.
+#[derive(Default)]
+struct IdHasher(u64);
+
+impl Hasher for IdHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    fn write_u64(&mut self, id: u64) {
+        self.0 = (self.0 ^ id).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
 pub struct Scheduler {
     config: Config,
-    sequences: HashMap<RequestId, Sequence>,
+    costs: Costs,
+    sequences: HashMap<RequestId, Sequence, BuildHasherDefault<IdHasher>>,
     /// Oldest first.
     seats: BTreeMap<RequestId, Seat>,
     free_slots: Vec<Slot>,
@@ -42,6 +65,7 @@ pub struct Scheduler {
     users: BTreeMap<AdapterHandle, Members>,
     /// For whom each adapter is being copied. Copies that have ended may linger.
     copies: Vec<(AdapterHandle, TenantId)>,
+    followers: BTreeMap<RequestId, Leader>,
     memory: Memory,
     in_flight: VecDeque<StepInFlight>,
     out: Outbox,
@@ -55,18 +79,25 @@ pub struct Scheduler {
 impl Scheduler {
     /// # Panics
     ///
-    /// If `block_tokens`, `slots`, `max_step_tokens` or `max_step_generated_tokens` is zero.
+    /// If `block_tokens`, `slots`, `max_step_tokens` or `max_step_generated_tokens` is zero, if there is no cache
+    /// group or an empty one, or if a step is shorter than `chunk_grid`.
     pub fn new(mut config: Config) -> Self {
         // Every running request must have a row in every step.
         config.slots = config.slots.min(config.max_step_tokens).min(config.max_step_generated_tokens);
-        assert!(config.block_tokens > 0 && config.slots > 0, "no request could ever run under {config:?}");
+        let is_empty = |group: &CacheGroup| group.pages() == 0 || matches!(group, CacheGroup::Window { window: 0, .. });
+        let has_cache =
+            config.block_tokens > 0 && !config.cache_groups.is_empty() && !config.cache_groups.iter().any(is_empty);
+        let has_steps = config.slots > 0 && config.max_step_tokens >= config.chunk_grid;
+        assert!(has_cache && has_steps, "no request could ever run under {config:?}");
         Self {
-            sequences: HashMap::new(),
+            sequences: HashMap::default(),
             seats: BTreeMap::new(),
             free_slots: (0..config.slots).rev().collect(),
             queues: Queues::default(),
             users: BTreeMap::new(),
             copies: Vec::new(),
+            followers: BTreeMap::new(),
+            costs: Costs::new(&config),
             memory: Memory::new(&config),
             in_flight: VecDeque::new(),
             out: Outbox::new(config.report_freed_pages),
@@ -94,7 +125,13 @@ impl Scheduler {
 
     pub fn gauges(&self) -> Gauges {
         let waiting = self.queues.tenants().map(|tenant| tenant.demand.waiting).sum();
-        Gauges { waiting, running: self.sequences.len() as u32 - waiting, ..self.memory.gauges() }
+        let (gauges, layout) = (self.memory.gauges(), self.memory.layout());
+        let kv_tokens = if layout.is_plain() {
+            layout.capacity_tokens(gauges.kv_pages, 1)
+        } else {
+            self.seats.values().map(|seat| u64::from(seat.tables.reserved_tokens().min(seat.final_rows))).sum()
+        };
+        Gauges { waiting, running: self.sequences.len() as u32 - waiting, kv_tokens, ..gauges }
     }
 
     /// Every adapter that is in use or in a tier, in order of handle.
@@ -106,7 +143,7 @@ impl Scheduler {
     fn plan(&mut self) -> bool {
         let room_for_step = self.in_flight.len() < MAX_STEPS_IN_FLIGHT;
         if room_for_step {
-            self.grow_streams();
+            self.grow_running();
         }
         self.admit_waiting();
         self.memory.start_uploads(&mut self.out);
@@ -149,7 +186,7 @@ impl Scheduler {
         if let Some(seat) = self.seats.remove(&id) {
             last_step = seat.last_step;
             self.free_slots.push(seat.slot);
-            self.memory.release_blocks(seat.blocks, last_step.unwrap_or(0), &mut self.out);
+            self.memory.release(seat.tables, last_step.unwrap_or(0), &mut self.out);
         }
         self.record_move(id, last_step, change);
     }

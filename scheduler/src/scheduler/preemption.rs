@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Scheduler;
 use crate::queue::{Head, Move, QueueId};
+use crate::sequence::Sequence;
 use crate::{RequestId, TenantId};
 
 /// A waiting request is starved by a tenant that runs this many times the requests that its own tenant had when it
@@ -17,44 +18,55 @@ const STARVING_RATIO: u32 = 2;
 #[derive(Default)]
 struct Holding {
     requests: u32,
-    blocks: u32,
+    pages: u32,
     newest: Option<RequestId>,
 }
 
 impl Scheduler {
-    /// Reserves a block for each stream whose next row begins one, oldest first.
-    pub(super) fn grow_streams(&mut self) {
-        let size = self.config.block_tokens;
-        let full = self.seats.iter().filter(|(_, seat)| seat.decoding && seat.position == seat.blocks.count() * size);
-        for id in full.map(|(&id, _)| id).collect::<Vec<_>>() {
-            while let Some(seat) = self.seats.get_mut(&id) {
-                if self.memory.has_room_for(1, 0) {
-                    self.memory.reserve_next_block(&mut seat.blocks);
-                    break;
-                }
+    /// Reserves the blocks of each running request's smallest next chunk, oldest first. That is a stream whose next
+    /// row begins a block, or a prompt whose window has run out of room.
+    pub(super) fn grow_running(&mut self) {
+        let grid = self.memory.layout().chunk_grid;
+        let short = self.seats.iter().filter_map(|(&id, seat)| {
+            let end = if seat.decoding {
+                seat.position + 1
+            } else {
+                (seat.position + grid).min(self.sequences[&id].length())
+            };
+            (end > seat.tables.reserved_tokens()).then_some((id, end))
+        });
+        for (id, end) in short.collect::<Vec<_>>() {
+            while self.seats.get_mut(&id).is_some_and(|seat| !self.memory.grow(&mut seat.tables, end)) {
+                // A request that still holds a snapshot has not run yet, so it loses no work.
+                let unstarted = self.seats.iter().rev().find(|(_, seat)| seat.tables.holds_snapshot());
                 // With nobody to preempt, the room is held by an upload whose requests have left. It will end.
-                let Some(victim) = self.victim(|_| true) else { return };
+                let Some(victim) = unstarted.map(|(&id, _)| id).or_else(|| self.victim(|_| true)) else { return };
                 self.preempt(victim);
             }
         }
     }
 
-    /// Finds a starved request, and preempts for it until it fits. Starvation within a tenant counts only for the
-    /// tenant whose turn it is, that of `blocked`, or a tenant could pass all others by starving itself.
-    pub(super) fn make_room_for_starved(&mut self, blocked: Head) -> Option<RequestId> {
+    /// The first starved request in line. Starvation within a tenant counts only for the tenant whose turn it is,
+    /// that of `blocked`, or a tenant could pass all others by starving itself.
+    pub(super) fn find_starved(&self, blocked: Head) -> Option<Head> {
         let in_turn = blocked.queue.tenant;
         let by_tenant = self.queues.tenants().map(|tenant| tenant.demand.running).max().filter(|&most| most > 1)?;
         let running = |id| self.queues.demand(self.sequences[id].queue).0.running;
         let of_tenant_in_turn = self.seats.keys().filter(|id| self.sequences[id].queue.tenant == in_turn);
         let by_queue = of_tenant_in_turn.map(running).max().unwrap_or(0);
-        let head = self.next_waiting(|head| {
-            let sequence = &self.sequences[&head.request];
-            let own_running = self.queues.demand(head.queue).1.running;
-            let by_another = own_running < by_tenant && STARVING_RATIO * sequence.place.in_tenant <= by_tenant;
-            let by_sibling = head.queue.tenant == in_turn && STARVING_RATIO * sequence.place.in_queue <= by_queue;
-            sequence.epoch == 0 && (by_another || by_sibling)
-        })?;
+        if by_queue < STARVING_RATIO && self.queues.tenants().len() == 1 {
+            return None;
+        }
+        self.next_waiting(|head| {
+            let Sequence { place, epoch, .. } = self.sequences[&head.request];
+            let runs_fewer = || self.queues.tenant(head.queue.tenant).is_some_and(|own| own.demand.running < by_tenant);
+            let by_sibling = head.queue.tenant == in_turn && STARVING_RATIO * place.in_queue <= by_queue;
+            epoch == 0 && (by_sibling || (STARVING_RATIO * place.in_tenant <= by_tenant && runs_fewer()))
+        })
+    }
 
+    /// Preempts for a starved request until it fits, and returns whether it does.
+    pub(super) fn make_room_for(&mut self, head: Head) -> bool {
         let place = self.sequences[&head.request].place;
         while !self.fits(head.request, 0) {
             let victim = self.victim(|id| {
@@ -65,15 +77,16 @@ impl Scheduler {
                     tenant.running >= STARVING_RATIO * place.in_tenant
                         && tenant.running > self.queues.demand(head.queue).1.running
                 }
-            })?;
+            });
+            let Some(victim) = victim else { return false };
             self.preempt(victim);
             // If the room still falls short, the victim must not be first in line to take it back.
             self.queues.put_behind(self.sequences[&victim].queue, head);
         }
-        Some(head.request)
+        true
     }
 
-    /// Among the queues that `may_lose`, takes the tenant with the largest share of slots or of KV, then its queue
+    /// Among the queues that `may_lose`, takes the tenant with the largest share of slots or of pages, then its queue
     /// with the largest, then that queue's newest request. The oldest running request is never taken, so there is
     /// always progress.
     fn victim(&self, may_lose: impl Fn(QueueId) -> bool) -> Option<RequestId> {
@@ -83,15 +96,15 @@ impl Scheduler {
             let queue = self.sequences[&id].queue;
             for holding in [queues.entry(queue).or_default(), tenants.entry(queue.tenant).or_default()] {
                 holding.requests += 1;
-                holding.blocks += seat.blocks.count();
+                holding.pages += seat.tables.pages(self.memory.layout());
                 holding.newest = Some(id);
             }
         }
-        let (slots, blocks) = (u64::from(self.config.slots), u64::from(self.memory.max_blocks(0)));
+        let (slots, pages) = (u64::from(self.config.slots), u64::from(self.memory.max_kv_pages()));
         let share = |holding: &Holding| match holding.requests {
             // A single request is within anyone's share. Among those, the newest has the least to lose.
             1 => 0,
-            _ => (u64::from(holding.requests) * blocks).max(u64::from(holding.blocks) * slots),
+            _ => (u64::from(holding.requests) * pages).max(u64::from(holding.pages) * slots),
         };
         let oldest = self.seats.keys().next().copied();
         let candidates = queues.iter().filter(|&(&id, holding)| holding.newest != oldest && may_lose(id));

@@ -33,8 +33,7 @@ impl Scheduler {
 
     /// The most that prompt plus `max_new_tokens` may be beside an adapter of this size (0 for the base model).
     pub fn longest_sequence(&self, adapter_pages: u32) -> u32 {
-        let tokens = self.memory.max_blocks(adapter_pages).saturating_mul(self.config.block_tokens);
-        tokens.min(self.config.max_total_tokens)
+        self.memory.longest_sequence(self.config.max_total_tokens, adapter_pages)
     }
 
     fn check_fit(&self, request: &Request) -> Result<(), Refusal> {
@@ -45,7 +44,7 @@ impl Scheduler {
             Err(Refusal::EmptyPrompt)
         } else if request.max_new_tokens == 0 {
             Err(Refusal::NoNewTokens)
-        } else if request.adapter.is_some() && pages >= self.config.device_pages {
+        } else if request.adapter.is_some() && limit == 0 {
             Err(Refusal::AdapterTooLarge { pages, device_pages: self.config.device_pages })
         } else if tokens > u64::from(limit) {
             Err(Refusal::TooLong { tokens, limit })

@@ -81,7 +81,7 @@ fn a_queue_of_more_adapters_than_the_host_holds_reads_each_from_disk_once() {
 fn a_failed_load_fails_the_requests_of_that_adapter_and_the_next_one_tries_again() {
     for host_pages in [0, 64] {
         let mut sim = Sim::new(Config { host_pages, ..roomy() });
-        let error = CopyError { message: "the image is cut short".into(), damaged: true };
+        let error = CopyError { message: "the file is cut short".into(), damaged: true };
         sim.failing.insert(AdapterHandle(1), error.clone());
         let [first, second, other] = [1, 1, 2].map(|id| sim.submit(request(adapter(id, 4), prompt(0, 8), 8)));
         sim.finish();

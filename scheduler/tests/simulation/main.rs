@@ -9,6 +9,8 @@ mod random;
 mod requests;
 mod retirement;
 mod sim;
+mod state;
 mod steps;
 mod tenants;
 mod throughput;
+mod windows;

@@ -1,7 +1,7 @@
 //! Seeded random servers and traffic: arrivals, cancels, slow and failed loads, full memory and shared prefixes.
 
 use lorax_scheduler::{
-    AdapterHandle, CacheSalt, Config, CopyError, Counters, Event, Failure, Refusal, Request, Sampling, TenantId,
+    AdapterHandle, CacheGroup, CacheSalt, Config, CopyError, Counters, Event, Failure, Refusal, Request, TenantId,
 };
 
 use crate::sim::{Outcome, Rng, Sim, adapter, request, roomy};
@@ -27,24 +27,46 @@ fn random_config(rng: &mut Rng) -> Config {
     }
 }
 
+/// Any mix of groups but a lone full one, in a pool of a few requests.
+fn random_groups(rng: &mut Rng) -> Config {
+    let mut config = random_config(rng);
+    let (has_full, windows, has_state) = loop {
+        let mix = (rng.one_in(2), rng.between(0, 2), rng.one_in(2));
+        if mix.1 > 0 || mix.2 {
+            break mix;
+        }
+    };
+    let mut groups = Vec::from_iter(has_full.then(|| CacheGroup::Full { pages: rng.between(1, 2) }));
+    groups.extend((0..windows).map(|_| CacheGroup::Window { pages: rng.between(1, 3), window: rng.between(2, 20) }));
+    config.device_pages *= groups.iter().map(|group| group.pages()).sum::<u32>().max(1);
+    config.device_pages /= if has_full { 1 } else { rng.between(1, 2) };
+    if has_state {
+        let pages = rng.between(1, 9);
+        groups.insert(rng.between(0, groups.len() as u32) as usize, CacheGroup::State { pages });
+        config.device_pages += pages * rng.between(1, 6);
+        config.chunk_grid = rng.pick(&[2, 4, 8]);
+        config.max_step_tokens = config.max_step_tokens.max(config.chunk_grid);
+    }
+    Config { cache_groups: groups, max_total_tokens: 300, ..config }
+}
+
 /// With two tokens in the vocabulary, and most of them 0, prompts share prefixes of every length.
 fn random_request(rng: &mut Rng, adapters: u32, tenants: u32) -> Request {
     let id = rng.between(0, adapters).min(rng.between(0, adapters));
     let prompt = (0..rng.between(1, 40)).map(|_| rng.one_in(12).into()).collect();
     let adapter = if id == 1 { None } else { adapter(id.into(), 1 + id % 6) };
-    let presence_penalty = rng.pick(&[0.0, 0.0, 1.0]);
     Request {
         tenant: TenantId(rng.between(1, tenants).into()),
         merged: id % 3 == 2,
         end_tokens: if rng.one_in(4) { vec![1] } else { Vec::new() },
-        sampling: Sampling { seed: rng.between(0, 3).into(), presence_penalty, ..Sampling::default() },
+        needs_history: rng.one_in(3),
         prompt_logprobs: rng.one_in(8).then_some(0),
         cache_salt: rng.one_in(10).then_some(CacheSalt([1; 16])),
         ..request(adapter, prompt, rng.between(1, 30))
     }
 }
 
-fn simulate(seed: u64) -> Sim {
+fn simulate(seed: u64, random_config: fn(&mut Rng) -> Config) -> Sim {
     println!("seed {seed}");
     let rng = &mut Rng(seed << 32);
     let config = random_config(rng);
@@ -54,9 +76,13 @@ fn simulate(seed: u64) -> Sim {
     for _ in 0..100 {
         let request = random_request(rng, adapters, tenants);
         let length = request.prompt.len() as u64 + u64::from(request.max_new_tokens);
+        sim.seed = rng.between(0, 3).into();
         match sim.try_submit(request) {
             Ok(_) => tokens += length,
-            Err(refusal) => assert!(matches!(refusal, Refusal::TooLong { .. } | Refusal::Overloaded), "{refusal:?}"),
+            Err(refusal) => assert!(
+                matches!(refusal, Refusal::TooLong { .. } | Refusal::AdapterTooLarge { .. } | Refusal::Overloaded),
+                "{refusal:?}"
+            ),
         }
         let unlucky = AdapterHandle(rng.between(0, adapters).into());
         match rng.between(0, 29) {
@@ -87,12 +113,12 @@ fn simulate(seed: u64) -> Sim {
     sim
 }
 
-/// `SCHEDULER_SEEDS=100000` makes a soak of it.
-#[test]
-fn random_traffic_passes_the_audit_and_wastes_little() {
+/// `SCHEDULER_SEEDS=100000` makes a soak of it. Returns in how many of the runs a snapshot was restored.
+fn assert_random_traffic_passes(random_config: fn(&mut Rng) -> Config) -> f64 {
     let seeds = std::env::var("SCHEDULER_SEEDS").map_or(300, |seeds| seeds.parse().expect("a number of seeds"));
-    let (mut counters, mut outcomes) = (Vec::new(), Vec::new());
-    for sim in (0..seeds).map(simulate) {
+    let (mut counters, mut outcomes, mut restoring) = (Vec::new(), Vec::new(), 0);
+    for sim in (0..seeds).map(|seed| simulate(seed, random_config)) {
+        restoring += u32::from(sim.steps.iter().any(|step| !step.restores.is_empty()));
         counters.push(sim.scheduler.counters());
         for outcome in sim.clients.into_values().map(|client| client.outcome.expect("every request ends")) {
             if !outcomes.contains(&outcome) {
@@ -110,11 +136,23 @@ fn random_traffic_passes_the_audit_and_wastes_little() {
     assert!(outcomes.contains(&Outcome::Cancelled) && outcomes.contains(&Outcome::Failed(Failure::Displaced)));
     assert!(outcomes.contains(&Outcome::Failed(Failure::NonFiniteLogits)));
     assert!(outcomes.iter().any(|outcome| matches!(outcome, Outcome::Failed(Failure::LoadFailed(_)))));
+    f64::from(restoring) / seeds as f64
+}
+
+#[test]
+fn random_traffic_passes_the_audit_and_wastes_little() {
+    assert_random_traffic_passes(random_config);
+}
+
+#[test]
+fn random_traffic_passes_the_audit_with_any_mix_of_cache_groups() {
+    assert!(assert_random_traffic_passes(random_groups) > 0.25);
 }
 
 #[test]
 fn the_same_inputs_give_the_same_steps() {
     for seed in 0..10 {
-        assert_eq!(simulate(seed).steps, simulate(seed).steps);
+        let config = [random_config, random_groups][seed as usize % 2];
+        assert_eq!(simulate(seed, config).steps, simulate(seed, config).steps);
     }
 }

@@ -10,7 +10,8 @@ fn an_idle_shard_gets_two_steps_at_once_and_the_second_uses_the_placeholder() {
     let request = scheduler.submit(request(None, vec![7, 8, 9, 10], 5)).unwrap();
     let prefill = Step {
         id: 1,
-        admissions: vec![Admission { prompt_tokens: 4, ..Admission::default() }],
+        admissions: vec![Admission { request, prompt_tokens: 4, ..Admission::default() }],
+        block_groups: vec![0],
         block_slots: vec![0],
         block_indices: vec![0],
         block_pages: vec![0],
@@ -19,7 +20,7 @@ fn an_idle_shard_gets_two_steps_at_once_and_the_second_uses_the_placeholder() {
         chunk_lengths: vec![4],
         chunk_samples: vec![true],
         tokens: vec![7, 8, 9, 10],
-        scorings: Vec::new(),
+        ..Step::default()
     };
     let decode = Step {
         id: 2,

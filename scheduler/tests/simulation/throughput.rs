@@ -2,24 +2,7 @@
 
 use lorax_scheduler::{Adapter, Config, Request};
 
-use crate::sim::{Micros, Rng, Sim, adapter, prompt, request, roomy};
-
-/// An 8B model on an 80 GB card, with pages of 2 MiB.
-fn reference() -> Config {
-    Config {
-        block_tokens: 16,
-        device_pages: 30_000,
-        host_pages: 2048,
-        slots: 256,
-        max_total_tokens: 32_768,
-        max_step_tokens: 8192,
-        max_step_tokens_while_streaming: 768,
-        double_cost_position: 13_000,
-        replay_double_cost_position: 430,
-        max_step_generated_tokens: 512,
-        ..roomy()
-    }
-}
+use crate::sim::{Micros, Rng, Sim, adapter, prompt, reference, request};
 
 /// Tokens generated per second while `clients` clients each send their next request as soon as the last one ends.
 /// It is taken once a fifth of the requests have ended, until the last is sent, to leave out both ramps.
@@ -158,9 +141,8 @@ fn eight_samples_of_one_long_prompt_prefill_it_once() {
     // The pool has room for one copy of the prompt, not two.
     let mut sim = Sim::new(Config { device_pages: 1200, ..reference() });
     for seed in 0..8 {
-        let mut sample = request(adapter(1, 40), prompt(0, 16_000), 10);
-        sample.sampling.seed = seed;
-        sim.submit(sample);
+        sim.seed = seed;
+        sim.submit(request(adapter(1, 40), prompt(0, 16_000), 10));
     }
     sim.finish();
     assert_eq!(sim.rows_run(), 16_000 + 7 * 16 + 8 * 9);

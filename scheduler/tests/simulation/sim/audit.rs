@@ -1,20 +1,27 @@
-//! Checks each command against the shard's contract, keeping its own books from the commands alone.
+//! Checks each command against the shard's contract, keeping its own records from the commands alone.
 
 use std::collections::{HashMap, HashSet};
 
-use lorax_scheduler::{Action, AdapterHandle, Admission, Config, Gauges, PageId, Step, StepId, Tier};
+use lorax_scheduler::{Action, AdapterHandle, Admission, Config, Gauges, PageId, Slot, Step, StepId, Tier};
 
-use super::shard::{Slots, chunks};
+use super::model::first_read;
+use super::shard::{Chunk, Slots, block, chunks};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Owner {
     Nobody,
     Adapter(AdapterHandle),
-    /// Several slots may map it, but all as the same block of the same adapter, and each row is written once.
+    /// Several slots may map it, but all as the same entry of the same adapter, and each row is written once.
     Kv {
         adapter: Option<AdapterHandle>,
-        index: u32,
+        group: u32,
+        entry: u32,
         rows: u32,
+    },
+    State(Slot),
+    Snapshot {
+        position: u32,
+        taken_in: StepId,
     },
 }
 
@@ -102,14 +109,17 @@ impl Audit {
         }
     }
 
-    /// With nothing in flight, the scheduler's books must match these.
+    /// With nothing in flight, the scheduler's counts must match these.
     pub fn check_at_rest(&self, gauges: Gauges) {
         let on_device = self.placements.iter().filter(|((_, tier), _)| *tier == Tier::Device);
         let adapter_pages = on_device.map(|(_, placement)| placement.pages.len() as u32).sum();
-        let full_block = |owner: &&Owner| matches!(owner, Owner::Kv { rows, .. } if *rows == self.config.block_tokens);
+        let is_cached = |owner: &&Owner| match owner {
+            Owner::Kv { rows, .. } => *rows == self.config.block_tokens,
+            owner => matches!(owner, Owner::Snapshot { .. }),
+        };
         let expected = Gauges {
             free_pages: self.config.device_pages - self.owned_pages,
-            cached_pages: self.owners.iter().filter(full_block).count() as u32,
+            cached_pages: self.owners.iter().filter(is_cached).count() as u32,
             adapter_pages,
             used_host_pages: self.host_pages.len() as u32,
             ..Gauges::default()
@@ -122,40 +132,106 @@ impl Audit {
         assert_eq!(step.id, self.sent);
         assert!(self.sent - self.finished <= 2, "more than two steps are in flight");
         assert!((1..=self.config.max_step_tokens as usize).contains(&step.tokens.len()), "the step breaks its budget");
-        let size = self.config.block_tokens;
-        self.slots.apply(step);
-        for ((&slot, &index), &page) in step.block_slots.iter().zip(&step.block_indices).zip(&step.block_pages) {
-            let Admission { adapter, prompt_tokens, .. } = *self.slots.get(slot).0;
-            let may_share = self.config.prefix_cache && (index + 1) * size < prompt_tokens;
-            match self.owners[page as usize] {
-                Owner::Kv { adapter: a, index: i, .. } if may_share && (a, i) == (adapter, index) => {}
-                _ => self.claim(page, Owner::Kv { adapter, index, rows: 0 }),
-            }
-        }
+        self.slots.apply(step, self.config.cache_groups.len());
+        self.block_writes(step);
 
-        let (mut slots, mut blocks, mut generated_rows) = (HashSet::new(), HashSet::<PageId>::new(), 0);
+        let (mut slots, mut kv_pages, mut generated_rows) = (HashSet::new(), HashSet::new(), 0);
         for chunk in chunks(step) {
             assert!(chunk.slot < self.config.slots && slots.insert(chunk.slot), "slot {} is misused", chunk.slot);
-            let (admission, table) = self.slots.get(chunk.slot);
-            generated_rows += chunk.end().saturating_sub(chunk.start.max(admission.prompt_tokens));
-            if let Some(adapter) = admission.adapter {
+            let Admission { adapter, prompt_tokens, .. } = *self.slots.get(chunk.slot).0;
+            generated_rows += chunk.end().saturating_sub(chunk.start.max(prompt_tokens));
+            if let Some(adapter) = adapter {
                 assert!(self.holds(adapter, Tier::Device), "{adapter:?} is not on the device");
                 self.placements.entry((adapter, Tier::Device)).and_modify(|placement| placement.last_step = step.id);
             }
-            for (index, &page) in (0..).zip(&table[..chunk.end().div_ceil(size) as usize]) {
-                let Owner::Kv { rows, .. } = &mut self.owners[page as usize] else { panic!("page {page} holds no KV") };
-                let rows_before = |position: u32| position.saturating_sub(index * size).min(size);
-                assert_eq!(*rows, rows_before(chunk.start), "page {page} has two owners, or lacks rows");
-                *rows = rows_before(chunk.end());
-                self.last_named[page as usize] = step.id;
-            }
-            if self.config.max_kv_tokens.is_some() {
-                blocks.extend(table);
+            let on_grid = |position: u32| position >= prompt_tokens || position.is_multiple_of(self.config.chunk_grid);
+            assert!(on_grid(chunk.start) && on_grid(chunk.end()), "a chunk is off the grid");
+            self.kv(step, &chunk, &mut kv_pages);
+            self.state(step, &chunk);
+        }
+        assert!(
+            step.restores.iter().chain(&step.snapshots).all(|it| slots.contains(&it.slot)),
+            "a snapshot has no chunk"
+        );
+        assert!(generated_rows <= self.config.max_step_generated_tokens, "the step has too many generated rows");
+        let per_block: u32 = self.config.cache_groups.iter().filter(|it| !it.is_state()).map(|it| it.pages()).sum();
+        let cap = self.config.max_kv_tokens.map_or(0, |tokens| tokens.div_ceil(self.config.block_tokens) * per_block);
+        assert!(kv_pages.len() <= cap as usize, "the step has more KV than the cap");
+    }
+
+    fn block_writes(&mut self, step: &Step) {
+        for (i, &page) in step.block_pages.iter().enumerate() {
+            let (slot, group, entry) = (step.block_slots[i], step.block_groups[i], step.block_indices[i]);
+            let Admission { adapter, prompt_tokens, .. } = *self.slots.get(slot).0;
+            let kind = self.config.cache_groups[group as usize];
+            let block_end = (entry / kind.pages() + 1) * self.config.block_tokens;
+            let may_share = self.config.prefix_cache && block_end < prompt_tokens;
+            match self.owners[page as usize] {
+                _ if kind.is_state() => self.claim(page, Owner::State(slot)),
+                Owner::Kv { adapter: a, group: g, entry: e, .. }
+                    if may_share && (a, g, e) == (adapter, group, entry) => {}
+                _ => self.claim(page, Owner::Kv { adapter, group, entry, rows: 0 }),
             }
         }
-        assert!(generated_rows <= self.config.max_step_generated_tokens, "the step has too many generated rows");
-        let cap = self.config.max_kv_tokens.map_or(0, |tokens| tokens.div_ceil(size));
-        assert!(blocks.len() <= cap as usize, "the step has more KV than the cap");
+    }
+
+    /// Every block that a row of the chunk reads must still be there, with all the rows before the chunk and no more.
+    fn kv(&mut self, step: &Step, chunk: &Chunk, capped: &mut HashSet<PageId>) {
+        let size = self.config.block_tokens;
+        for (&group, table) in self.config.cache_groups.iter().zip(self.slots.get(chunk.slot).1) {
+            let Some(first) = first_read(group, chunk.start) else { continue };
+            for index in first / size..chunk.end().div_ceil(size) {
+                let rows_before = |position: u32| position.saturating_sub(index * size).min(size);
+                for &page in block(table, group, index) {
+                    let Some(Owner::Kv { rows, .. }) = self.owners.get_mut(page as usize) else {
+                        panic!("page {page} is read, but holds no KV")
+                    };
+                    assert_eq!(*rows, rows_before(chunk.start), "page {page} has two owners, or lacks rows");
+                    *rows = rows_before(chunk.end());
+                    self.last_named[page as usize] = step.id;
+                    if self.config.max_kv_tokens.is_some() {
+                        capped.insert(page);
+                    }
+                }
+            }
+        }
+    }
+
+    fn state(&mut self, step: &Step, chunk: &Chunk) {
+        let [restores, snapshots] = [&step.restores, &step.snapshots]
+            .map(|all| all.iter().filter(|it| it.slot == chunk.slot).collect::<Vec<_>>());
+        let Some(group) = self.config.cache_groups.iter().position(|group| group.is_state()) else {
+            return assert!(restores.is_empty() && snapshots.is_empty(), "there is no state to copy");
+        };
+        let (admission, tables) = self.slots.get(chunk.slot);
+        let (prompt_tokens, own) = (admission.prompt_tokens, tables[group].clone());
+        let is_first = step.admissions.iter().any(|admission| admission.slot == chunk.slot);
+        assert_eq!(restores.len(), usize::from(is_first && chunk.start > 0), "a restore is missing or out of place");
+        assert!(snapshots.len() <= 1, "a chunk has several snapshots");
+        assert!(own.iter().all(|&page| self.owners[page as usize] == Owner::State(chunk.slot)), "a state is gone");
+
+        for restore in &restores {
+            let is_right = |&page: &PageId| {
+                matches!(self.owners[page as usize],
+                    Owner::Snapshot { position, taken_in } if position == chunk.start && taken_in < step.id)
+            };
+            assert!(
+                restore.position == chunk.start && restore.pages.iter().all(is_right),
+                "the wrong snapshot is restored"
+            );
+        }
+        for snapshot in &snapshots {
+            let position = snapshot.position;
+            let is_aligned =
+                [self.config.chunk_grid, self.config.block_tokens].iter().all(|&n| position.is_multiple_of(n));
+            let is_inside = chunk.start < position && position <= chunk.end() && position < prompt_tokens;
+            assert!(is_aligned && is_inside && self.config.prefix_cache, "a snapshot is out of place");
+            snapshot.pages.iter().for_each(|&page| self.claim(page, Owner::Snapshot { position, taken_in: step.id }));
+        }
+        for pages in restores.iter().chain(&snapshots).map(|it| &it.pages).chain([&own]) {
+            assert_eq!(pages.len() as u32, self.config.cache_groups[group].pages());
+            pages.iter().for_each(|&page| self.last_named[page as usize] = step.id);
+        }
     }
 
     fn claim(&mut self, page: PageId, owner: Owner) {
@@ -175,7 +251,7 @@ impl Audit {
             Owner::Adapter(adapter) => {
                 assert!(!self.placements.contains_key(&(adapter, Tier::Device)), "page {page} still holds {adapter:?}");
             }
-            Owner::Kv { .. } => {}
+            Owner::Kv { .. } | Owner::State(_) | Owner::Snapshot { .. } => {}
         }
         self.owned_pages -= 1;
     }

@@ -1,6 +1,6 @@
 //! Short ways to write a configuration or a request.
 
-use lorax_scheduler::{Adapter, AdapterHandle, Config, Request, Sampling, TenantId};
+use lorax_scheduler::{Adapter, AdapterHandle, CacheGroup, Config, Request, TenantId};
 
 use super::Rng;
 
@@ -8,6 +8,8 @@ use super::Rng;
 pub fn roomy() -> Config {
     Config {
         block_tokens: 4,
+        cache_groups: vec![CacheGroup::Full { pages: 1 }],
+        chunk_grid: 1,
         device_pages: 4096,
         host_pages: 64,
         slots: 16,
@@ -25,6 +27,23 @@ pub fn roomy() -> Config {
     }
 }
 
+/// An 8B model on an 80 GB card, with pages of 2 MiB.
+pub fn reference() -> Config {
+    Config {
+        block_tokens: 16,
+        device_pages: 30_000,
+        host_pages: 2048,
+        slots: 256,
+        max_total_tokens: 32_768,
+        max_step_tokens: 8192,
+        max_step_tokens_while_streaming: 768,
+        double_cost_position: 13_000,
+        replay_double_cost_position: 430,
+        max_step_generated_tokens: 512,
+        ..roomy()
+    }
+}
+
 pub fn adapter(id: u64, pages: u32) -> Option<Adapter> {
     Some(Adapter { handle: AdapterHandle(id), pages })
 }
@@ -36,15 +55,13 @@ pub fn prompt(topic: u32, tokens: u32) -> Vec<u32> {
 }
 
 pub fn request(adapter: Option<Adapter>, prompt: Vec<u32>, max_new_tokens: u32) -> Request {
-    let sampling = Sampling::default();
     Request {
         tenant: TenantId::default(),
         merged: false,
         prompt,
         max_new_tokens,
         end_tokens: Vec::new(),
-        sampling,
-        grammar: None,
+        needs_history: false,
         prompt_logprobs: None,
         adapter,
         cache_salt: None,

@@ -14,7 +14,7 @@ use lorax_scheduler::{
 };
 
 use audit::Audit;
-pub use builders::{adapter, prompt, request, roomy};
+pub use builders::{adapter, prompt, reference, request, roomy};
 pub use model::Rng;
 use shard::{Shard, chunks};
 
@@ -45,10 +45,12 @@ pub struct Sim {
     audit: Audit,
     config: Config,
     vocabulary: u32,
+    /// Of the requests that are submitted from now on.
+    pub seed: u64,
     pub now: Micros,
     steps_in_flight: VecDeque<(Micros, Step)>,
     copies_in_flight: Vec<(Micros, AdapterHandle, Tier)>,
-    /// Adapters whose image the router would be keeping on disk.
+    /// Adapters whose packed file the router would be keeping on disk.
     in_use: HashSet<AdapterHandle>,
     pub clients: BTreeMap<RequestId, Client>,
     pub live: Vec<RequestId>,
@@ -83,11 +85,12 @@ impl Sim {
 
     pub fn with_vocabulary(config: Config, vocabulary: u32) -> Self {
         Self {
-            shard: Shard::new(config.device_pages, config.block_tokens, vocabulary),
+            shard: Shard::new(&config, vocabulary),
             audit: Audit::new(&config),
             scheduler: Scheduler::new(config.clone()),
             config,
             vocabulary,
+            seed: 0,
             now: 0,
             steps_in_flight: VecDeque::new(),
             copies_in_flight: Vec::new(),
@@ -107,7 +110,7 @@ impl Sim {
     pub fn try_submit(&mut self, request: Request) -> Result<RequestId, Refusal> {
         let id = self.scheduler.submit(request.clone())?;
         let adapter = request.adapter.map(|adapter| adapter.handle);
-        let answer = model::answer(&request, &self.config, self.vocabulary);
+        let answer = model::answer(&request, self.seed, &self.config, self.vocabulary);
         let prompt_scores = request.prompt_logprobs.map(|_| model::prompt_scores(&request, &self.config));
         let client = Client {
             adapter,
@@ -119,6 +122,7 @@ impl Sim {
             outcome: None,
         };
         self.clients.insert(id, client);
+        self.shard.seeds.insert(id, self.seed);
         self.live.push(id);
         self.in_use.extend(adapter);
         Ok(id)
@@ -154,11 +158,16 @@ impl Sim {
     pub fn poll(&mut self) {
         while let Some(mut action) = self.scheduler.poll_action() {
             (self.tamper)(&mut action);
-            self.audit.action(&action);
-            self.act(action);
+            self.inject(action);
         }
         let idle = self.steps_in_flight.is_empty() && self.copies_in_flight.is_empty();
         assert!(!idle || self.live.is_empty(), "requests are stuck: {:?}", self.live);
+    }
+
+    /// Audits and carries out an action, whether or not the scheduler asked for it.
+    pub fn inject(&mut self, action: Action) {
+        self.audit.action(&action);
+        self.act(action);
     }
 
     /// Delivers the shard's next report, if one is due by `deadline`.
@@ -259,7 +268,7 @@ impl Sim {
 
     /// Pages of 2 MiB, at 2 GB/s from disk and 25 GB/s from the host.
     fn begin_copy(&mut self, adapter: AdapterHandle, tier: Tier, pages: usize) {
-        assert!(self.in_use.contains(&adapter), "the image of {adapter:?} may have left the disk");
+        assert!(self.in_use.contains(&adapter), "the packed file of {adapter:?} may have left the disk");
         let pages = pages as u64;
         let time = if self.audit.holds(adapter, Tier::Host) { 500 + 80 * pages } else { 5_000 + 1_000 * pages };
         self.copies_in_flight.push((self.now + time + self.slow.get(&adapter).unwrap_or(&0), adapter, tier));

@@ -1,6 +1,7 @@
-//! A stand-in for the model, in which every token depends on the whole context and on the adapter's weights.
+//! A stand-in for the model, in which every token depends on the whole context, on the adapter's weights, and on what
+//! each cache group holds.
 
-use lorax_scheduler::{Adapter, AdapterHandle, Config, Request, Scored};
+use lorax_scheduler::{Adapter, AdapterHandle, CacheGroup, Config, Request, Scored};
 
 pub fn mix(a: u64, b: u64) -> u64 {
     let x = (a.rotate_left(23) ^ b).wrapping_add(0x9e37_79b9_7f4a_7c15).wrapping_mul(0xd6e8_feb8_6659_fd93);
@@ -12,15 +13,38 @@ pub fn weights_page(adapter: AdapterHandle, index: usize) -> u64 {
     mix(adapter.0, index as u64)
 }
 
-/// The KV of a row, given that of the row before it.
-pub fn kv_row(previous: u64, token: u32, weights: u64) -> u64 {
-    mix(mix(previous, token.into()), weights)
+/// What a row leaves in the cache, given what the row before it left. Real kernels round prompt rows and generated
+/// rows differently, so that counts too.
+pub fn kv_row(previous: u64, token: u32, weights: u64, is_generated: bool) -> u64 {
+    mix(mix(previous, token.into()), weights ^ u64::from(is_generated))
 }
 
-/// `earlier_blocks` folds the last row of each block before that of `row`. The logprob carries more of the state
-/// than a token of a tiny vocabulary can.
-pub fn sample(earlier_blocks: u64, row: u64, seed: u64, vocabulary: u32) -> (u32, f32) {
-    let state = mix(mix(earlier_blocks, row), seed);
+/// The first position that the row at `position` reads in a group. `None` for a state.
+pub fn first_read(group: CacheGroup, position: u32) -> Option<u32> {
+    match group {
+        CacheGroup::Full { .. } => Some(0),
+        CacheGroup::Window { window, .. } => Some((position + 1).saturating_sub(window)),
+        CacheGroup::State { .. } => None,
+    }
+}
+
+/// Stands for attention: folds one row from each block that the row at `position` reads, in every KV group.
+pub fn attend(config: &Config, position: u32, read: impl Fn(usize, u32) -> u64) -> u64 {
+    let (size, mut sum) = (config.block_tokens, 0_u64);
+    for (number, &group) in config.cache_groups.iter().enumerate() {
+        let Some(first) = first_read(group, position) else { continue };
+        let mut earlier = first / size * size + size - 1;
+        while earlier < position {
+            sum = sum.rotate_left(1) ^ read(number, earlier);
+            earlier += size;
+        }
+    }
+    sum
+}
+
+/// The logprob carries more of the state than a token of a tiny vocabulary can.
+pub fn sample(attended: u64, row: u64, seed: u64, vocabulary: u32) -> (u32, f32) {
+    let state = mix(mix(attended, row), seed);
     (((state >> 8) % u64::from(vocabulary)) as u32, -((state >> 44) as f32))
 }
 
@@ -34,7 +58,7 @@ pub fn penalise(seed: u64, history: impl Iterator<Item = u32>) -> u64 {
     history.map(u64::from).fold(seed, mix)
 }
 
-/// Of a sequence of this length. A long one turns by other angles, which here are one more weight.
+/// Of a sequence of this length. LongRoPE's choice of factors counts as one more weight.
 fn weights(request: &Request, length: usize, config: &Config) -> u64 {
     let fold =
         |adapter: Adapter| (0..adapter.pages as usize).map(|index| weights_page(adapter.handle, index)).fold(0, mix);
@@ -45,33 +69,26 @@ fn weights(request: &Request, length: usize, config: &Config) -> u64 {
 pub fn prompt_scores(request: &Request, config: &Config) -> Vec<Scored> {
     let (weights, mut row) = (weights(request, request.prompt.len(), config), 0);
     let next = |pair: &[u32]| {
-        row = kv_row(row, pair[0], weights);
+        row = kv_row(row, pair[0], weights, false);
         score(row, pair[1])
     };
     request.prompt.windows(2).map(next).collect()
 }
 
 /// The right answer to a request, computed without pages.
-pub fn answer(request: &Request, config: &Config, vocabulary: u32) -> Vec<(u32, f32)> {
-    let (mut tokens, mut output) = (request.prompt.clone(), Vec::new());
-    let (mut done, mut earlier_blocks, mut row) = (0, 0, 0);
+pub fn answer(request: &Request, seed: u64, config: &Config, vocabulary: u32) -> Vec<(u32, f32)> {
+    let (mut tokens, mut output, mut rows) = (request.prompt.clone(), Vec::new(), Vec::new());
     loop {
-        let (weights, before) = (weights(request, tokens.len(), config), weights(request, done, config));
+        let (weights, before) = (weights(request, tokens.len(), config), weights(request, rows.len(), config));
         if weights != before {
-            (done, earlier_blocks, row) = (0, 0, 0);
+            rows.clear();
         }
-        for (position, &token) in tokens.iter().enumerate().skip(done) {
-            if position > 0 && position % config.block_tokens as usize == 0 {
-                earlier_blocks = mix(earlier_blocks, row);
-            }
-            row = kv_row(row, token, weights);
+        for (position, &token) in tokens.iter().enumerate().skip(rows.len()) {
+            rows.push(kv_row(rows.last().copied().unwrap_or(0), token, weights, position >= request.prompt.len()));
         }
-        done = tokens.len();
-        let mut seed = request.sampling.seed;
-        if request.sampling.presence_penalty != 0.0 {
-            seed = penalise(seed, tokens.iter().copied());
-        }
-        let (token, logprob) = sample(earlier_blocks, row, seed, vocabulary);
+        let attended = attend(config, rows.len() as u32 - 1, |_, position| rows[position as usize]);
+        let seed = if request.needs_history { penalise(seed, tokens.iter().copied()) } else { seed };
+        let (token, logprob) = sample(attended, rows[rows.len() - 1], seed, vocabulary);
         tokens.push(token);
         output.push((token, logprob));
         if output.len() == request.max_new_tokens as usize || request.end_tokens.contains(&token) {

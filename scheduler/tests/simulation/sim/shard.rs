@@ -5,9 +5,9 @@
 
 use std::collections::HashMap;
 
-use lorax_scheduler::{AdapterHandle, Admission, Event, PageId, Scored, Slot, Step};
+use lorax_scheduler::{AdapterHandle, Admission, CacheGroup, Config, Event, PageId, RequestId, Scored, Slot, Step};
 
-use super::model::{kv_row, mix, penalise, sample, score, weights_page};
+use super::model::{attend, kv_row, mix, penalise, sample, score, weights_page};
 
 pub struct Chunk<'a> {
     pub slot: Slot,
@@ -33,49 +33,66 @@ pub fn chunks(step: &Step) -> Vec<Chunk<'_>> {
     chunks
 }
 
-/// The slots and their block tables.
+/// A slot's block table in each group. Entries that were never written hold a page that does not exist.
+pub type Tables = Vec<Vec<PageId>>;
+
 #[derive(Default)]
-pub struct Slots(HashMap<Slot, (Admission, Vec<PageId>)>);
+pub struct Slots(HashMap<Slot, (Admission, Tables)>);
 
 impl Slots {
-    pub fn apply(&mut self, step: &Step) {
+    pub fn apply(&mut self, step: &Step, groups: usize) {
         for admission in &step.admissions {
-            self.0.insert(admission.slot, (admission.clone(), Vec::new()));
+            self.0.insert(admission.slot, (admission.clone(), vec![Vec::new(); groups]));
         }
-        for ((slot, &index), &page) in step.block_slots.iter().zip(&step.block_indices).zip(&step.block_pages) {
-            let (_, table) = self.0.get_mut(slot).expect("a block is written to a slot that was never given");
-            assert_eq!(index as usize, table.len(), "blocks are written once, in order");
-            table.push(page);
+        for (i, slot) in step.block_slots.iter().enumerate() {
+            let (_, tables) = self.0.get_mut(slot).expect("a block is written to a slot that was never given");
+            let (table, entry) = (&mut tables[step.block_groups[i] as usize], step.block_indices[i] as usize);
+            assert!(table.is_empty() || entry == table.len(), "blocks are written once, in order");
+            table.resize(entry, PageId::MAX);
+            table.push(step.block_pages[i]);
         }
     }
 
-    pub fn get(&self, slot: Slot) -> (&Admission, &[PageId]) {
-        let (admission, table) = &self.0[&slot];
-        (admission, table)
+    pub fn get(&self, slot: Slot) -> (&Admission, &Tables) {
+        let (admission, tables) = &self.0[&slot];
+        (admission, tables)
     }
+}
+
+/// The pages of one block, or of a state.
+pub fn block(table: &[PageId], group: CacheGroup, index: u32) -> &[PageId] {
+    &table[(index * group.pages()) as usize..][..group.pages() as usize]
+}
+
+/// Makes each page of a block hold something different, so that one cannot stand in for another.
+fn tag(group: usize, page_of_block: usize) -> u64 {
+    (group << 16 | page_of_block) as u64
 }
 
 const POISON: u64 = 0xdead;
 
 pub struct Shard {
-    block_tokens: usize,
+    config: Config,
     vocabulary: u32,
-    /// A page has a word for each row of KV. An adapter's page has its content in every word.
+    /// A page has a word for each row of KV. A state's page uses its first, and an adapter's page all.
     words: Vec<u64>,
     adapters: HashMap<AdapterHandle, Vec<PageId>>,
     slots: Slots,
     last_sampled: HashMap<Slot, u32>,
     histories: HashMap<Slot, Vec<u32>>,
+    /// The sampling settings, which the router would add to each admission.
+    pub seeds: HashMap<RequestId, u64>,
     /// Requests with this adapter get logits that are not finite.
     pub diverged: Option<AdapterHandle>,
 }
 
 impl Shard {
-    pub fn new(pages: u32, block_tokens: u32, vocabulary: u32) -> Self {
+    pub fn new(config: &Config, vocabulary: u32) -> Self {
         Self {
-            block_tokens: block_tokens as usize,
+            config: config.clone(),
+            seeds: HashMap::new(),
             vocabulary,
-            words: vec![POISON; (pages * block_tokens) as usize],
+            words: vec![POISON; (config.device_pages * config.block_tokens) as usize],
             adapters: HashMap::new(),
             slots: Slots::default(),
             last_sampled: HashMap::new(),
@@ -103,52 +120,104 @@ impl Shard {
 
     /// No chunk sees what another chunk of the same step writes.
     pub fn run(&mut self, step: &Step) -> Event {
-        self.slots.apply(step);
+        self.slots.apply(step, self.config.cache_groups.len());
         self.histories.extend(step.admissions.iter().map(|admission| (admission.slot, admission.history.clone())));
-        let size = self.block_tokens;
         let (mut writes, mut samples, mut scores) = (Vec::new(), Vec::new(), Vec::new());
         for chunk in chunks(step) {
-            let (admission, table) = self.slots.get(chunk.slot);
-            let word = |position: usize| table[position / size] as usize * size + position % size;
-            let weight_pages = admission.adapter.iter().flat_map(|adapter| &self.adapters[adapter]);
-            let weights = weight_pages.map(|&page| self.words[page as usize * size]).fold(0, mix);
-            let weights = mix(weights, admission.long_rope.into());
-
-            let start = chunk.start as usize;
-            let block_ends = (size - 1..start.saturating_sub(1)).step_by(size);
-            let mut earlier_blocks = block_ends.map(|position| self.words[word(position)]).fold(0, mix);
-            let mut row = if start == 0 { 0 } else { self.words[word(start - 1)] };
-            let scoring = step.scorings.iter().find(|scoring| scoring.slot == chunk.slot);
-            for (position, &token) in (start..).zip(chunk.tokens) {
-                if position > 0 && position % size == 0 {
-                    earlier_blocks = mix(earlier_blocks, row);
-                }
-                let token = if token == Step::LAST_SAMPLED { self.last_sampled[&chunk.slot] } else { token as u32 };
-                row = kv_row(row, token, weights);
-                writes.push((word(position), row));
-                let target = scoring.and_then(|it| it.targets.get(position.checked_sub(it.start as usize)?));
-                scores.extend(target.map(|&target| score(row, target)));
+            let rows = self.forward(step, &chunk);
+            self.store(step, &chunk, &rows, &mut writes);
+            for scoring in step.scorings.iter().filter(|scoring| scoring.slot == chunk.slot) {
+                let rows = &rows[(scoring.start - chunk.start) as usize..];
+                scores.extend(rows.iter().zip(&scoring.targets).map(|(&row, &target)| score(row, target)));
             }
             if chunk.samples {
-                let (mut seed, history) = (admission.sampling.seed, self.histories.entry(chunk.slot).or_default());
-                if admission.sampling.presence_penalty != 0.0 {
-                    seed = penalise(seed, history.iter().copied());
-                }
-                let (token, logprob) = sample(earlier_blocks, row, seed, self.vocabulary);
-                history.push(token);
-                let diverged = self.diverged.is_some() && self.diverged == admission.adapter;
-                self.last_sampled.insert(chunk.slot, token);
-                let logprob = if diverged { f32::NAN } else { logprob };
-                samples.push(Scored { token, logprob, alternatives: Vec::new() });
+                samples.push(self.sample(&chunk, &rows));
             }
         }
-        for (word, row) in writes {
-            self.words[word] = row;
+        for (word, content) in writes {
+            self.words[word] = content;
         }
         Event::StepFinished { id: step.id, entries: samples.into_iter().chain(scores).map(Ok).collect() }
     }
 
-    fn fill(&mut self, page: PageId, word: u64) {
-        self.words[page as usize * self.block_tokens..][..self.block_tokens].fill(word);
+    /// The chunk's rows. They follow from the row before it, on which every group must agree.
+    fn forward(&self, step: &Step, chunk: &Chunk) -> Vec<u64> {
+        let (admission, tables) = self.slots.get(chunk.slot);
+        let weight_pages = admission.adapter.iter().flat_map(|adapter| &self.adapters[adapter]);
+        let weights = weight_pages.map(|&page| self.words[self.word(page, 0)]).fold(0, mix);
+        let weights = mix(weights, admission.long_rope.into());
+
+        let restored = step.restores.iter().find(|restore| restore.slot == chunk.slot);
+        let previous = self.config.cache_groups.iter().enumerate().map(|(number, group)| match chunk.start {
+            0 => 0,
+            _ if group.is_state() => self.read(number, restored.map_or(&tables[number], |it| &it.pages), 0),
+            start => self.read_kv(tables, number, start - 1),
+        });
+        let mut row = previous.reduce(|one, other| if one == other { one } else { POISON }).expect("there is a group");
+        let next = |(position, &token): (u32, &i32)| {
+            let token = if token == Step::LAST_SAMPLED { self.last_sampled[&chunk.slot] } else { token as u32 };
+            row = kv_row(row, token, weights, position >= admission.prompt_tokens);
+            row
+        };
+        (chunk.start..).zip(chunk.tokens).map(next).collect()
+    }
+
+    fn store(&self, step: &Step, chunk: &Chunk, rows: &[u64], writes: &mut Vec<(usize, u64)>) {
+        let (size, tables) = (self.config.block_tokens, self.slots.get(chunk.slot).1);
+        for (number, &group) in self.config.cache_groups.iter().enumerate() {
+            let mut write = |pages: &[PageId], offset, position: u32| {
+                for (k, &page) in pages.iter().enumerate() {
+                    writes.push((self.word(page, offset), rows[(position - chunk.start) as usize] ^ tag(number, k)));
+                }
+            };
+            if group.is_state() {
+                write(&tables[number], 0, chunk.end() - 1);
+                for snapshot in step.snapshots.iter().filter(|snapshot| snapshot.slot == chunk.slot) {
+                    write(&snapshot.pages, 0, snapshot.position - 1);
+                }
+            } else {
+                for position in chunk.start..chunk.end() {
+                    write(block(&tables[number], group, position / size), position % size, position);
+                }
+            }
+        }
+    }
+
+    fn sample(&mut self, chunk: &Chunk, rows: &[u64]) -> Scored {
+        let (admission, tables) = self.slots.get(chunk.slot);
+        let attended =
+            attend(&self.config, chunk.end() - 1, |group, position| match position.checked_sub(chunk.start) {
+                Some(row) => rows[row as usize],
+                None => self.read_kv(tables, group, position),
+            });
+        let (mut seed, history) = (self.seeds[&admission.request], self.histories.entry(chunk.slot).or_default());
+        if !admission.history.is_empty() {
+            seed = penalise(seed, history.iter().copied());
+        }
+        let (token, logprob) = sample(attended, rows[rows.len() - 1], seed, self.vocabulary);
+        history.push(token);
+        self.last_sampled.insert(chunk.slot, token);
+        let diverged = self.diverged.is_some() && self.diverged == admission.adapter;
+        Scored { token, logprob: if diverged { f32::NAN } else { logprob }, alternatives: Vec::new() }
+    }
+
+    fn read_kv(&self, tables: &Tables, group: usize, position: u32) -> u64 {
+        let size = self.config.block_tokens;
+        self.read(group, block(&tables[group], self.config.cache_groups[group], position / size), position % size)
+    }
+
+    /// The row that these pages hold, if they all hold the same.
+    fn read(&self, group: usize, pages: &[PageId], offset: u32) -> u64 {
+        let row = |k: usize| self.words[self.word(pages[k], offset)] ^ tag(group, k);
+        if pages.len() == 1 || (1..pages.len()).all(|k| row(k) == row(0)) { row(0) } else { POISON }
+    }
+
+    fn word(&self, page: PageId, offset: u32) -> usize {
+        (page * self.config.block_tokens + offset) as usize
+    }
+
+    fn fill(&mut self, page: PageId, content: u64) {
+        let first = self.word(page, 0);
+        self.words[first..][..self.config.block_tokens as usize].fill(content);
     }
 }
