@@ -192,7 +192,7 @@ fn log_speed(CostModel { step_seconds, roofline_seconds, info, .. }: &CostModel,
         ),
         None => format!("it reads {weights} of weights, and this device's floor is not known"),
     };
-    let tokens = u64::from(info.device_pages) * u64::from(info.block_tokens);
+    let tokens = info.capacity_tokens();
     tracing::info!(
         "A one-token step takes {:.2} ms; {floor}. KV capacity: {tokens} tokens, or {:.1} requests of full length",
         step_seconds * 1e3,

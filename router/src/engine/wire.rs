@@ -2,8 +2,8 @@
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use lorax_scheduler::{
-    AdapterHandle, Admission, CacheGroup, Config, CopyError, Event, RequestId, Sampling, Scored, Scoring, Snapshot,
-    Step, Tier,
+    AdapterHandle, Admission, CacheGroup, Config, CopyError, Event, Layout, RequestId, Sampling, Scored, Scoring,
+    Snapshot, Step, Tier,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -47,6 +47,18 @@ pub fn config(info: &pb::ShardInfo) -> Config {
         prefix_cache: true,
         max_kv_tokens: None,
         report_freed_pages: false,
+    }
+}
+
+impl pb::ShardInfo {
+    /// What the pool holds of requests of full length. With windows or state, shorter ones take more for each token.
+    pub fn capacity_tokens(&self) -> u64 {
+        Layout::new(&config(self)).capacity_tokens(self.device_pages, self.max_total_tokens)
+    }
+
+    /// Of a token that is within every window.
+    pub fn kv_bytes_per_token(&self) -> u64 {
+        self.page_bytes * u64::from(Layout::new(&config(self)).kv_pages_per_block()) / u64::from(self.block_tokens)
     }
 }
 

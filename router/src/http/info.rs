@@ -49,7 +49,7 @@ pub struct Info {
 pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Info>> {
     let service = app.service()?;
     let (settings, shard) = (&service.settings, &service.shard);
-    let pool_tokens = u64::from(shard.device_pages) * u64::from(shard.block_tokens);
+    let pool_tokens = shard.capacity_tokens();
     Ok(Json(Info {
         model_id: settings.model_id.clone(),
         model_sha: service.model.sha.clone(),
@@ -76,6 +76,6 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Info>> {
         pool_bytes: u64::from(shard.device_pages) * shard.page_bytes,
         page_bytes: shard.page_bytes,
         weight_bytes: shard.weight_bytes,
-        kv_bytes_per_token: shard.page_bytes / u64::from(shard.block_tokens),
+        kv_bytes_per_token: shard.kv_bytes_per_token(),
     }))
 }

@@ -213,3 +213,24 @@ async fn many_adapters_through_a_small_poisoned_pool_each_get_their_own_answer()
     assert!(harness.metric(r#"lorax_adapter_loads_total{from="disk"}"#).await >= 26.0);
     assert!(harness.shard.state.lock().unwrap().poisoned_pages > 0);
 }
+
+#[tokio::test]
+async fn a_model_with_a_window_and_a_state_resumes_from_a_snapshot_and_reports_its_pool() {
+    use lorax_router::pb::{CacheGroup, cache_group::Kind};
+    let harness = Harness::with(|_, shard| {
+        let group = |kind: Kind, pages, window| CacheGroup { kind: kind.into(), pages, window };
+        shard.cache_groups = vec![group(Kind::Full, 1, 0), group(Kind::Window, 3, 17), group(Kind::State, 30, 0)];
+        shard.chunk_grid = 64;
+    })
+    .await;
+    let body = native(&"abcde".repeat(30), json!({"max_new_tokens": 7}));
+    for _ in 0..2 {
+        assert_eq!(harness.post("/generate", body.clone()).await.text(), "abcdeab");
+    }
+    assert_eq!(harness.shard.state.lock().unwrap().restores, [128]);
+
+    // A request of 256 tokens takes 16 full blocks, 6 for its window and a chunk, and a state: 64 of the 256 pages.
+    let info = harness.get("/info").await.json::<serde_json::Value>().await.unwrap();
+    assert_eq!((&info["max_batch_total_tokens"], &info["kv_bytes_per_token"]), (&json!(4 * 256), &json!(4 << 16)));
+    assert_eq!(harness.metric(r#"lorax_pool_pages{holds="cached_prefix"}"#).await, f64::from(9 * 4 + 30));
+}

@@ -6,6 +6,8 @@
 //! A token's logprob is -0.5, less `seed % 4 / 8` when sampling, and a prompt token's is -1.5. Alternative `n`, from
 //! 0, is the id `n` above the token, and its logprob is `n` lower.
 //!
+//! The first cache group must be full, with one page to a block. Of the others, only snapshots are checked.
+//!
 //! Grammars are recorded and not obeyed. A schema with `"not"` in it cannot be compiled, and under a grammar `~` is
 //! where it gives up.
 
@@ -42,6 +44,10 @@ pub struct State {
     pub steps: usize,
     pub admissions: Vec<pb::Admission>,
     pub poisoned_pages: usize,
+    /// The position of each.
+    pub restores: Vec<u32>,
+    /// By its pages, the position of each snapshot.
+    snapshots: HashMap<Vec<u32>, u32>,
     /// By handle, until they are forgotten.
     pub vocabularies: HashMap<u64, pb::Vocabulary>,
     pub grammars: HashMap<u64, pb::Grammar>,
@@ -52,7 +58,8 @@ pub struct State {
 
 struct Slot {
     admission: pb::Admission,
-    pages: HashMap<u32, u32>,
+    /// By group and entry.
+    pages: HashMap<(u32, u32), u32>,
     sampled: u32,
 }
 
@@ -137,13 +144,22 @@ impl State {
             self.slots.insert(admission.slot, Slot { admission, pages: HashMap::new(), sampled: u32::MAX });
         }
         for (write, slot) in step.block_slots.iter().enumerate() {
-            self.slots.get_mut(slot).unwrap().pages.insert(step.block_indices[write], step.block_pages[write]);
+            self.slots
+                .get_mut(slot)
+                .unwrap()
+                .pages
+                .insert((step.block_groups[write], step.block_indices[write]), step.block_pages[write]);
         }
+        for restore in &step.restores {
+            assert_eq!(self.snapshots.get(&restore.pages), Some(&restore.position), "no such snapshot");
+            self.restores.push(restore.position);
+        }
+        self.snapshots.extend(step.snapshots.into_iter().map(|snapshot| (snapshot.pages, snapshot.position)));
         let mut result = pb::StepResult { id: step.id, device_seconds: 0.5, idle_seconds: 0.25, ..Default::default() };
         let mut tokens = step.tokens.into_iter();
         for (chunk, slot) in step.chunk_slots.iter().enumerate() {
             let slot = self.slots.get_mut(slot).unwrap();
-            let place = |position: u32| (slot.pages[&(position / BLOCK_TOKENS)], position % BLOCK_TOKENS);
+            let place = |position: u32| (slot.pages[&(0, position / BLOCK_TOKENS)], position % BLOCK_TOKENS);
             let end = step.chunk_starts[chunk] + step.chunk_lengths[chunk];
             for position in step.chunk_starts[chunk]..end {
                 self.kv.insert(place(position), tokens.next().unwrap().try_into().unwrap_or(slot.sampled));
