@@ -43,8 +43,11 @@ RUN python3 -m compileall -q -x '/(tests?|site-packages)/' /usr/local/lib/python
     && install -d -o 1000 -g 1000 /data
 
 # Requests may name any folder under /data, so the disk cache, through which private adapters pass, is in HOME.
+# ADAPTER_ROOT, like any variable, gives way to its flag.
 # Under `--user`, torch finds no name for the user but in USER.
-ENV PORT=80 \
+ENV LORAX_HOSTNAME=0.0.0.0 \
+    PORT=80 \
+    ADAPTER_ROOT=/data \
     HUGGINGFACE_HUB_CACHE=/data \
     TRITON_CACHE_DIR=/data/.triton \
     XDG_STATE_HOME=/data/.state \

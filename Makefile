@@ -26,7 +26,7 @@ help: ## List the targets
 install: $(VENV)/.installed-release ## Install lorax-launcher and the Python SDK into .venv
 
 serve: install ## Serve SmolLM2 and the example adapters. ARGS="--port 8080" adds flags
-	@exec $(BIN)/lorax-launcher --model-id HuggingFaceTB/SmolLM2-135M-Instruct --hostname 127.0.0.1 \
+	@exec $(BIN)/lorax-launcher --model-id HuggingFaceTB/SmolLM2-135M-Instruct \
 		--preloaded-adapter-ids ./examples/adapters/pirate ./examples/adapters/json \
 		--example-prompt '<|im_start|>user\nWhat is the capital of Japan?<|im_end|>\n<|im_start|>assistant\n' $(ARGS)
 

@@ -57,8 +57,10 @@ class Pod(Server):
         env["PATH"] = os.environ["PATH"]
         this_machines = [name for name in os.environ if name.startswith(("HF_", "HUGGING", "XDG_"))]
         env = dict.fromkeys(this_machines, "") | env | overrides | {"HF_ENDPOINT": hub_url}
+        assert env["LORAX_HOSTNAME"] == "0.0.0.0", "a kubelet could not reach the pod"
+        env["LORAX_HOSTNAME"] = self.address
         arguments = container.get("args") or ([] if "command" in container else image_setting("CMD"))
-        super().__init__([*map(moved, arguments), "--hostname", self.address], env, moved(image_setting("WORKDIR")))
+        super().__init__([*map(moved, arguments)], env, moved(image_setting("WORKDIR")))
 
     def port(self, port: int | str) -> int:
         return {named["name"]: named["containerPort"] for named in self.container["ports"]}.get(port, port)

@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import subprocess
 
+import psutil
 import yaml
 
 from .dockerfile import ROOT, stages
@@ -36,6 +38,9 @@ def test_a_deployment_written_for_lorax_needs_only_our_image(cases, tmp_path):
         for outside in (tmp_path / "tmp/.cache/lorax", "/etc"):
             assert pod.post("Hello", adapter_id=str(outside)).status_code == 403
         assert (tmp_path / "tmp/.cache/lorax").is_dir()
+        assert f"{tmp_path}/data" == psutil.Process(pod.process.pid).environ()["ADAPTER_ROOT"]
+        shutil.copytree(cases["rank-16"].adapter, tmp_path / "data/mine")
+        assert pod.post("Hello", adapter_id="./mine", max_new_tokens=1).status_code == 200
     assert pod.process.returncode == 0
 
 

@@ -13,6 +13,7 @@ deployment:
   imagePullSecrets: []
   # The launcher's flags (docs/flags.md). An empty value makes a switch, and a list gives several values.
   #   - {name: --adapter-root, value: gs://acme-models/adapters}
+  #   - {name: --adapter-root, value: /data} # the image's root, which any other replaces
   #   - {name: --eager}
   args: []
   # A container's `env`: each has a `name`, and a `value` or a `valueFrom`.
@@ -81,6 +82,11 @@ secrets:
   hubToken: {name: "", key: hub-token}
   apiKey: {name: "", key: api-key}
   adminKey: {name: "", key: admin-key}
+  # The tenants (docs/tenants.md). Pods follow a change to it without a restart.
+  keysFile: {name: "", key: keys.toml}
+  # With keys, Prometheus and the picker send this one to see adapters in /metrics. With no name, the chart makes it.
+  # Name your own if you install through `helm template`, as Argo CD does, or each rendering makes another.
+  metricsKey: {name: "", key: metrics-key}
 
 # /data, which holds downloads from the Hub and compiled kernels. Without persistence, each new pod starts empty.
 cache:
@@ -91,7 +97,7 @@ cache:
     size: 100Gi
     accessMode: ReadWriteOnce # several replicas need ReadWriteMany
 
-# Pushing, loading and deleting adapters while the server runs (docs/updates.md).
+# Pushing, loading and deleting adapters while the server runs (docs/updates.md). It needs a key in `secrets`.
 adapterUpdates:
   enabled: false
   # /state, which holds them. Updates need it. Without updates it serves what it already holds.
@@ -168,7 +174,7 @@ gateway:
   provider: gke
   # The longest answer, streams included.
   timeoutSeconds: 600
-  # What is routed besides `/`. /metrics needs no key and names adapters, so it is left out, as is /ui, which reads it.
+  # What is routed besides `/`. /metrics shows the load to anyone, so it is left out, as is /ui, which reads it.
   pathPrefixes:
     [/generate, /generate_stream, /invocations, /tokenize, /detokenize, /v1, /adapters, /info, /health, /docs, /api-doc]
   picker:

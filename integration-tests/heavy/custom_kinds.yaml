@@ -38,6 +38,7 @@ monitoring.googleapis.com/v1:
       - port: string
         path: string
         interval: string
+        authorization?: {type: string, credentials: {secret: {name: string, key: string}}}
         metricRelabeling: &relabeling [{action: drop|keep, sourceLabels: [string], regex: string}]
   Rules: &rules
     groups:
@@ -47,5 +48,10 @@ monitoring.googleapis.com/v1:
 monitoring.coreos.com/v1:
   PodMonitor:
     selector: *selector
-    podMetricsEndpoints: [{port: string, path: string, interval: string, metricRelabelings: *relabeling}]
+    podMetricsEndpoints:
+      - port: string
+        path: string
+        interval: string
+        authorization?: {type: string, credentials: {name: string, key: string}}
+        metricRelabelings: *relabeling
   PrometheusRule: *rules

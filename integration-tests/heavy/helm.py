@@ -51,3 +51,12 @@ class Objects(list):
     @property
     def container(self) -> dict:
         return self.pod["containers"][0]
+
+    @property
+    def picker(self) -> dict:
+        return self.one("Deployment", "demo-lorax-picker")["spec"]["template"]["spec"]["containers"][0]
+
+    @property
+    def picker_config(self) -> dict:
+        (argument,) = (argument for argument in self.picker["args"] if argument.startswith("--config-text="))
+        return yaml.safe_load(argument.partition("=")[2])

@@ -8,6 +8,7 @@ import yaml
 from .helm import CHART, EXAMPLES, Helm
 
 UPDATES = {"enabled": True, "persistence": {"enabled": True}}
+ADMIN = {"secrets": {"adminKey": {"name": "keys"}}}
 SCALING = {"autoscaling": {"enabled": True}, "monitoring": {"enabled": True}}
 
 
@@ -37,6 +38,8 @@ def test_lint_passes(helm, example):
         ({"deployment": {"image": {"repository": "mirror.example/predibase/lorax"}}}, ["LoRAX's image"]),
         ({"adapterUpdates": {"enabled": True}}, ["persistent storage", "adapterUpdates.persistence.enabled"]),
         ({"adapterUpdates": UPDATES, "deployment": {"replicas": 2}}, ["several replicas", "ReadWriteMany"]),
+        ({"adapterUpdates": UPDATES}, ["needs a key", "secrets.adminKey.name"]),
+        (with_env("KEYS_FILE", "/a", secrets={"keysFile": {"name": "keys"}}), ["secrets.keysFile"]),
         ({"adapterUpdates": UPDATES, **SCALING}, ["several replicas", "adapterUpdates.persistence.accessMode"]),
         ({"cache": {"persistence": {"enabled": True}}, **SCALING}, ["cache.persistence.accessMode"]),
         ({"adapterUpdates": UPDATES, "deployment": {"updateStrategy": {"type": "RollingUpdate"}}}, ["second pod"]),
@@ -72,6 +75,7 @@ def test_flags_and_variables_arrive_as_they_were_written(helm):
     assert container["args"][1:] == ["--a", "1000000", "--b", "false", "--c", "0", "--d", "--e", "--f", odd, "0.5"]
     assert container["env"] == [
         {"name": "API_KEY", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "api-key"}}},
+        {"name": "LORAX_HOSTNAME", "value": "0.0.0.0"},
         {"name": "PORT", "value": "8000"},
         {"name": "DEVICE", "value": "auto"},
         {"name": "N", "value": "20000000"},
@@ -103,9 +107,9 @@ def test_the_pod_is_placed_named_and_given_time_as_gke_needs(helm):
 
 
 def test_a_volume_that_is_not_shared_never_has_two_pods(helm):
-    strategy = helm.render(values={"adapterUpdates": UPDATES}).one("Deployment")["spec"]["strategy"]
+    strategy = helm.render(values=ADMIN | {"adapterUpdates": UPDATES}).one("Deployment")["spec"]["strategy"]
     assert strategy["rollingUpdate"]["maxSurge"] == 0
-    assert helm.render(values={"adapterUpdates": UPDATES, "deployment": {"updateStrategy": strategy}})
+    assert helm.render(values=ADMIN | {"adapterUpdates": UPDATES, "deployment": {"updateStrategy": strategy}})
 
 
 def test_each_selector_finds_its_own_pods_and_each_reference_its_object(helm):
@@ -133,17 +137,33 @@ def test_each_selector_finds_its_own_pods_and_each_reference_its_object(helm):
     assert claims == {"trained", *(claim["metadata"]["name"] for claim in objects.all("PersistentVolumeClaim"))}
 
 
-def test_the_picker_weighs_the_adapter_and_restarts_when_its_weights_change(helm):
-    def picker(example):
-        objects = helm.render(example)
-        config = yaml.safe_load(objects.one("ConfigMap", "demo-lorax-picker")["data"]["picker.yaml"])
+def test_the_picker_weighs_the_adapter(helm):
+    def weights(example):
+        config = helm.render(example).picker_config
         weights = {use["pluginRef"]: use["weight"] for use in config["schedulingProfiles"][0]["plugins"]}
-        assert list(weights) == [plugin["type"] for plugin in config["plugins"]]
-        return weights, objects.one("Deployment", "demo-lorax-picker")["spec"]["template"]["metadata"]["annotations"]
+        assert [*weights, "metrics-data-source"] == [plugin["type"] for plugin in config["plugins"]]
+        return weights
 
-    (weights, annotations), (fewer, others) = picker("all-features"), picker("other-cluster")
-    assert weights["lora-affinity-scorer"] > 0 and set(weights) - set(fewer) == {"prefix-cache-scorer"}
-    assert annotations != others
+    usual, fewer = weights("all-features"), weights("other-cluster")
+    assert usual["lora-affinity-scorer"] > 0 and set(usual) - set(fewer) == {"prefix-cache-scorer"}
+
+
+def test_with_keys_the_server_prometheus_and_the_picker_share_a_metrics_key(helm):
+    def reference(container):
+        (variable,) = (variable for variable in container["env"] if variable["name"] == "METRICS_KEY")
+        return variable["valueFrom"]["secretKeyRef"]
+
+    made, own = helm.render("all-features"), helm.render("other-cluster")
+    secret = reference(made.container)
+    assert list(made.one("Secret", secret["name"])["data"]) == [secret["key"]]
+    (endpoint,) = made.one("PodMonitoring")["spec"]["endpoints"]
+    assert endpoint["authorization"]["credentials"]["secret"] == reference(made.picker) == secret
+    assert made.one("Role", "demo-lorax-metrics")["rules"][0]["resourceNames"] == [secret["name"]]
+
+    (endpoint,) = own.one("PodMonitor")["spec"]["podMetricsEndpoints"]
+    assert endpoint["authorization"]["credentials"] == reference(own.picker) == reference(own.container)
+    assert reference(own.container)["name"] == "scraping" and not own.all("Secret")
+    assert "METRICS_KEY" not in helm.template(values={"monitoring": {"enabled": True}, "gateway": {"enabled": True}})
 
 
 @pytest.mark.parametrize(

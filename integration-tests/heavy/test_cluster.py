@@ -70,8 +70,14 @@ def test_a_release_grows_and_is_removed_and_its_pushed_adapters_stay(cluster, he
     notes = succeeds(helm.run("install", "--create-namespace", *where, values={"gateway": {"enabled": True}}))
     assert "no registry has the image lorax-server:" in notes and "asks for no key" in notes
     updates = {"adapterUpdates": {"enabled": True, "persistence": {"enabled": True}}}
-    notes = succeeds(helm.run("upgrade", *where, example="lorax-stock", values=updates))
-    assert notes.count("WARNING") == 1 and "can change its adapters" in notes
+    updates |= {"secrets": {"apiKey": {"name": "keys"}}, "monitoring": {"enabled": True}}
+    metrics_keys = set()
+    for _ in range(2):
+        assert "WARNING" not in succeeds(helm.run("upgrade", *where, example="lorax-stock", values=updates))
+        metrics_keys.add(
+            cluster.kubectl("get", "-n", "life", "secret/demo-lorax-metrics", "-o=jsonpath={.data}").stdout
+        )
+    assert len(metrics_keys) == 1, "running pods would be left with an old key"
     succeeds(helm.bare("uninstall", *where))
     left = cluster.kubectl("get", "--namespace=life", "--output=name", "deployments,services,pvc").stdout
     assert left.split() == ["persistentvolumeclaim/demo-lorax-state"]
@@ -96,6 +102,7 @@ def test_a_claim_that_exists_is_asked_whether_it_is_shared(cluster, helm, real, 
     cluster.kubectl("create", "--filename=-", stdin=json.dumps(claim))
     persistence = {"enabled": True, "existingClaim": real.lower(), "accessMode": said}
     values = {"deployment": {"replicas": 2}, "adapterUpdates": {"enabled": True, "persistence": persistence}}
+    values["secrets"] = {"adminKey": {"name": "keys"}}
     result = helm.run("install", "--dry-run=server", "demo", values=values)
     if real == "ReadWriteMany":
         succeeds(result)

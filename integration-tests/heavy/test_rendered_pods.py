@@ -11,6 +11,7 @@ from ..pods import hub_with, running
 from .helm import Helm
 
 SECRETS = {"lorax": {"hub-token": "hf_secret", "api-key": "for-users", "admin-key": "for-admins"}}
+SECRETS["demo-lorax-metrics"] = {"metrics-key": "for-scrapers"}
 NOT_ROUTED = {"/metrics", "/diagnostics", "/live", "/ping", "/startup"}
 
 
@@ -41,6 +42,9 @@ def test_the_pod_is_live_at_once_and_ready_when_it_can_answer(helm, cases, tmp_p
 def test_a_push_to_one_replica_reaches_another_and_keys_come_from_secrets(helm, cases, tmp_path):
     objects, case = helm.render("all-features"), cases["rank-16"]
     (tmp_path / "state/lost+found").mkdir(parents=True)
+    (volume,) = (volume["secret"] for volume in objects.pod["volumes"] if "secret" in volume)
+    (tmp_path / "keys").mkdir()
+    (tmp_path / "keys" / volume["items"][0]["path"]).write_text('[alice]\nkey = "for-alice"\nadapters = ["pushed"]')
     with (
         hub_with("meta-llama/Llama-3.1-8B-Instruct", cases.base(), "hf_secret") as hub,
         running(objects.container, tmp_path, hub.url, SECRETS) as first,
@@ -58,6 +62,11 @@ def test_a_push_to_one_replica_reaches_another_and_keys_come_from_secrets(helm, 
         assert pushed.status_code == 200, pushed.text
         assert answers_as_peft_does(second, case, adapter_id="pushed")
         assert list((tmp_path / "state").rglob("*.safetensors"))
+        assert second.http.get("/v1/models/pushed", headers={"Authorization": "Bearer for-alice"}).status_code == 200
+        scraped = objects.picker_config["plugins"][-1]["parameters"]["path"].replace("$(METRICS_KEY)", "for-scrapers")
+        del second.http.headers["Authorization"]
+        assert 'running_lora_adapters="pushed"' in second.http.get(scraped).text
+        assert "pushed" not in second.http.get("/metrics").text
 
         pool, service = (rule["matches"] for rule in objects.one("HTTPRoute")["spec"]["rules"])
         paths = set(first.http.get("/api-doc/openapi.json").json()["paths"])

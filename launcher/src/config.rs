@@ -1,5 +1,6 @@
 //! What the operator asked for, checked and typed. Only `flags` builds it.
 
+use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 use lorax_router::{Secret, Settings, pb};
@@ -9,8 +10,7 @@ use crate::python::Python;
 
 #[derive(Debug)]
 pub struct Config {
-    pub hostname: String,
-    pub port: u16,
+    pub address: Address,
     pub model: Model,
     pub shard: Shard,
     pub loader: Loader,
@@ -24,6 +24,22 @@ pub struct Config {
     pub example_prompt: String,
     /// One line for each setting that was given and has no effect.
     pub notices: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Address {
+    pub hostname: String,
+    pub port: u16,
+    /// Whether only this machine can reach it.
+    pub is_loopback: bool,
+}
+
+impl Address {
+    pub fn new(hostname: String, port: u16) -> Self {
+        let addresses = (hostname.trim_matches(['[', ']']), port).to_socket_addrs();
+        let is_loopback = addresses.is_ok_and(|mut all| all.all(|it| it.ip().to_canonical().is_loopback()));
+        Self { hostname, port, is_loopback }
+    }
 }
 
 #[derive(Debug)]
@@ -115,7 +131,7 @@ impl Config {
             cache_dir: self.loader.cache_dir.clone(),
             disk_cache_bytes: self.loader.disk_cache_bytes,
             adapter_roots: self.loader.adapter_roots.clone(),
-            named_roots_only: false,
+            named_roots_only: !self.address.is_loopback,
             state_dir: self.router.state_dir.as_ref().map(|folder| folder.display().to_string()),
             hub_cache: self.model.hub_cache.clone(),
         }

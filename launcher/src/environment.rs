@@ -18,6 +18,15 @@ impl Environment {
         self.0.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
     }
 
+    /// For a variable that restricts the server. An empty one is most likely a secret that was not filled in, and
+    /// taking it for unset would leave the server open.
+    pub fn refuse_empty(&self, name: &str, is_given_otherwise: bool) -> Result<(), String> {
+        if !is_given_otherwise && self.0.get(OsStr::new(name)).is_some_and(|value| value.is_empty()) {
+            return Err(format!("the variable {name} is set but empty; give it a value, or unset it to do without"));
+        }
+        Ok(())
+    }
+
     pub fn text(&self, name: &str) -> Option<String> {
         self.get(name).map(|value| value.to_string_lossy().into_owned())
     }

@@ -12,8 +12,13 @@ const MAX_ADAPTERS_SHOWN: usize = 3;
 pub fn announce(address: SocketAddr, config: &Config) {
     let url = url(address);
     tracing::info!(target: ANNOUNCEMENT, "Ready at {url}");
+    if config.address.is_loopback {
+        tracing::info!("Only this machine can reach it. `--hostname 0.0.0.0` lets others");
+    } else if !config.router.keys.are_required() {
+        tracing::warn!("Anyone who can reach port {} can use the server; set `--api-key`", address.port());
+    }
     tracing::info!("Playground: {url}/ui");
-    let key = if config.router.keys.api.is_empty() { "" } else { r#" -H "Authorization: Bearer $API_KEY""# };
+    let key = if config.router.keys.are_required() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
     tracing::info!("Try: {}{key}", curl(&url, &config.example_prompt, None));
     for adapter in config.router.preloaded_adapters.iter().take(MAX_ADAPTERS_SHOWN) {
         tracing::info!("With an adapter: {}{key}", curl(&url, &config.example_prompt, Some(&adapter.name)));

@@ -44,7 +44,7 @@ pub async fn run(config: &Config, console: &Console) -> anyhow::Result<()> {
 
 async fn serve(config: &Config, console: &Console, stop: &mut StopSignals) -> anyhow::Result<()> {
     lorax_router::prepare_state_dir(&config.router).map_err(anyhow::Error::msg)?;
-    let listener = listen::bind(&config.hostname, config.port).await?;
+    let listener = listen::bind(&config.address.hostname, config.address.port).await?;
     let address = listener.local_addr()?;
     let server = Server::start(listener, config.router.clone());
     tracing::info!(target: ANNOUNCEMENT, "Listening on {address} while {} starts", config.model.id);

@@ -4,7 +4,6 @@ use std::process::Command;
 
 fn launch(args: &[&str], variables: &[(&str, &str)]) -> (Option<i32>, String) {
     let output = Command::new(env!("CARGO_BIN_EXE_lorax-launcher"))
-        .args(["--hostname", "127.0.0.1"])
         .args(args)
         .env_clear()
         .envs([("LORAX_PYTHON", "/missing/python"), ("PORT", "0"), ("HOME", "/missing")])
@@ -35,6 +34,20 @@ fn a_bad_or_refused_variable_is_named() {
         let (status, output) = launch(&[], &[(name, value)]);
         assert_eq!(status, Some(2), "{output}");
         assert!(output.contains(&format!("variable {name}")), "{output}");
+    }
+}
+
+#[test]
+fn the_address_is_loopback_unless_our_own_variable_says_otherwise() {
+    assert!(launch(&[], &[("HOSTNAME", "pod-7")]).1.contains("Listening on 127.0.0.1:"));
+    assert!(launch(&[], &[("LORAX_HOSTNAME", "127.0.0.2")]).1.contains("Listening on 127.0.0.2:"));
+}
+
+#[test]
+fn an_empty_key_stops_the_start() {
+    for key in ["", " \n"] {
+        let (status, output) = launch(&[], &[("API_KEY", key)]);
+        assert!(status == Some(2) && output.contains("empty"), "{output}");
     }
 }
 

@@ -35,5 +35,5 @@ pub use lifecycle::{AttachError, Server};
 pub use observe::health::{Diagnosis, Examiner, Finding, Status};
 pub use pipeline::Backend;
 pub use rpc::{LoaderClient, ShardClient, connect_loader, connect_shard, ping};
-pub use settings::{AdapterSource, Cors, CorsFlags, Keys, OperatorAdapter, Secret, Settings};
+pub use settings::{AdapterSource, Cors, CorsFlags, KeyFlags, Keys, OperatorAdapter, Secret, Settings};
 pub use text::{RENDER_TEMPLATES, render_templates};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_util::future::{OptionFuture, join};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -11,6 +12,7 @@ use tokio::time::timeout;
 use crate::Settings;
 use crate::engine::Ending;
 use crate::http::{self, App};
+use crate::observe::files::{survey_state_dir, watch_keys_file, watch_state_dir};
 use crate::observe::health::{self, Examiner, Finding};
 use crate::pipeline::{Backend, Service};
 
@@ -36,6 +38,15 @@ impl Server {
         let app = Arc::new(App::new(settings));
         let (close, serving) = watch::channel(false);
         tokio::spawn(http::serve(listener, http::routes(app.clone()), app.settings.client_timeout, serving));
+        let keys_file = watch_keys_file(app.settings.keys.clone(), app.health.clone());
+        let state_dir = OptionFuture::from(app.store.clone().map(|store| watch_state_dir(store, app.health.clone())));
+        let mut closing = close.subscribe();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = join(keys_file, state_dir) => {}
+                _ = closing.changed() => {}
+            }
+        });
         Self { app, close }
     }
 
@@ -47,8 +58,12 @@ impl Server {
     /// Reads the tokenizer, checks the operator's adapters, opens the shard's `Run` stream and turns ready.
     /// After `shard_failure` it may be called again, with a new shard, and then an adapter that fails is only logged.
     pub async fn attach(&self, backend: Backend) -> Result<(), AttachError> {
-        let service =
-            Service::start(self.app.settings.clone(), backend, self.app.workers.clone()).await.map_err(AttachError)?;
+        let store = self.app.store.clone();
+        // Before any name is looked up, so that one whose record has been lost is known as such.
+        OptionFuture::from(store.clone().map(|store| survey_state_dir(store, &self.app.health))).await;
+        let service = Service::start(self.app.settings.clone(), backend, self.app.workers.clone(), store)
+            .await
+            .map_err(AttachError)?;
         if let Err(error) = service.preload().await {
             if self.app.state.borrow().shard_failure.is_none() {
                 service.engine.end(Ending::Stopped);

@@ -43,6 +43,7 @@ secrets:
   hubToken: {name: lorax}
   apiKey: {name: lorax}
   adminKey: {name: lorax}
+  keysFile: {name: lorax}
 cache:
   persistence: {enabled: true, storageClass: standard-rwx, size: 1Ti, accessMode: ReadWriteMany}
 adapterUpdates:

@@ -7,6 +7,9 @@ jsonLogs: false
 gpu: {enabled: false}
 service: {serviceType: NodePort, port: 8080}
 serviceAccount: {create: false}
+secrets:
+  keysFile: {name: tenants, key: tenants.toml}
+  metricsKey: {name: scraping}
 cache:
   persistence: {enabled: true, existingClaim: models, accessMode: ReadWriteMany}
 drain: {delaySeconds: 0}

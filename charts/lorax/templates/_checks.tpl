@@ -24,6 +24,12 @@
     {{- $_ := set $remedies $variable (printf "keep secrets.%s, or the other way round" $name) }}
   {{- end }}
 {{- end }}
+{{- if $values.secrets.keysFile.name }}
+  {{- $_ := set $remedies "KEYS_FILE" "keep secrets.keysFile, or the other way round" }}
+{{- end }}
+{{- if include "lorax.metricsSecret" . }}
+  {{- $_ := set $remedies "METRICS_KEY" "set secrets.metricsKey, so that Prometheus and the picker get it too" }}
+{{- end }}
 {{- range $variable, $remedy := $remedies }}
   {{- with get $given $variable }}
     {{- fail (printf "the chart sets what %s would: remove it and %s" .where $remedy) }}
@@ -49,6 +55,10 @@
       {{- fail (printf "deployment.updateStrategy starts a second pod, which could not reach the volume of %s: remove it, or %s" $section $remedy) }}
     {{- end }}
   {{- end }}
+{{- end }}
+
+{{- if and $values.adapterUpdates.enabled (not (or (include "lorax.keyed" .) $values.secrets.adminKey.name $given.ADMIN_KEY)) }}
+  {{- fail "adapterUpdates.enabled needs a key, or anyone who can reach the server could change its adapters: set secrets.adminKey.name" }}
 {{- end }}
 
 {{- with $values.autoscaling }}

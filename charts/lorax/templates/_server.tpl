@@ -18,10 +18,34 @@ apiKey: API_KEY
 adminKey: ADMIN_KEY
 {{- end }}
 
+{{/* Not empty if generating needs a key. */}}
+{{- define "lorax.keyed" -}}
+{{- $given := include "lorax.givenSettings" . | fromYaml }}
+{{- $secrets := .Values.secrets }}
+{{- if or $secrets.apiKey.name $secrets.keysFile.name $given.API_KEY $given.VLLM_API_KEY $given.KEYS_FILE }}true{{ end }}
+{{- end }}
+
+{{/* The `name` and `key` of the metrics key's Secret, or nothing if there is no need of one. */}}
+{{- define "lorax.metricsSecret" -}}
+{{- $secret := .Values.secrets.metricsKey }}
+{{- if $secret.name }}
+  {{- toYaml $secret }}
+{{- else if and (include "lorax.keyed" .) (or .Values.monitoring.enabled .Values.gateway.enabled) }}
+  {{- toYaml (dict "name" (printf "%s-metrics" (include "lorax.name" .)) "key" $secret.key) }}
+{{- end }}
+{{- end }}
+
 {{- define "lorax.env" -}}
 {{- $own := dict "PORT" (dict "value" (include "lorax.port" .)) }}
 {{- if not (hasKey (include "lorax.givenSettings" . | fromYaml) "DEVICE") }}
   {{- $_ := set $own "DEVICE" (dict "value" (ternary "cuda" "cpu" .Values.gpu.enabled)) }}
+{{- end }}
+{{- if not (hasKey (include "lorax.givenSettings" . | fromYaml) "LORAX_HOSTNAME") }}
+  {{- $_ := set $own "LORAX_HOSTNAME" (dict "value" "0.0.0.0") }}
+{{- end }}
+{{- if .Values.secrets.keysFile.name }}{{ $_ := set $own "KEYS_FILE" (dict "value" "/keys/keys.toml") }}{{ end }}
+{{- with include "lorax.metricsSecret" . | fromYaml }}
+  {{- $_ := set $own "METRICS_KEY" (dict "valueFrom" (dict "secretKeyRef" .)) }}
 {{- end }}
 {{- with .Values.modelId }}{{ $_ := set $own "MODEL_ID" (dict "value" .) }}{{ end }}
 {{- if .Values.adapterUpdates.enabled }}{{ $_ := set $own "ALLOW_ADAPTER_UPDATES" (dict "value" "true") }}{{ end }}

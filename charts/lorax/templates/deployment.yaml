@@ -95,6 +95,10 @@ spec:
             {{- if $state.enabled }}
             - {name: state, mountPath: /state}
             {{- end }}
+            {{- if .Values.secrets.keysFile.name }}
+            # The whole folder, since a file that is mounted by subPath never changes.
+            - {name: keys, mountPath: /keys, readOnly: true}
+            {{- end }}
             {{- with $deployment.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -114,6 +118,12 @@ spec:
         - name: state
           persistentVolumeClaim:
             claimName: {{ $state.existingClaim | default (printf "%s-state" (include "lorax.name" .)) | quote }}
+        {{- end }}
+        {{- if .Values.secrets.keysFile.name }}
+        - name: keys
+          secret:
+            secretName: {{ quote .Values.secrets.keysFile.name }}
+            items: [{key: {{ quote .Values.secrets.keysFile.key }}, path: keys.toml}]
         {{- end }}
         {{- with $deployment.extraVolumes }}
         {{- toYaml . | nindent 8 }}

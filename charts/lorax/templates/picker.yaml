@@ -10,18 +10,17 @@
     {{- $weights = append $weights (dict "pluginRef" $scorer "weight" $weight) }}
   {{- end }}
 {{- end }}
+{{- $secret := include "lorax.metricsSecret" . | fromYaml }}
+{{- if $secret }}
+  {{- /* It can send no header, so the key goes in the path. Kubernetes fills it in from the variable below. */}}
+  {{- $plugins = append $plugins (dict "type" "metrics-data-source" "parameters" (dict "path" "/metrics/$(METRICS_KEY)")) }}
+{{- end }}
 {{- $config := toYaml (dict
   "apiVersion" "llm-d.ai/v1alpha1"
   "kind" "EndpointPickerConfig"
   "plugins" $plugins
   "schedulingProfiles" (list (dict "name" "default" "plugins" $weights))
 ) }}
-apiVersion: v1
-kind: ConfigMap
-{{ $metadata }}
-data:
-  picker.yaml: | {{- $config | nindent 4 }}
----
 apiVersion: apps/v1
 kind: Deployment
 {{ $metadata }}
@@ -33,9 +32,6 @@ spec:
   template:
     metadata:
       labels: {{- include "lorax.pickerSelector" . | nindent 8 }}
-      annotations:
-        # It reads its configuration only at start.
-        checksum/config: {{ sha256sum $config | quote }}
     spec:
       serviceAccountName: {{ $name }}
       # Answers stream through it.
@@ -53,7 +49,7 @@ spec:
           args:
             - --pool-name={{ include "lorax.name" . }}
             - --pool-namespace={{ .Release.Namespace }}
-            - --config-file=/config/picker.yaml
+            - {{ printf "--config-text=%s" $config | quote }}
             - --zap-encoder=json
             - --tracing=false
             # Checking who reads its metrics would take a ClusterRole.
@@ -64,6 +60,9 @@ spec:
           env:
             - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- with $secret }}
+            - {name: METRICS_KEY, valueFrom: {secretKeyRef: {{ toJson . }}}}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: 9002}
             - {name: grpc-health, containerPort: 9003}
@@ -80,11 +79,6 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: config, mountPath: /config, readOnly: true}
-      volumes:
-        - name: config
-          configMap: {name: {{ $name }}}
 ---
 apiVersion: v1
 kind: Service

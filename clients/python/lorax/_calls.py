@@ -128,11 +128,14 @@ def generate(
     frequency_penalty: float | None = None,
     presence_penalty: float | None = None,
     apply_chat_template: bool = False,
+    cache_salt: str | None = None,
+    split_special_tokens: bool | None = None,
 ) -> Call[Response]:
     """Continue `prompt`, with the base model unless `adapter_id` or `merged_adapters` names another.
 
     The arguments are the `parameters` of the server's `/generate`, where `stop_sequences` is called `stop`. Decoding is
     greedy unless `do_sample`, a temperature or a filter asks for sampling. `api_token` is for the adapter's source.
+    Requests share cached prefixes only if they have the same key and the same `cache_salt`.
     """
     body = _generation(locals(), stream=False)
     return Call("POST", "", lambda payload, headers: Response(**_versioned(payload[0], headers)), body)
@@ -165,6 +168,8 @@ def generate_stream(
     frequency_penalty: float | None = None,
     presence_penalty: float | None = None,
     apply_chat_template: bool = False,
+    cache_salt: str | None = None,
+    split_special_tokens: bool | None = None,
 ) -> Call[StreamResponse]:
     """Like `generate`, one token at a time. Closing the iterator cancels the request."""
     body = _generation(locals(), stream=True)

@@ -92,6 +92,8 @@ class Parameters(BaseModel):
     return_k_alternatives: Annotated[int | None, _POSITIVE] = None
     response_format: ResponseFormat | None = None
     apply_chat_template: bool = False
+    cache_salt: str | None = Field(default=None, repr=False)
+    split_special_tokens: bool | None = None
 
     @model_validator(mode="after")
     def _fields_agree(self) -> "Parameters":
@@ -199,6 +201,7 @@ class Adapter(BaseModel):
     rank: int
     bytes: int  # its share of the pool
     tier: Literal["device", "host", "disk"]  # the fastest that holds it
+    base_model_name: str | None = None  # what its config names, which need not be the model that is served
     merged: bool = False  # then `id` joins its parts' ids, and is no `adapter_id`
 
 

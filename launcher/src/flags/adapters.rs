@@ -7,6 +7,10 @@ use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use lorax_router::{AdapterSource, OperatorAdapter};
 
 use super::values;
+use crate::environment::Environment;
+
+/// `None` is `none`. clap would read a spelt-out `Option` as an optional value.
+type AllowedSource = Option<AdapterSource>;
 
 #[derive(Args)]
 pub struct Adapters {
@@ -29,9 +33,13 @@ pub struct Adapters {
     #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
     preloaded_adapter_source: Option<AdapterSource>,
     /// A folder, or a folder in a bucket, from which requests may read adapters; repeat it for more. Adapters named in
-    /// flags are always allowed [default: the working directory, the Hub cache and every bucket]
+    /// flags are always allowed [default: on loopback, the working directory and the Hub cache; never a bucket]
     #[arg(long, value_name = "DIR", value_parser = values::adapter_root)]
     pub adapter_root: Vec<String>,
+    /// Where requests may have adapters fetched from: any of `local`, `hub`, `s3` and `gcs`, or `none`. Adapters that
+    /// are stored or named in flags are always served [default: all]
+    #[arg(long, value_name = "SOURCE", num_args = 1.., value_delimiter = ',', value_parser = values::allowed_source)]
+    allowed_adapter_sources: Vec<AllowedSource>,
 }
 
 impl Adapters {
@@ -44,6 +52,16 @@ impl Adapters {
 
     pub fn source_for_requests(&self) -> Option<AdapterSource> {
         self.default_adapter_source.or(self.adapter_source)
+    }
+
+    /// `None` is all.
+    pub fn allowed_sources(&self, environment: &Environment) -> Result<Option<Vec<AdapterSource>>, String> {
+        let given = &self.allowed_adapter_sources;
+        environment.refuse_empty("ALLOWED_ADAPTER_SOURCES", !given.is_empty())?;
+        if given.contains(&None) && given.iter().any(Option::is_some) {
+            return Err("`--allowed-adapter-sources` has both `none` and a source; keep one".to_owned());
+        }
+        Ok((!given.is_empty()).then(|| given.iter().flatten().copied().collect()))
     }
 
     pub fn preloaded(&self) -> Result<Vec<OperatorAdapter>, String> {

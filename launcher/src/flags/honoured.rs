@@ -55,7 +55,7 @@ struct Model {
     /// Run without CUDA graphs: a quicker start, and slower steps
     #[arg(long, visible_alias = "enforce-eager")]
     eager: bool,
-    /// Where models, and public adapters from the Hub, are downloaded to [default: huggingface_hub's]
+    /// Where the model, and public Hub adapters that flags name, are downloaded to [default: huggingface_hub's]
     #[arg(long, visible_alias = "download-dir", value_name = "DIR", value_parser = NonEmpty::new())]
     huggingface_hub_cache: Option<String>,
     /// A folder with config.json and safetensors weights, to load instead of downloading the model's own
@@ -113,7 +113,7 @@ struct Memory {
     /// on a CPU]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     host_cache_size: Option<u64>,
-    /// Disk space for checked adapters [default: a quarter of the free space]
+    /// Disk space for packed adapters and for what requests download [default: a quarter of the free space]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     disk_cache_size: Option<u64>,
     /// Where the disk cache is. Several servers may share it [default: lorax in XDG_CACHE_HOME or ~/.cache]
@@ -130,8 +130,8 @@ struct Memory {
 
 #[derive(Args)]
 struct Server {
-    /// The address to listen on
-    #[arg(long, visible_alias = "host", value_name = "ADDRESS", default_value = "0.0.0.0")]
+    /// The address to listen on. 0.0.0.0 lets other machines reach the server
+    #[arg(long, visible_alias = "host", value_name = "ADDRESS", default_value = "127.0.0.1")]
     hostname: String,
     /// The port to listen on; 0 picks a free one
     #[arg(long, short, default_value_t = 3000)]
@@ -163,14 +163,14 @@ impl Flags {
         }
         let router = self.router_settings(&id, hub_token.clone(), environment)?;
         let Self { model, sharding, adapters, limits, memory, server, access } = self;
-        let router = access.apply(router, environment, &mut notices)?;
+        let address = config::Address::new(server.hostname, server.port);
+        let router = access.apply(router, &address, environment, &mut notices)?;
         if model.download_only && router.operator_adapters().next().is_some() {
             notices.push("`--download-only` fetches no adapters: they are fetched when the server starts".to_owned());
         }
         let ranks = sharding.ranks(&model.device, environment)?;
         Ok(Config {
-            hostname: server.hostname,
-            port: server.port,
+            address,
             model: config::Model {
                 id,
                 revision,
@@ -239,6 +239,7 @@ impl Flags {
             default_adapter: adapters.default_among(&preloaded_adapters),
             preloaded_adapters,
             default_adapter_source: adapters.source_for_requests(),
+            allowed_adapter_sources: adapters.allowed_sources(environment)?,
             hub_token,
             lend_hub_token: environment.is_true("LORAX_USE_GLOBAL_HF_TOKEN"),
             ..Settings::new(model_id)

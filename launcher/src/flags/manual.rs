@@ -13,7 +13,8 @@ const INTRODUCTION: &str = "\
 <!-- Generated from launcher/src/flags by `make docs`. -->
 
 A flag can also be set by the environment variable of its name: `--model-id` by `MODEL_ID`. The flag wins, and an
-empty variable counts as unset. A flag's second spelling is vLLM's, and has no variable. Sizes read like `512MiB`
+empty variable counts as unset, except that an empty key, `KEYS_FILE` or `ALLOWED_ADAPTER_SOURCES` stops the start.
+A flag's second spelling is vLLM's, and has no variable. Sizes read like `512MiB`
 (powers of 1,024) or `4GB` (powers of 1,000).
 
 On SIGTERM or SIGINT the server stops taking requests, gives running ones 90 seconds and exits with status 0. A second
@@ -27,6 +28,7 @@ const VARIABLES: &str = "
 |---|---|
 | `HF_API_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `HF_TOKEN` | The Hub token for the model and for adapters named in flags. \
 The first that is set wins |
+| `LORAX_HOSTNAME` | Stands in for `--hostname`, since containers give `HOSTNAME` another meaning |
 | `LORAX_USE_GLOBAL_HF_TOKEN` | `1` lends that token to requests that bring none |
 | `HF_HUB_OFFLINE` | `1` uses only what the Hub cache holds. huggingface_hub's other variables apply too |
 | `AWS_*`, `S3_ENDPOINT_URL`, `R2_ACCOUNT_ID`, `PREDIBASE_MODEL_BUCKET`, `GOOGLE_*` | How buckets are reached: \

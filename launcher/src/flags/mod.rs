@@ -39,7 +39,7 @@ pub enum Invocation {
 }
 
 const AFTER_HELP: &str = "\
-Each flag but --hostname and --env can be set by the variable of its name: --model-id by MODEL_ID.
+Each flag but --env can be set by the variable of its name: --model-id by MODEL_ID. --hostname's is LORAX_HOSTNAME.
 LoRAX's other flags, and vLLM's common ones, get a notice or a refusal. docs/flags.md lists them.";
 
 pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment) -> Result<Invocation, Error> {
@@ -90,12 +90,13 @@ pub fn command() -> Command {
 
 /// The environment variable that stands in for a flag.
 fn variable(arg: &Arg) -> Option<String> {
-    // Containers set HOSTNAME to their own name, and shells give ENV another meaning. vLLM reads no CHAT_TEMPLATE.
-    arg.get_long().filter(|long| !["hostname", "env", "chat-template"].contains(long)).map(variable_name)
+    // Shells give ENV another meaning. vLLM reads no CHAT_TEMPLATE.
+    arg.get_long().filter(|long| !["env", "chat-template"].contains(long)).map(variable_name)
 }
 
 fn variable_name(long: &str) -> String {
-    long.replace('-', "_").to_uppercase()
+    // Containers set HOSTNAME to their own name.
+    if long == "hostname" { "LORAX_HOSTNAME".to_owned() } else { long.replace('-', "_").to_uppercase() }
 }
 
 /// clap names the flag, which puzzles someone who typed none and has a variable such as DEVICE set for other reasons.

@@ -1,6 +1,6 @@
 //! clap reads flags' variables from the real environment, so those are tested on the binary, in `tests/`.
 
-use lorax_router::{AdapterSource, OperatorAdapter};
+use lorax_router::{AdapterSource, OperatorAdapter, Secret};
 
 use super::*;
 
@@ -21,10 +21,10 @@ fn refusal(line: &str) -> String {
 }
 
 #[test]
-fn the_defaults_serve_the_small_model_on_port_3000() {
+fn the_defaults_serve_the_small_model_to_this_machine_on_port_3000() {
     command().debug_assert();
     let config = parse_with("", &[("HOME", "/home/ann"), ("HOSTNAME", "pod-7")]).unwrap();
-    assert_eq!((config.hostname.as_str(), config.port), ("0.0.0.0", 3000));
+    assert_eq!((config.address.hostname.as_str(), config.address.port), ("127.0.0.1", 3000));
     assert_eq!(config.model.id, "HuggingFaceTB/SmolLM2-135M-Instruct");
     assert_eq!(config.loader.cache_dir, "/home/ann/.cache/lorax");
     assert_eq!(config.shard.dtype, None);
@@ -88,6 +88,10 @@ fn a_bad_value_is_refused_with_its_flag_and_a_remedy() {
         ("--cors-allow-origin app.example.com", "--cors-allow-origin", "https://app.example.com"),
         ("--cors-allow-header a:b", "--cors-allow-header", "such as"),
         ("--cors-allow-credentials true", "--cors-allow-origin", "list each one"),
+        ("--keys-file /missing", "--keys-file", "No such file"),
+        ("--allowed-host https://a.example", "--allowed-host", "llm.example.com"),
+        ("--allowed-adapter-sources none,hub", "--allowed-adapter-sources", "keep one"),
+        ("--allowed-adapter-sources ftp", "--allowed-adapter-sources", "`none`"),
         ("--api-key=", "--api-key", "leave it out"),
         ("--modelid x", "--modelid", "--model-id"),
         ("--otlp-endpoint https://collector:4317", "--otlp-endpoint", "TLS"),
@@ -237,10 +241,10 @@ fn keys_may_come_as_vllm_takes_them_and_are_never_printed() {
     let keys = |line| {
         let config = parse_with(line, &[("VLLM_API_KEY", "hunter1\n")]).unwrap();
         assert!(!format!("{config:?}").contains("hunter"));
-        config.router.keys.api.iter().map(|key| key.expose().to_owned()).collect::<Vec<_>>()
+        ["hunter1", "hunter2", "hunter3"].map(|key| config.router.keys.contains(&Secret::new(key)))
     };
-    assert_eq!(keys(""), ["hunter1"]);
-    assert_eq!(keys("--api-key hunter2 hunter3 --admin-key hunter4"), ["hunter2", "hunter3"]);
+    assert_eq!(keys(""), [true, false, false]);
+    assert_eq!(keys("--api-key hunter2 hunter3 --admin-key hunter4"), [false, true, true]);
     let message = refusal("--admin-key hunteré");
     assert!(message.contains("--admin-key") && !message.contains("hunter"), "{message}");
 }
@@ -254,4 +258,47 @@ fn updates_bring_a_state_directory_for_the_model_and_a_warning_if_anyone_may_mak
     assert!(open.router.allow_adapter_updates && open.notices[0].contains("`--admin-key`"));
     assert!(config("--allow-adapter-updates --state-dir /missing --admin-key k").notices.is_empty());
     assert!(config("--state-dir /missing").notices[0].contains("does not exist"));
+}
+
+#[test]
+fn beyond_loopback_folders_need_named_roots_and_updates_need_a_key() {
+    let named_only = |line| config(line).configure_request(&Default::default(), &Default::default()).named_roots_only;
+    assert_eq!(["", "--host localhost", "--host [::1]", "--host 127.9.0.1"].map(named_only), [false; 4]);
+    assert_eq!(["--host 0.0.0.0", "--host ::", "--host 192.0.2.7"].map(named_only), [true; 3]);
+
+    let updates = "--host 0.0.0.0 --allow-adapter-updates --state-dir /missing";
+    for line in [updates, &format!("{updates} --metrics-key k")] {
+        assert!(refusal(line).contains("set `--admin-key`"));
+    }
+    for key in ["--admin-key k", "--api-key k", "--keys-file /dev/null"] {
+        assert!(config(&format!("{updates} {key}")).router.allow_adapter_updates);
+    }
+}
+
+#[test]
+fn hosts_are_checked_where_a_browser_could_reach_a_server_that_needs_no_key() {
+    let hosts = |line| config(line).router.allowed_hosts.map(|names| names.join(" "));
+    assert_eq!(["", "--admin-key k"].map(hosts), [Some(String::new()), Some(String::new())]);
+    assert_eq!(["--api-key k", "--host 0.0.0.0", "--allowed-host *"].map(hosts), [None, None, None]);
+    assert_eq!(hosts("--host 0.0.0.0 --allowed-host LLM.example.:80,b").unwrap(), "llm.example b");
+}
+
+#[test]
+fn an_empty_variable_that_would_restrict_the_server_stops_the_start() {
+    for name in ["API_KEY", "VLLM_API_KEY", "ADMIN_KEY", "METRICS_KEY", "KEYS_FILE", "ALLOWED_ADAPTER_SOURCES"] {
+        assert!(parse_with("", &[(name, "")]).unwrap_err().contains(&format!("variable {name} is set but empty")));
+    }
+    assert!(parse_with("", &[("VLLM_API_KEY", " \n")]).unwrap_err().contains("is empty"));
+    assert!(parse_with("--api-key k", &[("API_KEY", "")]).unwrap().router.keys.are_required());
+}
+
+#[test]
+fn the_allowed_sources_are_all_unless_they_are_listed() {
+    let sources = |line| config(line).router.allowed_adapter_sources;
+    assert_eq!(["", "--allowed-adapter-sources none"].map(sources), [None, Some(vec![])]);
+    let both = Some(vec![AdapterSource::Hub, AdapterSource::S3]);
+    assert_eq!(
+        ["--allowed-adapter-sources hub,s3", "--allowed-adapter-sources hub s3"].map(sources),
+        [both.clone(), both]
+    );
 }

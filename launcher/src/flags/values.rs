@@ -44,6 +44,23 @@ pub fn adapter_source(text: &str) -> Result<AdapterSource, &'static str> {
     }
 }
 
+/// `None` is `none`.
+pub fn allowed_source(text: &str) -> Result<Option<AdapterSource>, &'static str> {
+    match text.trim() {
+        "none" => Ok(None),
+        text => adapter_source(text).map(Some).map_err(|_| "use `none`, or any of `local`, `hub`, `s3` and `gcs`"),
+    }
+}
+
+/// As a `Host` header is compared: in lower case, with no port and no final dot.
+pub fn host_name(text: &str) -> Result<String, &'static str> {
+    let text = text.trim();
+    let name = text.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(text, |(name, _)| name);
+    let is_name = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    let name = (is_name || name == "*").then(|| name.trim_end_matches('.').to_ascii_lowercase());
+    name.ok_or("give a host's name, such as llm.example.com, or *")
+}
+
 pub fn adapter_root(text: &str) -> Result<String, &'static str> {
     place(text).ok_or("give a folder, s3://bucket/folder or gs://bucket/folder")
 }

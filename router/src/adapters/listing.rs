@@ -8,20 +8,15 @@ use lorax_scheduler::{AdapterHandle, Tier};
 use super::naming::Part;
 use super::store::Record;
 use super::{Adapters, Reference, Version};
+use crate::caller::{Caller, Role};
 use crate::error::Result;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Audience {
-    /// Also sees the adapters that were fetched with a caller's token.
-    Admin,
-    Anyone,
-}
 
 pub struct Listed {
     pub name: String,
     pub version: String,
     pub rank: u32,
     pub bytes: u64,
+    pub base_model_name: Option<String>,
     /// `None` is the disk.
     pub tier: Option<Tier>,
     pub is_merge: bool,
@@ -36,13 +31,15 @@ pub struct Named {
 }
 
 impl Adapters {
-    /// The stored adapters, and the others that have been used and are still cached, in order of name.
-    pub fn list(&self, audience: Audience, tiers: &HashMap<AdapterHandle, Tier>) -> Result<Vec<Listed>> {
+    /// The stored adapters, and the others that have been used and are still cached, in order of name. Those that
+    /// were fetched with a caller's token are shown to the admin alone.
+    pub fn list(&self, caller: &Caller, tiers: &HashMap<AdapterHandle, Tier>) -> Result<Vec<Listed>> {
         let listed = |reference: &Reference, version: &Version| Listed {
             name: reference.name.clone(),
             version: version.hash.clone(),
             rank: version.rank,
             bytes: self.pool_bytes(version),
+            base_model_name: version.base_model_name.clone(),
             tier: tiers.get(&version.adapter.handle).copied(),
             is_merge: reference.is_merge(),
         };
@@ -54,7 +51,8 @@ impl Adapters {
             let is_merge = entry.is_merge;
             if let Some(folder) = reference.stored_folders().next().filter(|_| !is_merge) {
                 by_folder.insert(folder.to_owned(), entry);
-            } else if (audience == Audience::Admin || !reference.has_callers_token())
+            } else if (caller.role() == Some(Role::Admin) || !reference.has_callers_token())
+                && reference.names().all(|name| caller.may_use(name))
                 && (is_merge || !records.contains_key(&reference.name))
                 && (entry.tier.is_some() || Path::new(&version.packed_path).exists())
             {
@@ -63,22 +61,24 @@ impl Adapters {
                 entries.entry(key).or_insert(entry);
             }
         }
-        for record in records.into_values() {
+        for record in records.into_values().filter(|record| caller.may_use(&record.name)) {
             let live = self.store.as_ref().and_then(|store| by_folder.remove(&store.folder_of(&record)));
-            let Record { name, version, rank, bytes, .. } = record;
-            let unread = Listed { name: name.clone(), version, rank, bytes, tier: None, is_merge: false };
+            let Record { name, version, rank, bytes, base_model_name, .. } = record;
+            let unread =
+                Listed { name: name.clone(), version, rank, bytes, base_model_name, tier: None, is_merge: false };
             entries.insert((name, "", None), live.unwrap_or(unread));
         }
         Ok(entries.into_values().collect())
     }
 
     /// Those used so far that anyone may have, those in flags, and those stored.
-    pub fn models(&self) -> Result<BTreeMap<String, Named>> {
+    pub fn models(&self, caller: &Caller) -> Result<BTreeMap<String, Named>> {
         let mut models = BTreeMap::new();
         for (reference, _) in self.resolver.answers() {
             if let [part] = &reference.parts[..]
                 && !reference.is_merge()
                 && *part == Part::of_caller(part.id.clone(), None, None, &self.settings)
+                && !self.store.as_ref().is_some_and(|store| store.has_seen(&part.name))
             {
                 models.insert(part.name.clone(), Named { root: part.id.clone(), created: None });
             }
@@ -91,6 +91,7 @@ impl Adapters {
             let root = record.remote.map(|remote| remote.id).or(folder).unwrap_or_default();
             models.insert(name, Named { root, created: Some(record.created) });
         }
+        models.retain(|name, _| caller.may_use(name));
         Ok(models)
     }
 

@@ -17,16 +17,15 @@ use std::sync::Arc;
 
 use lorax_scheduler::AdapterHandle;
 
-pub use self::listing::{Audience, Listed};
+pub use self::listing::Listed;
 pub use self::merge::{Merge, Recipe, SignMethod, Strategy};
 use self::naming::Part;
 pub use self::naming::{AdapterChoice, Reference};
 use self::resolver::Resolver;
-use self::store::Store;
-pub use self::store::{Draft, IfTaken};
+pub use self::store::{Draft, IfTaken, Store};
 pub use self::updates::Checked;
 pub use self::versions::{PackedAdapter, Version};
-use crate::caller::Tenant;
+use crate::caller::{Caller, Tenant};
 use crate::error::{Error, Kind, Quoted, Result};
 pub use crate::settings::BASE_MODEL;
 use crate::stats::Histogram;
@@ -71,17 +70,16 @@ fn unix_seconds() -> u64 {
 }
 
 impl Adapters {
-    pub fn new(settings: Arc<Settings>, loader: LoaderClient, shard: pb::ShardInfo) -> Arc<Self> {
+    pub fn new(settings: Arc<Settings>, loader: LoaderClient, shard: pb::ShardInfo, store: Option<Store>) -> Arc<Self> {
         let resolver = Resolver::new(loader, settings.max_concurrent_requests);
-        let store = settings.state_dir.as_deref().map(Store::at);
         Arc::new(Self { started: unix_seconds(), settings, shard, resolver, store })
     }
 
     /// `None` is the base model. `bearer` is from the `Authorization` header.
-    pub async fn lease(&self, tenant: Tenant, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
+    pub async fn lease(&self, caller: &Caller, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
         let source = choice.source;
-        match choice.reference(bearer, &self.settings)? {
-            Some(reference) => self.lease_current(tenant, reference, source).await.map(Some),
+        match choice.reference(caller, bearer, &self.settings)? {
+            Some(reference) => self.lease_current(caller.tenant, reference, source).await.map(Some),
             None => Ok(None),
         }
     }
@@ -117,8 +115,12 @@ impl Adapters {
         let asked = Arc::new(asked);
         let mut reference = self.look_up(&asked, source).await?;
         loop {
+            reference.check_sources(&self.settings)?;
             let mut error = match self.resolver.resolve(tenant, reference.clone()).await {
-                Ok(lease) => return Ok(lease),
+                Ok(lease) => {
+                    self.log_other_base(&lease);
+                    return Ok(lease);
+                }
                 Err(error) => error,
             };
             // An update may have removed the folder after its record was read.
@@ -153,6 +155,24 @@ impl Adapters {
         let is_in_flags = asked.parts.iter().any(|part| !part.trusted && self.is_in_flags(&part.name));
         let is_named = is_in_flags || self.look_up(asked, None).await.is_ok_and(|stored| stored != *asked);
         is_named.then_some(". The server has an adapter of that name from another source; leave out `adapter_source`")
+    }
+
+    /// It is served all the same, as PEFT would: a base is often named by a mirror or by a folder on the trainer's disk.
+    fn log_other_base(&self, Lease { reference, packed }: &Lease) {
+        let (version, served) = (&packed.version, &self.settings.model_id);
+        let Some(named) = &version.base_model_name else { return };
+        version.base_is_logged.call_once(|| {
+            let last_part = |id: &str| id.trim_end_matches('/').rsplit('/').next().map(str::to_lowercase);
+            if last_part(named) != last_part(served) && !self.settings.names_base_model(named) {
+                let adapter = (!reference.has_callers_token()).then_some(reference.name.as_str());
+                tracing::warn!(
+                    adapter,
+                    version = version.hash,
+                    base_model_name = named,
+                    "an adapter names another base model than {served}; it is served, so check its answers"
+                );
+            }
+        });
     }
 
     fn is_in_flags(&self, name: &str) -> bool {

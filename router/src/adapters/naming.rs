@@ -1,9 +1,11 @@
 //! Decides which adapter a request means, where it is, and which token goes with it.
 
+use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use super::merge::{Merge, Recipe};
-use super::store::{Remote, Store};
+use super::store::{Entry, Record, Remote, Store};
+use crate::caller::Caller;
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::settings::BASE_MODEL;
 use crate::{AdapterSource, OperatorAdapter, Secret, Settings, pb};
@@ -37,8 +39,28 @@ pub(super) struct Part {
     pub source: AdapterSource,
     pub token: Option<Token>,
     pub trusted: bool,
-    /// The folder of the update that it stands for, if its name is in the store.
-    pub stored: Option<PathBuf>,
+    /// The update that it stands for, if its name is in the store.
+    pub stored: Option<Stored>,
+}
+
+#[derive(Clone, Debug, Eq)]
+pub(super) struct Stored {
+    pub folder: PathBuf,
+    /// What the loader must find there. `None` for an update that is being checked, and for a remote adapter.
+    version: Option<String>,
+}
+
+/// A folder has one version, so the answer that checked an update also serves the first request for it.
+impl PartialEq for Stored {
+    fn eq(&self, other: &Self) -> bool {
+        self.folder == other.folder
+    }
+}
+
+impl Hash for Stored {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.folder.hash(state);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -49,12 +71,21 @@ pub(super) enum Token {
 
 impl AdapterChoice {
     /// `None` is the base model. `bearer` is from the `Authorization` header.
-    pub(super) fn reference(self, bearer: Option<Secret>, settings: &Settings) -> Result<Option<Reference>> {
+    pub(super) fn reference(
+        self,
+        caller: &Caller,
+        bearer: Option<Secret>,
+        settings: &Settings,
+    ) -> Result<Option<Reference>> {
         let (ids, recipe) = match (self.id.filter(|id| !id.is_empty()), self.merge) {
             (Some(_), Some(_)) => return Err(Error::invalid("give `adapter_id` or `merged_adapters`, not both")),
             (None, Some(Merge { ids, recipe })) => (ids, recipe),
             (Some(id), None) if id == BASE_MODEL => return Ok(None),
             (Some(id), None) => (vec![id], None),
+            (None, None) if settings.default_adapter.as_ref().is_some_and(|it| !caller.may_use(&it.name)) => {
+                let message = "this key may not use the default adapter; name an adapter, or `__base_model__`";
+                return Err(Error::new(Kind::AdapterDenied, message));
+            }
             (None, None) => {
                 return Ok(settings.default_adapter.as_ref().map(|it| Part::of_operator(it, settings).into()));
             }
@@ -68,6 +99,7 @@ impl AdapterChoice {
         }
         let part = |id: String| {
             check_length(&id)?;
+            check_visible(caller, &id)?;
             let named = Part::named_by_operator(&id, self.source, settings);
             Ok(named.unwrap_or_else(|| Part::of_caller(id, self.source, token.clone(), settings)))
         };
@@ -77,11 +109,36 @@ impl AdapterChoice {
     }
 }
 
+pub(super) fn check_source(id: &str, source: AdapterSource, settings: &Settings) -> Result<()> {
+    if settings.allowed_adapter_sources.as_ref().is_none_or(|allowed| allowed.contains(&source)) {
+        return Ok(());
+    }
+    // A bare name is most likely a misspelt one.
+    let kind = if AdapterSource::of(id) == AdapterSource::Hub { Kind::AdapterNotFound } else { Kind::AdapterDenied };
+    let (id, source) = (Quoted(id), source.as_str());
+    let message = format!(
+        "there is no adapter {id} on this server, and its `--allowed-adapter-sources` leaves out `{source}`; see \
+         `/v1/models`"
+    );
+    Err(Error::new(kind, message))
+}
+
 pub(super) fn check_length(id: &str) -> Result<()> {
     if id.len() > MAX_ID_BYTES {
         return Err(Error::invalid(format!("the adapter id has {} bytes; the limit is {MAX_ID_BYTES}", id.len())));
     }
     Ok(())
+}
+
+/// Comes before any look at the id, so the answer is the same whether or not another tenant has such an adapter.
+pub(super) fn check_visible(caller: &Caller, id: &str) -> Result<()> {
+    if caller.may_use(id) {
+        return Ok(());
+    }
+    Err(Error::new(
+        Kind::AdapterNotFound,
+        format!("there is no adapter {}; check the id, or see `/v1/models`", Quoted(id)),
+    ))
 }
 
 impl Reference {
@@ -104,11 +161,17 @@ impl Reference {
     }
 
     pub(super) fn stored_folders(&self) -> impl Iterator<Item = &Path> {
-        self.parts.iter().filter_map(|part| part.stored.as_deref())
+        self.parts.iter().filter_map(|part| Some(&*part.stored.as_ref()?.folder))
     }
 
     pub(super) fn is_local(&self) -> bool {
         self.parts.iter().all(|part| part.source == AdapterSource::Local)
+    }
+
+    /// Refuses a part that is neither stored nor in flags, unless its source is allowed.
+    pub(super) fn check_sources(&self, settings: &Settings) -> Result<()> {
+        let mut fetched = self.parts.iter().filter(|part| !part.trusted && part.stored.is_none());
+        fetched.try_for_each(|part| check_source(&part.id, part.source, settings))
     }
 
     /// Whether it is read from stored folders alone, which never change.
@@ -125,10 +188,31 @@ impl Reference {
                 let message = format!("cannot look up adapter {}: {}", Quoted(&part.name), store.failure(&error));
                 Error::new(Kind::AdapterFailed, message)
             };
-            let Some(record) = store.record(&part.name).map_err(unreadable)? else { continue };
-            let stored = Part::stored(part.name.clone(), store.folder_of(&record), record.remote, settings)?;
-            if source.is_none_or(|source| source == stored.source) {
-                *part = stored;
+            let name = Quoted(&part.name);
+            // A path or a URL says by itself where it is.
+            let is_placed = source.is_some() || AdapterSource::of(&part.name) != AdapterSource::Hub;
+            match store.look_up(&part.name).map_err(unreadable)? {
+                Entry::Stored(record) => {
+                    let stored = Part::of_record(record, store, settings)?;
+                    if source.is_none_or(|source| source == stored.source) {
+                        *part = stored;
+                    }
+                }
+                Entry::Deleted if !part.trusted && !is_placed => {
+                    let message = format!(
+                        "adapter {name} has been deleted; store it again, or set `adapter_source` to fetch another of \
+                         that name"
+                    );
+                    return Err(Error::new(Kind::AdapterNotFound, message));
+                }
+                Entry::Lost if source.is_none_or(|source| source == AdapterSource::Local) => {
+                    let message = format!(
+                        "adapter {name} was stored, but the state directory has lost its record; restore the \
+                         directory, or push or delete the adapter"
+                    );
+                    return Err(Error::new(Kind::AdapterFailed, message));
+                }
+                Entry::Deleted | Entry::Lost | Entry::Unknown => {}
             }
         }
         Ok(reference)
@@ -177,7 +261,21 @@ impl Part {
             None => (folder.display().to_string(), AdapterSource::Local),
         };
         let trusted = source == AdapterSource::Local;
-        Ok(Self { name, trusted, stored: Some(folder), ..Self::of_caller(id, Some(source), None, settings) })
+        Ok(Self {
+            name,
+            trusted,
+            stored: Some(Stored { folder, version: None }),
+            ..Self::of_caller(id, Some(source), None, settings)
+        })
+    }
+
+    fn of_record(record: Record, store: &Store, settings: &Settings) -> Result<Self> {
+        let folder = store.folder_of(&record);
+        let version = record.remote.is_none().then_some(record.version);
+        let part = Self::stored(record.name, folder.clone(), record.remote, settings)?;
+        // A bucket was held to the roots when it was loaded, and what is stored must go on opening.
+        let trusted = part.source != AdapterSource::Hub;
+        Ok(Self { trusted, stored: Some(Stored { folder, version }), ..part })
     }
 
     fn named_by_operator(id: &str, source: Option<AdapterSource>, settings: &Settings) -> Option<Self> {
@@ -198,7 +296,8 @@ impl Part {
             source: self.source.as_str().to_owned(),
             token: self.token.as_ref().map(expose),
             trusted: self.trusted,
-            ..Default::default()
+            version: self.stored.as_ref().and_then(|stored| stored.version.clone()),
+            merge: None,
         }
     }
 }

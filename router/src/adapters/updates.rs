@@ -5,10 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::naming::{Part, check_length};
+use super::naming::{Part, check_length, check_source, check_visible};
 use super::store::{Draft, IfTaken, Record, Remote, Store};
 use super::{AdapterChoice, Adapters, Lease, Reference, unix_seconds};
-use crate::caller::Tenant;
+use crate::caller::{Caller, Role, Tenant};
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::{AdapterSource, blocking};
 
@@ -42,13 +42,20 @@ impl Adapters {
     }
 
     /// Takes an adapter from where a request could name it. A folder is copied, since trainers reuse and delete theirs.
-    pub async fn import(&self, tenant: Tenant, draft: Arc<Draft>, id: String) -> Result<Checked> {
+    pub async fn import(&self, caller: &Caller, draft: Arc<Draft>, id: String) -> Result<Checked> {
+        check_visible(caller, &id)?;
+        let tenant = caller.tenant;
+        // Loading is how the operator adds to a server that fetches nothing for requests.
+        let check_allowed = |source| match caller.role() {
+            Some(Role::Tenant) => check_source(&id, source, &self.settings),
+            _ => Ok(()),
+        };
         let by_form = AdapterSource::of(&id);
         let is_bare = by_form == AdapterSource::Hub;
-        if is_bare || by_form == AdapterSource::Local {
+        if (is_bare || by_form == AdapterSource::Local) && check_allowed(AdapterSource::Local).is_ok() {
             let choice =
                 AdapterChoice { id: Some(id.clone()), source: Some(AdapterSource::Local), ..Default::default() };
-            let reference = choice.reference(None, &self.settings)?;
+            let reference = choice.reference(caller, None, &self.settings)?;
             let reference = reference.ok_or_else(|| Error::invalid("`lora_path` must name an adapter"))?;
             match self.resolver.resolve_once(tenant, Arc::new(reference)).await {
                 Ok((original, files)) => return self.copy(tenant, draft, &original, files).await,
@@ -58,7 +65,9 @@ impl Adapters {
             }
         }
         let by_flag = self.settings.default_adapter_source.filter(|&source| is_bare && source != AdapterSource::Local);
-        let source = by_flag.unwrap_or(by_form).as_str().to_owned();
+        let source = by_flag.unwrap_or(by_form);
+        check_allowed(source)?;
+        let source = source.as_str().to_owned();
         self.check_at(tenant, draft, Some(Remote { source, id })).await
     }
 
@@ -108,6 +117,7 @@ impl Adapters {
         synced.map_err(|error| draft.store.failure(&error))?;
         let lease = lease?;
         self.fits(&lease)?;
+        self.log_other_base(&lease);
         let version = &lease.packed.version;
         let record = Record {
             name: draft.name.clone(),
@@ -116,6 +126,7 @@ impl Adapters {
             version: version.hash.clone(),
             rank: version.rank,
             bytes: self.pool_bytes(version),
+            base_model_name: version.base_model_name.clone(),
             remote,
         };
         Ok(Checked { lease, draft, record })

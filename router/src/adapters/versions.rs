@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::SystemTime;
 
 use lorax_scheduler::{Adapter, AdapterHandle};
@@ -22,6 +22,9 @@ pub struct Version {
     /// Its own tokenizer, chat template and generation config, which lie inside the packed adapter.
     pub text_files: Vec<pb::TextFile>,
     pub packed_path: String,
+    /// The base model that its config names, which anyone may have written.
+    pub base_model_name: Option<String>,
+    pub(super) base_is_logged: Once,
     /// Shared, so that open files follow the versions in use and not the requests.
     packed: Mutex<Weak<PackedAdapter>>,
 }
@@ -116,6 +119,8 @@ impl Versions {
             vocab_size: resolved.vocab_size,
             text_files: resolved.text_files.clone(),
             packed_path: resolved.packed_path.clone(),
+            base_model_name: resolved.base_model_name.clone(),
+            base_is_logged: Once::new(),
             packed: Mutex::default(),
         });
         self.by_hash.insert(version.hash.clone(), Arc::downgrade(&version));

@@ -232,7 +232,9 @@ impl Driver {
             Action::Evict { adapter, tier } => return Some(wire::evict(adapter, tier)),
             Action::PagesFreed(pages) => return Some(Command::Poison(pb::Poison { pages })),
 
-            Action::Started { request, .. } => self.updates.push((request, Update::Started(now))),
+            Action::Started { request, cached_tokens } => {
+                self.updates.push((request, Update::Started { at: now, cached_tokens }));
+            }
             Action::PromptScored { request, scores } => self.updates.push((request, Update::Prompt(scores))),
             Action::Token { request, scored, finish } => {
                 self.updates.push((request, Update::Token { scored, finish, at: now }));
@@ -247,7 +249,7 @@ impl Driver {
     fn tell_clients(&mut self) {
         for (id, update) in std::mem::take(&mut self.updates) {
             let is_last =
-                !matches!(update, Update::Started(_) | Update::Prompt(_) | Update::Token { finish: None, .. });
+                !matches!(update, Update::Started { .. } | Update::Prompt(_) | Update::Token { finish: None, .. });
             if let Some(client) = self.clients.get(&id) {
                 client.updates.send(update);
             }

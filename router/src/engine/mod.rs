@@ -59,7 +59,10 @@ pub struct Submission {
 /// What becomes of a submission. Times are the engine's, so a slow reader does not distort them.
 pub enum Update {
     Refused(Refusal),
-    Started(Instant),
+    Started {
+        at: Instant,
+        cached_tokens: u32,
+    },
     /// Every prompt token but the first, going by the raw logits. It comes just before the first token.
     Prompt(Vec<Scored>),
     Token {

@@ -3,31 +3,34 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{Extensions, HeaderMap, Method, header};
+use axum::http::{Extensions, HeaderMap, Method, Uri, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use percent_encoding::percent_decode_str;
 
+use super::cross_site;
 use super::failure::Api;
 use super::transport::body;
-use crate::caller::Caller;
-use crate::error::{Error, Kind, Result};
+use crate::caller::{Caller, Role};
+use crate::error::{Error, Kind, Quoted, Result};
 use crate::http::App;
 use crate::{Secret, Settings};
 
+/// None of these may name an adapter, count cache hits or generate for a caller without a key.
 const PROBES: [&str; 6] = ["/", "/health", "/ping", "/live", "/startup", "/metrics"];
 /// Each with all that is below it.
 const STATIC_PAGES: [&str; 3] = ["/docs", "/api-doc", "/ui"];
 
 /// Lies around all routes, so that a new one needs the key unless it is listed here.
 pub async fn require_key(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let keys = &app.settings.keys;
-    let caller = keys.identify(bearer(request.headers()).as_ref());
-    request.extensions_mut().insert(caller);
-    if keys.api.is_empty() || is_open(&request) || bearer(request.headers()).is_some_and(|key| keys.contains(&key)) {
-        return next.run(request).await;
+    let in_path = take_key_from_path(&mut request);
+    let given = in_path.into_iter().chain(given_keys(request.headers()));
+    let caller = given.filter_map(|key| app.settings.keys.identify(&key)).next().unwrap_or_default();
+    if let Err(error) = check(&app.settings, &caller, &request) {
+        return refuse(request, &error);
     }
-    let error = unauthorized(request.headers(), "the server's `--api-key`");
-    refuse(request, &error)
+    request.extensions_mut().insert(caller);
+    next.run(request).await
 }
 
 /// Who sent a request that has passed `require_key`. A handler may take `Extension<Caller>` instead.
@@ -40,21 +43,32 @@ pub fn bearer(headers: &HeaderMap) -> Option<Secret> {
     scheme.eq_ignore_ascii_case("bearer").then(|| Secret::new(token.trim()))
 }
 
-pub fn is_admin(settings: &Settings, headers: &HeaderMap) -> bool {
-    bearer(headers).is_some_and(|key| settings.keys.is_admin(&key))
+/// Whether the caller may change any adapter at all. It needs no body, so a refusal can come before an upload.
+pub fn check_may_update(settings: &Settings, caller: &Caller, headers: &HeaderMap) -> Result<()> {
+    let forbidden = |message| Err(Error::new(Kind::Forbidden, message));
+    match caller.updates() {
+        _ if !settings.allow_adapter_updates => {
+            forbidden("adapters cannot be changed on this server; start it with `--allow-adapter-updates`")
+        }
+        _ if !settings.keys.guard_updates() => Ok(()),
+        None => Err(unauthorized(headers, "the server's `--admin-key`")),
+        Some(updates) if !updates.is_empty() => Ok(()),
+        Some(_) if caller.role() == Some(Role::Tenant) => {
+            forbidden("this key does not allow changing adapters; it needs `updates` in the server's keys file")
+        }
+        Some(_) => forbidden("this key does not allow changing adapters; send the `--admin-key`"),
+    }
 }
 
-/// For a request that has passed `require_key`.
-pub fn check_may_update(settings: &Settings, headers: &HeaderMap) -> Result<()> {
-    if !settings.allow_adapter_updates {
-        let message = "adapters cannot be changed on this server; start it with `--allow-adapter-updates`";
-        Err(Error::new(Kind::Forbidden, message))
-    } else if settings.keys.admin.is_none() || is_admin(settings, headers) {
-        Ok(())
-    } else if bearer(headers).is_some_and(|key| settings.keys.contains(&key)) {
-        Err(Error::new(Kind::Forbidden, "the API key does not allow changing adapters; send the `--admin-key`"))
-    } else {
-        Err(unauthorized(headers, "the server's `--admin-key`"))
+/// Follows `check_may_update`. The answer is the same whether or not the name exists.
+pub fn check_may_update_name(caller: &Caller, name: &str) -> Result<()> {
+    match caller.updates().filter(|_| caller.role() == Some(Role::Tenant)) {
+        Some(updates) if !updates.matches(name) => {
+            let message =
+                format!("this key may not change {}; use a name like `{}`", Quoted(name), updates.0.join("`, `"));
+            Err(Error::new(Kind::Forbidden, message))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -65,6 +79,31 @@ pub fn refuse(request: Request, error: &Error) -> Response {
     response
 }
 
+fn check(settings: &Settings, caller: &Caller, request: &Request) -> Result<()> {
+    if caller.role().is_none() {
+        cross_site::check(settings, request)?;
+    }
+    match caller.role() {
+        _ if !settings.keys.are_required() || is_open(request) => Ok(()),
+        None => Err(unauthorized(request.headers(), "your API key")),
+        Some(Role::Metrics) => Err(Error::new(Kind::Forbidden, "this key only reads `/metrics`; send an API key")),
+        Some(_) => Ok(()),
+    }
+}
+
+/// With the key in `x-api-key`, the bearer value is free to be a Hub token.
+fn given_keys(headers: &HeaderMap) -> impl Iterator<Item = Secret> {
+    let api_key = headers.get("x-api-key").and_then(|key| Secret::key(key.to_str().ok()?));
+    api_key.into_iter().chain(bearer(headers))
+}
+
+/// Turns `/metrics/KEY` into `/metrics`. The Kubernetes endpoint picker can be given a path, but no header.
+fn take_key_from_path(request: &mut Request) -> Option<Secret> {
+    let key = Secret::key(&percent_decode_str(request.uri().path().strip_prefix("/metrics/")?).decode_utf8().ok()?)?;
+    *request.uri_mut() = Uri::from_static("/metrics");
+    Some(key)
+}
+
 fn is_open(request: &Request) -> bool {
     let path = request.uri().path();
     let is_under = |page: &&str| path.strip_prefix(page).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
@@ -73,6 +112,6 @@ fn is_open(request: &Request) -> bool {
 }
 
 fn unauthorized(headers: &HeaderMap, key: &str) -> Error {
-    let cause = if bearer(headers).is_some() { "the key is wrong" } else { "a key is needed" };
-    Error::new(Kind::Unauthorized, format!("{cause}; send {key} as `Authorization: Bearer KEY`"))
+    let cause = if given_keys(headers).next().is_some() { "the key is wrong" } else { "a key is needed" };
+    Error::new(Kind::Unauthorized, format!("{cause}; send {key} as `Authorization: Bearer KEY`, or in `x-api-key`"))
 }

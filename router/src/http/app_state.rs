@@ -6,7 +6,9 @@ use tokio::sync::watch;
 
 use super::transport::memory;
 use crate::Settings;
+use crate::adapters::Store;
 use crate::blocking::Workers;
+use crate::caller::{Caller, OpenRequest};
 use crate::error::{Error, Kind, Result};
 use crate::fairness::MemoryBound;
 use crate::observe::Exporter;
@@ -19,6 +21,8 @@ pub struct App {
     pub settings: Arc<Settings>,
     pub state: watch::Sender<State>,
     pub workers: Workers,
+    /// It outlives a shard, since it remembers which names have been stored.
+    pub store: Option<Store>,
     pub backlog: Backlog,
     pub memory: MemoryBound,
     pub metrics: Arc<Metrics>,
@@ -37,9 +41,10 @@ pub struct State {
     pub draining: bool,
 }
 
-/// Holds up a drain for as long as it lives.
+/// Holds up a drain, and counts against its tenant's `max_requests`, for as long as it lives.
 pub struct InFlight {
     _receiver: watch::Receiver<()>,
+    _open: Option<OpenRequest>,
 }
 
 impl App {
@@ -52,6 +57,7 @@ impl App {
                 let exporter = Exporter::new(endpoint, settings.model_id.clone()).map(Arc::new);
                 exporter.inspect_err(|error| tracing::error!("traces cannot be exported: {error}")).ok()
             }),
+            store: settings.state_dir.as_deref().map(Store::at),
             settings: Arc::new(settings),
             state: watch::Sender::new(state),
             workers: Workers::new(),
@@ -81,9 +87,9 @@ impl App {
         }
     }
 
-    pub fn accept(&self) -> Result<(Arc<Service>, InFlight)> {
+    pub fn accept(&self, caller: &Caller) -> Result<(Arc<Service>, InFlight)> {
         // Counted before the check, so that a drain either sees the request or refuses it.
-        let in_flight = InFlight { _receiver: self.in_flight.subscribe() };
+        let in_flight = InFlight { _receiver: self.in_flight.subscribe(), _open: caller.open_request()? };
         Ok((self.ready()?, in_flight))
     }
 

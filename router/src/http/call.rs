@@ -64,7 +64,13 @@ pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Ans
     answer: impl FnOnce(Call, Parsed) -> Answering,
 ) -> Response {
     let api = Api::of(request.uri());
-    let tracker = Tracker::begin(app.metrics.clone(), app.exporter.clone(), request.uri().path(), request.headers());
+    let tracker = Tracker::begin(
+        app.metrics.clone(),
+        app.exporter.clone(),
+        access::caller(request.extensions()),
+        request.uri().path(),
+        request.headers(),
+    );
     let id = [(REQUEST_ID, tracker.id())];
     let mut open = OpenCall { tracker, in_flight: None };
     let memory = memory::account(request.extensions());
@@ -105,7 +111,7 @@ pub async fn receive<Parsed: Send + 'static>(
     let memory = memory::account(&head.extensions);
     let mut share = app.backlog.share(caller.tenant, &memory);
     let bytes = body::read(&head.headers, body, &mut share, app.settings.client_timeout).await?;
-    let (service, in_flight) = app.accept()?;
+    let (service, in_flight) = app.accept(&caller)?;
     refuse_adapter_in_query(&head.uri)?;
     share.take_place()?;
 

@@ -5,6 +5,7 @@ mod adapters;
 mod app_state;
 mod call;
 mod choices;
+mod cross_site;
 mod failure;
 mod headers;
 mod info;
@@ -46,12 +47,16 @@ pub fn routes(app: Arc<App>) -> Router {
     for path in UNSUPPORTED {
         routes.add_undescribed(path, post(unsupported));
     }
-    let (key, cors) = (from_fn_with_state(app.clone(), access::require_key), app.settings.cors.0.clone());
+    let (key, cors) = (from_fn_with_state(app.clone(), access::require_key), app.settings.cors.layer());
     let memory = from_fn_with_state(app.clone(), memory::count);
     let routes = routes.into_router().fallback(no_route).method_not_allowed_fallback(wrong_method).with_state(app);
     // A router's own layers run after its routing, so the path is tidied by one around it. The last layer
     // is the outermost: a browser's preflight request brings no key.
-    Router::new().fallback_service(routes).layer(memory).layer(key).layer(map_request(tidy_path)).layer(cors)
+    let routes = Router::new().fallback_service(routes).layer(memory).layer(key).layer(map_request(tidy_path));
+    match cors {
+        Some(cors) => routes.layer(cors),
+        None => routes,
+    }
 }
 
 /// A base URL that ends in a slash, joined to a route, gives `//generate`.

@@ -1,5 +1,6 @@
 //! What the operator sees: a log line and a trace for each call, the metrics, and the server's health.
 
+pub mod files;
 pub mod health;
 pub mod metrics;
 mod otlp;

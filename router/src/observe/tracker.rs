@@ -9,6 +9,7 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::metrics::{Metrics, Outcome, Requests};
 use super::otlp::{Exporter, Parent};
+use crate::caller::Caller;
 use crate::error::{Error, Kind};
 use crate::pipeline::generation::Times;
 use crate::pipeline::request_log::{Progress, RequestLog};
@@ -22,6 +23,7 @@ pub struct Tracker {
     pub outcome: Outcome,
     pub(super) id: String,
     pub(super) route: String,
+    caller: Caller,
     metrics: Arc<Metrics>,
     export: Option<(Arc<Exporter>, Parent)>,
     /// Only of a failure that is the server's to explain. Other messages may quote the request.
@@ -29,12 +31,18 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn begin(metrics: Arc<Metrics>, exporter: Option<Arc<Exporter>>, route: &str, headers: &HeaderMap) -> Self {
+    pub fn begin(
+        metrics: Arc<Metrics>,
+        exporter: Option<Arc<Exporter>>,
+        caller: Caller,
+        route: &str,
+        headers: &HeaderMap,
+    ) -> Self {
         metrics.requests.lock().unwrap().received += 1;
         let export = exporter.map(|exporter| (exporter, Parent::of(headers)));
         let log = Arc::new(RequestLog::new(metrics.adapters.clone()));
         let route = route.to_owned();
-        Self { log, outcome: Outcome::Dropped, id: request_id(headers), route, metrics, export, error: None }
+        Self { log, outcome: Outcome::Dropped, id: request_id(headers), route, caller, metrics, export, error: None }
     }
 
     pub fn id(&self) -> HeaderValue {
@@ -50,6 +58,9 @@ impl Tracker {
         if let Some(progress) = progress {
             let mut series = progress.series.lock().unwrap();
             *if self.outcome == Outcome::Success { &mut series.successes } else { &mut series.failures } += 1;
+        }
+        if let Some(tenant) = self.caller.name() {
+            self.metrics.tenants.lock().unwrap().count(tenant, self.outcome, progress);
         }
         let mut requests = self.metrics.requests.lock().unwrap();
         requests.by_outcome[self.outcome as usize] += 1;
@@ -68,6 +79,7 @@ impl Tracker {
                     request_id = self.id,
                     trace_id,
                     route = self.route,
+                    tenant = self.caller.name(),
                     adapter = progress.map(|progress| progress.adapter.as_str()),
                     outcome = self.outcome.label(),
                     prompt_tokens = progress.map(|progress| progress.prompt_tokens),

@@ -32,6 +32,8 @@ pub struct Token {
     pub finish: Option<Finish>,
     /// Set on the first token, if asked for: every token of the prompt but its first.
     pub prompt_scores: Option<Vec<Scored>>,
+    /// How many of the prompt's tokens were found in the prefix cache.
+    pub cached_tokens: usize,
 }
 
 impl Token {
@@ -76,6 +78,7 @@ pub struct Generation {
     ticket: Ticket,
     reader: Reader,
     times: Times,
+    cached_tokens: usize,
     /// Until the first token takes them.
     prompt_scores: Option<Vec<Scored>>,
     generated: Vec<u32>,
@@ -97,6 +100,7 @@ impl Generation {
                 .after(if request.begins_text { &[] } else { &request.prompt }),
             times: Times { queued: now, started: now, first_token: now, last_token: now },
             prompt_scores: None,
+            cached_tokens: 0,
             generated: Vec::new(),
             received: 0,
             retried: false,
@@ -118,11 +122,13 @@ impl Generation {
     async fn next(&mut self) -> Result<Token> {
         loop {
             match self.ticket.next().await? {
-                Update::Started(at) if self.generated.is_empty() => self.times.started = at,
+                Update::Started { at, cached_tokens } if self.generated.is_empty() => {
+                    (self.times.started, self.cached_tokens) = (at, cached_tokens as usize);
+                }
                 Update::Prompt(scores) if self.generated.is_empty() => {
                     self.prompt_scores = Some(scores.into_iter().map(finite).collect());
                 }
-                Update::Started(_) | Update::Prompt(_) => {}
+                Update::Started { .. } | Update::Prompt(_) => {}
                 Update::Token { scored, finish, at } => {
                     self.received += 1;
                     match self.generated.get(self.received - 1) {
@@ -167,7 +173,17 @@ impl Generation {
             generated_tokens: self.generated.len(),
             times: self.times,
         });
-        Token { id, logprob, alternatives, special, piece, text, finish, prompt_scores: self.prompt_scores.take() }
+        Token {
+            id,
+            logprob,
+            alternatives,
+            special,
+            piece,
+            text,
+            finish,
+            prompt_scores: self.prompt_scores.take(),
+            cached_tokens: self.cached_tokens,
+        }
     }
 
     fn read(&mut self, id: u32, reason: Option<FinishReason>) -> Read {

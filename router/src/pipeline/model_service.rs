@@ -7,9 +7,9 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use lorax_scheduler::Config;
 use serde_json::Value;
 
-use crate::adapters::{AdapterChoice, Adapters, Lease, Reference};
+use crate::adapters::{AdapterChoice, Adapters, Lease, Reference, Store};
 use crate::blocking::{self, Workers};
-use crate::caller::Tenant;
+use crate::caller::{Caller, Tenant};
 use crate::engine::{CostModel, Engine, Grammar};
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::fairness::{Line, Party};
@@ -50,7 +50,12 @@ pub struct Service {
 }
 
 impl Service {
-    pub async fn start(settings: Arc<Settings>, backend: Backend, workers: Workers) -> Result<Self, String> {
+    pub async fn start(
+        settings: Arc<Settings>,
+        backend: Backend,
+        workers: Workers,
+        store: Option<Store>,
+    ) -> Result<Self, String> {
         let Backend { mut model, device, info, cost_model, shards, loader } = backend;
         let longest_prompt = info.max_total_tokens.saturating_sub(1);
         let max_input_length = settings.max_input_length.unwrap_or(longest_prompt);
@@ -66,7 +71,7 @@ impl Service {
         let base = blocking::run(move || Base::read(&folder, built, config_path.as_deref(), info.vocab_size)).await?;
         base.announce();
 
-        let adapters = Adapters::new(settings.clone(), loader, info.clone());
+        let adapters = Adapters::new(settings.clone(), loader, info.clone(), store);
         let engine = Engine::spawn(scheduler_config(&settings, &info), shards, cost_model.clone());
         let (retiring, watched) = (engine.clone(), engine.clone());
         let tidy = adapters.clone().keep_tidy(move |adapter| retiring.retire(adapter));
@@ -100,8 +105,8 @@ impl Service {
     }
 
     /// `None` is the base model.
-    pub async fn lease(&self, tenant: Tenant, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
-        self.engine.unless_ended(self.adapters.lease(tenant, choice, bearer)).await
+    pub async fn lease(&self, caller: &Caller, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
+        self.engine.unless_ended(self.adapters.lease(caller, choice, bearer)).await
     }
 
     pub async fn resolve(&self, reference: Arc<Reference>) -> Result<Lease> {

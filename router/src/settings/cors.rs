@@ -15,31 +15,44 @@ pub struct CorsFlags {
     pub credentials: bool,
 }
 
+/// The default allows no page.
+#[derive(Clone, Debug, Default)]
+pub struct Cors(Option<Allowed>);
+
 #[derive(Clone, Debug)]
-pub struct Cors(pub(crate) CorsLayer);
+struct Allowed {
+    /// `None` is any.
+    origins: Option<Vec<HeaderValue>>,
+    layer: CorsLayer,
+}
 
 impl Cors {
     pub fn new(flags: &CorsFlags) -> Result<Self, String> {
-        let origins = flags.list("allow-origin", &flags.origins, &["*"], "https://app.example.com", origin)?;
+        let origins = flags.list("allow-origin", &flags.origins, &[], "https://app.example.com", origin)?;
+        if flags.credentials && flags.origins.is_empty() {
+            return Err("`--cors-allow-credentials` needs origins; list each one in `--cors-allow-origin`".to_owned());
+        }
         let methods = flags.list("allow-method", &flags.methods, &["GET", "POST"], "PUT", method)?;
         // Without `authorization`, no page could send a key.
-        let defaults = ["content-type", "authorization"];
+        let defaults = ["content-type", "authorization", "x-api-key"];
         let headers = flags.list("allow-header", &flags.headers, &defaults, "x-request-id", header)?;
         let exposed = flags.list("expose-header", &flags.exposed_headers, &[], "x-adapter-version", header)?;
         let layer = CorsLayer::new()
-            .allow_origin(origins.map_or(Any.into(), AllowOrigin::list))
+            .allow_origin(origins.clone().map_or(Any.into(), AllowOrigin::list))
             .allow_methods(methods.map_or(Any.into(), AllowMethods::list))
             // To a browser, `*` leaves out `authorization`.
             .allow_headers(headers.map_or_else(AllowHeaders::mirror_request, Into::into))
             .expose_headers(exposed.map_or(Any.into(), ExposeHeaders::list))
             .allow_credentials(flags.credentials);
-        Ok(Self(layer))
+        Ok(Self((!flags.origins.is_empty()).then_some(Allowed { origins, layer })))
     }
-}
 
-impl Default for Cors {
-    fn default() -> Self {
-        Self::new(&CorsFlags::default()).expect("the defaults are valid")
+    pub(crate) fn allows(&self, origin: &HeaderValue) -> bool {
+        self.0.as_ref().is_some_and(|allowed| allowed.origins.as_ref().is_none_or(|origins| origins.contains(origin)))
+    }
+
+    pub(crate) fn layer(&self) -> Option<CorsLayer> {
+        self.0.as_ref().map(|allowed| allowed.layer.clone())
     }
 }
 

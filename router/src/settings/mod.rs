@@ -2,6 +2,7 @@
 
 mod cors;
 mod keys;
+mod keys_file;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,7 +10,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 pub use self::cors::{Cors, CorsFlags};
-pub use self::keys::Keys;
+pub use self::keys::{KeyFlags, Keys};
 
 /// The id that asks for the base model, even when there is a default adapter.
 pub const BASE_MODEL: &str = "__base_model__";
@@ -51,6 +52,8 @@ pub struct Settings {
     pub preloaded_adapters: Vec<OperatorAdapter>,
     /// The source of a request's adapter when it gives none. `None`: told from the id's form.
     pub default_adapter_source: Option<AdapterSource>,
+    /// Where a request may have an adapter fetched from, beyond those that are stored or in flags. `None`: anywhere.
+    pub allowed_adapter_sources: Option<Vec<AdapterSource>>,
     /// The operator's Hub token, for the adapters that the operator named.
     pub hub_token: Option<Secret>,
     /// Lends `hub_token` to requests that bring no token.
@@ -58,6 +61,9 @@ pub struct Settings {
 
     pub keys: Keys,
     pub cors: Cors,
+    /// The names, in lower case, that a request without a key may give as `Host`, besides `localhost` and addresses.
+    /// `None`: any.
+    pub allowed_hosts: Option<Vec<String>>,
     /// Holds pushed and loaded adapters. It is only read, unless updates are allowed.
     pub state_dir: Option<PathBuf>,
     pub allow_adapter_updates: bool,
@@ -87,10 +93,12 @@ impl Settings {
             default_adapter: None,
             preloaded_adapters: Vec::new(),
             default_adapter_source: None,
+            allowed_adapter_sources: None,
             hub_token: None,
             lend_hub_token: false,
             keys: Keys::default(),
             cors: Cors::default(),
+            allowed_hosts: Some(Vec::new()),
             state_dir: None,
             allow_adapter_updates: false,
             max_upload_bytes: 16 << 30,
@@ -173,6 +181,13 @@ pub struct Secret(String);
 impl Secret {
     pub fn new(value: impl Into<String>) -> Self {
         Self(value.into())
+    }
+
+    /// `None` for text that is empty or cannot be sent in a header.
+    pub fn key(text: &str) -> Option<Self> {
+        // A key that was put in a Secret with `echo` ends in a newline.
+        let key = text.trim();
+        (!key.is_empty() && key.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic())).then(|| Self::new(key))
     }
 
     pub fn expose(&self) -> &str {

@@ -1,6 +1,6 @@
-//! Keys and CORS.
+//! Keys, and what a web page can make a browser send.
 
-use lorax_router::{Cors, CorsFlags, Keys, Secret};
+use lorax_router::{Cors, CorsFlags, KeyFlags, Keys, Secret, Settings};
 use reqwest::{Method, RequestBuilder};
 use serde_json::json;
 use tempfile::tempdir;
@@ -8,7 +8,8 @@ use tempfile::tempdir;
 use crate::harness::{Harness, Reply, native};
 
 fn keys(api: &[&str], admin: Option<&str>) -> Keys {
-    Keys { api: api.iter().copied().map(Secret::new).collect(), admin: admin.map(Secret::new) }
+    let api = api.iter().copied().map(Secret::new).collect();
+    Keys::new(KeyFlags { api, admin: admin.map(Secret::new), ..Default::default() }).unwrap()
 }
 
 fn with_key(request: RequestBuilder, key: Option<&str>) -> RequestBuilder {
@@ -80,7 +81,7 @@ async fn updates_need_the_flag_and_then_the_admin_key_if_there_is_one_else_the_a
         (true, keys(&[], Some("admin")), [401, 401, 200]),
     ] {
         let state = tempdir().unwrap();
-        let adjust = |it: &mut lorax_router::Settings| (it.allow_adapter_updates, it.keys) = (allowed, keys);
+        let adjust = |it: &mut Settings| (it.allow_adapter_updates, it.keys) = (allowed, keys);
         let harness = Harness::on_state_with(state.path(), adjust).await;
         let post = |path, body| harness.client.post(harness.url(path)).json(&body);
         for (key, expected) in [None, Some("api"), Some("admin")].into_iter().zip(expected) {
@@ -127,12 +128,57 @@ async fn preflight(harness: &Harness, origin: &str) -> reqwest::Response {
 }
 
 #[tokio::test]
-async fn any_page_may_call_by_default_and_can_read_that_it_needs_a_key() {
-    let harness = Harness::with(|settings, _| settings.keys = keys(&["right"], None)).await;
+async fn by_default_a_foreign_page_can_neither_read_nor_change_anything() {
+    let state = tempdir().unwrap();
+    let harness = Harness::on_state(state.path()).await;
+    harness.push("policy", "A").await;
+    let unload = || harness.client.post(harness.url("/v1/unload_lora_adapter")).json(&json!({"lora_name": "policy"}));
+    for (origin, site) in [("https://evil.example", None), ("null", None), ("http://127.0.0.1:1", Some("same-site"))] {
+        let request = site.into_iter().fold(unload(), |request, site| request.header("sec-fetch-site", site));
+        Reply::to(request.header("origin", origin)).await.assert_error(403, "`--cors-allow-origin`");
+    }
+    let listing = harness.client.get(harness.url("/adapters")).header("origin", "https://evil.example");
+    for response in [preflight(&harness, "https://evil.example").await, listing.send().await.unwrap()] {
+        assert!(!response.headers().contains_key("access-control-allow-origin"));
+    }
+    assert_eq!(harness.ask("policy").await.text(), "A");
+
+    // The playground, directly and behind a proxy.
+    let generate = || harness.client.post(harness.url("/generate")).json(&native("</s>", json!({})));
+    assert_eq!(status(generate().header("origin", harness.url(""))).await, 200);
+    assert_eq!(
+        status(generate().header("origin", "https://a.example").header("sec-fetch-site", "same-origin")).await,
+        200
+    );
+}
+
+#[tokio::test]
+async fn without_a_key_a_foreign_host_is_refused() {
+    let harness = Harness::with(|settings, _| {
+        settings.keys = keys(&[], Some("admin"));
+        settings.allowed_hosts = Some(vec!["llm.example".to_owned()]);
+    })
+    .await;
+    let get = |path, host| harness.client.get(harness.url(path)).header("host", host);
+    for host in ["rebound.example", "localhost.rebound.example:3000", "127.0.0.1.rebound.example", "a b"] {
+        for path in ["/info", "/metrics", "/v1/models"] {
+            Reply::to(get(path, host)).await.assert_error(403, "`--allowed-host`");
+        }
+    }
+    for host in ["localhost", "LOCALHOST.:3000", "a.localhost", "127.0.0.1:1", "[::1]:3000", "llm.example:443"] {
+        assert_eq!(status(get("/info", host)).await, 200, "{host}");
+    }
+    assert_eq!(status(get("/info", "rebound.example").bearer_auth("admin")).await, 200);
+}
+
+#[tokio::test]
+async fn once_any_page_is_allowed_it_can_read_that_it_needs_a_key() {
+    let cors = Cors::new(&CorsFlags { origins: vec!["*".to_owned()], ..Default::default() }).unwrap();
+    let harness = Harness::with(|settings, _| (settings.keys, settings.cors) = (keys(&["right"], None), cors)).await;
     let response = preflight(&harness, "https://app.example.com").await;
     assert_eq!(response.status(), 200);
     let allows = |what: &str| response.headers()[&format!("access-control-allow-{what}")].to_str().unwrap();
-    assert_eq!(["origin", "methods", "headers"].map(allows), ["*", "GET,POST", "content-type,authorization"]);
+    assert_eq!(["origin", "methods", "headers"].map(allows), ["*", "GET,POST", "content-type,authorization,x-api-key"]);
     let reply = harness.generate("a", json!({})).await;
     assert_eq!((reply.status, reply.header("access-control-allow-origin")), (401, "*"));
 }
@@ -156,4 +202,8 @@ async fn the_cors_flags_say_who_may_call_and_how() {
     assert!(!stranger.headers().contains_key("access-control-allow-origin"));
     let reply = Reply::to(harness.client.get(harness.url("/info")).header("origin", "http://localhost:5173")).await;
     assert_eq!(reply.header("access-control-expose-headers"), "x-adapter-version");
+    for (origin, expected) in [("http://localhost:5173", 200), ("https://other.example.com", 403)] {
+        let request = harness.client.post(harness.url("/generate")).json(&native("</s>", json!({})));
+        assert_eq!(status(request.header("origin", origin)).await, expected);
+    }
 }

@@ -29,7 +29,8 @@ async fn a_completion_has_openais_envelope_and_the_adapter_in_model() {
             "index": 0, "text": "Ab", "logprobs": logprobs, "finish_reason": "length", "token_ids": [65, 98],
             "prompt_token_ids": [BOS, 42, 98],
         }],
-        "usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5},
+        "usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5,
+                  "prompt_tokens_details": {"cached_tokens": 0}},
     });
     assert_eq!(reply.body, expected);
 }
@@ -58,7 +59,11 @@ async fn choices_are_ordered_by_prompt_then_sample_and_samples_have_their_own_se
     let choices = reply.body["choices"].as_array().unwrap();
     assert_eq!(column(choices, "/text"), json!(["aa", "aa", "bc", "bc"]));
     assert_eq!(column(choices, "/index"), json!([0, 1, 2, 3]));
-    assert_eq!(reply.body["usage"], json!({"prompt_tokens": 4, "completion_tokens": 8, "total_tokens": 12}));
+    assert_eq!(
+        reply.body["usage"],
+        json!({"prompt_tokens": 4, "completion_tokens": 8, "total_tokens": 12,
+               "prompt_tokens_details": {"cached_tokens": 0}})
+    );
     let seeds: Vec<_> =
         harness.shard.admissions().iter().map(|admission| admission.sampling.as_ref().unwrap().seed).collect();
     assert_eq!(seeds, [7, 8, 7, 8]);

@@ -1,7 +1,7 @@
 //! One caller's flood, of whatever kind, leaves the others their share.
 
 use futures_util::future::try_join_all;
-use lorax_router::Secret;
+use lorax_router::{KeyFlags, Keys, Secret};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
@@ -15,7 +15,8 @@ const REFUSED: &str = r#"lorax_request_failure{err="overloaded"}"#;
 async fn with_keys() -> Harness {
     Harness::with(|settings, shard| {
         settings.max_concurrent_requests = LIMIT;
-        settings.keys.api = [FLOODER, NEIGHBOUR].map(Secret::new).to_vec();
+        settings.keys =
+            Keys::new(KeyFlags { api: [FLOODER, NEIGHBOUR].map(Secret::new).to_vec(), ..Default::default() }).unwrap();
         shard.slots = 4;
     })
     .await

@@ -38,7 +38,8 @@ async fn no_new_tokens_scores_the_prompt_alone() {
         {"index": 1, "text": "b", "finish_reason": "length", "token_ids": [], "prompt_token_ids": [98], "logprobs":
             {"tokens": ["b"], "token_logprobs": [null], "top_logprobs": [null], "text_offset": [0]}},
     ]);
-    let usage = json!({"prompt_tokens": 3, "completion_tokens": 0, "total_tokens": 3});
+    let usage = json!({"prompt_tokens": 3, "completion_tokens": 0, "total_tokens": 3,
+                       "prompt_tokens_details": {"cached_tokens": 0}});
     assert_eq!((&reply.body["choices"], &reply.body["usage"]), (&expected, &usage));
 
     (body["stream"], body["stream_options"]) = (true.into(), json!({"include_usage": true}));
@@ -87,7 +88,10 @@ async fn a_streams_chunks_join_to_the_whole_answer() {
             "max_tokens": rng.u32(1..20), "echo": rng.bool(), "logprobs": rng.bool().then(|| rng.u32(..9)),
             "skip_special_tokens": rng.bool(), "include_stop_str_in_output": rng.bool(), "return_token_ids": rng.bool(),
         });
+        // Or else only the second would count cached tokens.
+        body["cache_salt"] = format!("whole {seed}").into();
         let whole = harness.post(PATH, body.clone()).await.body;
+        body["cache_salt"] = format!("streamed {seed}").into();
         body["stream"] = true.into();
         body["stream_options"] = json!({"include_usage": true, "continuous_usage_stats": true});
         let events = harness.stream(PATH, body).await.rest().await;

@@ -21,6 +21,7 @@ mod parameters;
 mod pieces;
 mod pushing;
 mod state_dir;
+mod tenants;
 mod text_files;
 mod tokens;
 mod updates;

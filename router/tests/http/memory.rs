@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use lorax_router::Secret;
+use lorax_router::{KeyFlags, Keys, Secret};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -19,7 +19,7 @@ const LONG_TOKEN_BYTES: usize = 1 << 10;
 async fn with_bound(bound: Option<usize>) -> Harness {
     let mut harness = Harness::unattached(|settings, shard| {
         settings.request_memory_bytes = bound;
-        settings.keys.api = KEYS.map(Secret::new).to_vec();
+        settings.keys = Keys::new(KeyFlags { api: KEYS.map(Secret::new).to_vec(), ..Default::default() }).unwrap();
         (shard.max_total_tokens, shard.device_pages) = (1 << 15, 1 << 12);
     })
     .await;

@@ -18,7 +18,7 @@ pub fn multipart(fields: &[(&str, &str)]) -> String {
     fields.iter().copied().map(part).collect::<String>() + "--cut--\r\n"
 }
 
-/// Every file below a folder, by its path from there.
+/// Every file below a folder but tombstones, by its path from there.
 pub fn files_under(folder: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
     // A folder may be swept while it is being listed.
@@ -26,6 +26,7 @@ pub fn files_under(folder: &Path) -> Vec<PathBuf> {
         let name = PathBuf::from(entry.file_name());
         match entry.path().is_dir() {
             true => files.extend(files_under(&entry.path()).into_iter().map(|file| name.join(file))),
+            false if name.extension().is_some_and(|ending| ending == "deleted") => {}
             false => files.push(name),
         }
     }

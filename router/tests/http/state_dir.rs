@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use lorax_router::{Settings, prepare_state_dir};
+use lorax_router::{OperatorAdapter, Settings, prepare_state_dir};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
@@ -123,7 +123,7 @@ async fn a_replica_that_only_reads_follows_each_update_and_frees_memory_unasked(
     reader.delete("policy").await.assert_error(403, "`--allow-adapter-updates`");
     writer.delete("policy").await;
     reader.until_metric(r#"lorax_pool_pages{holds="adapter"}"#, 0.0).await;
-    reader.ask("policy").await.assert_error(424, "no adapter");
+    reader.ask("policy").await.assert_error(424, "has been deleted");
 }
 
 #[tokio::test]
@@ -180,4 +180,111 @@ async fn a_directory_that_has_failed_does_not_keep_a_new_shard_from_taking_over(
     fs::write(state.path().join("folders"), "").unwrap();
     harness.attach().await.unwrap();
     assert_eq!(harness.ask("org/A").await.text(), "A");
+}
+
+async fn beside_a_flags_policy(state: &Path) -> Harness {
+    let flagged = OperatorAdapter { name: "policy".into(), id: "org/F".into(), source: None };
+    Harness::on_state_with(state, |settings| settings.preloaded_adapters = vec![flagged]).await
+}
+
+async fn state_dir_fails(harness: &Harness) -> bool {
+    let findings = Reply::of(harness.get("/diagnostics").await).await.body["findings"].take();
+    findings.as_array().unwrap().iter().any(|it| it["check"] == "state_dir" && it["status"] == "fail")
+}
+
+#[tokio::test]
+async fn a_stored_adapter_is_held_to_its_recorded_version_alone_and_in_a_merge() {
+    let state = copy_of_format_1();
+    let weights = files_under(state.path()).into_iter().find(|file| file.ends_with("adapter_model.safetensors"));
+    fs::write(state.path().join(weights.unwrap()), "Z").unwrap();
+    let harness = Harness::on_state(state.path()).await;
+    harness.ask("team/Policy é").await.assert_error(424, "adapter `team/Policy é`: its files are damaged");
+    let merge = json!({"merged_adapters": {"ids": ["org/A", "team/Policy é"], "weights": [1, 2]}});
+    harness.generate("*</s>", merge).await.assert_error(424, "damaged");
+}
+
+#[tokio::test]
+async fn a_deleted_name_means_the_hub_only_if_the_request_says_so_also_after_a_restart() {
+    let state = tempdir().unwrap();
+    let first = beside_a_flags_policy(state.path()).await;
+    for name in ["acme/S", "policy"] {
+        first.push(name, "P").await;
+        assert_eq!(first.delete(name).await.status, 200);
+    }
+    for harness in [&first, &beside_a_flags_policy(state.path()).await] {
+        harness.ask("acme/S").await.assert_error(424, "has been deleted");
+        let merge = json!({"merged_adapters": {"ids": ["org/A", "acme/S"], "weights": [1, 2]}});
+        harness.generate("*</s>", merge).await.assert_error(424, "has been deleted");
+        assert_eq!(
+            harness.generate("*</s>", json!({"adapter_id": "acme/S", "adapter_source": "hub"})).await.text(),
+            "S"
+        );
+        assert_eq!(harness.get("/v1/models/acme/S").await.status(), 404);
+        assert_eq!(harness.ask("policy").await.text(), "F");
+        assert!(!state_dir_fails(harness).await);
+    }
+    first.push("acme/S", "N").await;
+    assert_eq!(first.ask("acme/S").await.text(), "N");
+}
+
+#[tokio::test]
+async fn when_the_directory_is_lost_no_other_adapter_answers_for_its_names() {
+    let state = tempdir().unwrap();
+    let writer = Harness::on_state(state.path()).await;
+    writer.push("acme/S", "P").await;
+    let mut harness = beside_a_flags_policy(state.path()).await;
+    harness.push("policy", "P").await;
+    fs::remove_dir_all(state.path()).unwrap();
+
+    assert!(state_dir_fails(&harness).await);
+    Reply::of(harness.get("/adapters").await).await.assert_error(500, "has gone");
+    harness.server.fail_shard("a test").await;
+    harness.attach().await.unwrap();
+    // A replica that restarts makes the directory anew.
+    for is_recreated in [false, true] {
+        if is_recreated {
+            Harness::on_state(state.path()).await;
+        }
+        for name in ["policy", "acme/S"] {
+            harness.ask(name).await.assert_error(424, "has lost its record");
+        }
+        assert!(state_dir_fails(&harness).await);
+    }
+    assert_eq!(harness.ask("org/A").await.text(), "A");
+
+    harness.push("acme/S", "N").await;
+    assert_eq!(harness.delete("policy").await.status, 200);
+    assert_eq!([harness.ask("acme/S").await.text(), harness.ask("policy").await.text()], ["N", "F"]);
+    until("the finding has gone", async || !state_dir_fails(&harness).await).await;
+}
+
+#[tokio::test]
+async fn a_record_that_was_lost_before_the_start_is_known_by_its_folder() {
+    let state = copy_of_format_1();
+    fs::remove_file(record_of(state.path(), "team/Policy é").0).unwrap();
+    let harness = Harness::on_state(state.path()).await;
+    harness.ask("team/Policy é").await.assert_error(424, "has lost its record");
+    assert!(state_dir_fails(&harness).await);
+}
+
+#[tokio::test]
+async fn a_bucket_is_held_to_the_roots_when_it_is_loaded_and_not_afterwards() {
+    let state = tempdir().unwrap();
+    let harness = Harness::on_state(state.path()).await;
+    let load = json!({"lora_name": "sql", "lora_path": "s3://bucket/S"});
+    harness.client.post(harness.url("/v1/load_lora_adapter")).json(&load).send().await.unwrap();
+    assert_eq!(harness.ask("sql").await.text(), "S");
+    assert_eq!(harness.loader.calls().iter().map(|call| call.trusted).collect::<Vec<_>>(), [false, true]);
+}
+
+#[tokio::test]
+async fn the_base_that_an_adapter_names_is_listed_also_before_it_is_read_again() {
+    let state = tempdir().unwrap();
+    let harness = Harness::on_state(state.path()).await;
+    let load = json!({"lora_name": "sql", "lora_path": "other-base/S"});
+    harness.client.post(harness.url("/v1/load_lora_adapter")).json(&load).send().await.unwrap();
+    assert_eq!(harness.ask("sql").await.text(), "S");
+    for harness in [harness, Harness::on_state(state.path()).await] {
+        assert_eq!(harness.listed().await[0]["base_model_name"], "org/other");
+    }
 }

@@ -54,7 +54,7 @@ async fn a_pushed_name_works_everywhere_and_is_read_only_once() {
     assert_eq!([harness.ask("policy").await.text(), harness.generate("*</s>", merge).await.text()], ["B", "B"]);
 
     assert_eq!(harness.delete("policy").await.body, json!({"name": "policy"}));
-    harness.ask("policy").await.assert_error(424, "No adapter is stored under that name");
+    harness.ask("policy").await.assert_error(424, "has been deleted");
     harness.delete("policy").await.assert_error(404, "`policy`");
 }
 

@@ -79,6 +79,7 @@ impl Draft {
             Some(Ok(())) => fs::remove_file(&written)?,
             Some(Err(_)) | None => fs::rename(&written, &target)?,
         }
+        self.store.remember(&key_of(&self.name));
         sync_folder(&self.store.names())?;
         Ok(true)
     }

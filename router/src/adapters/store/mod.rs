@@ -3,6 +3,7 @@
 //! ```text
 //! format.json
 //! names/KEY.json          a record: which update of that name is current
+//! names/KEY.deleted       a tombstone: the name has been deleted, and counts as that while it has no record
 //! folders/KEY-UPDATE/     a PEFT folder, never changed once a record names it
 //! folders/KEY-UPDATE.lock locked by whoever writes or reads that folder
 //! folders/KEY-UPDATE.json the record to come, or empty: the folder is a draft, or its name is being deleted
@@ -13,18 +14,21 @@
 //! `FORMAT`, and the old one must still be read. Everything here blocks on the file system.
 
 mod draft;
+mod history;
 mod sweep;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 pub use self::draft::{Draft, IfTaken};
+pub use self::history::Entry;
+use self::history::Seen;
 pub use self::sweep::{Standing, hold};
 use super::files::unless_missing;
 use crate::error::{Error, Kind};
@@ -38,6 +42,7 @@ pub struct Store {
     root: Arc<Path>,
     /// Told when this process may have left something to sweep.
     pub changed: Arc<Notify>,
+    seen: Arc<Mutex<Seen>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,10 +52,13 @@ pub struct Record {
     pub update: String,
     /// In seconds since 1970.
     pub created: u64,
-    /// These three are as they were at the update, for listing an adapter without reading it.
+    /// The folder is served only while its content has this hash.
     pub version: String,
+    /// These three are as they were at the update, for listing an adapter without reading it.
     pub rank: u32,
     pub bytes: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base_model_name: Option<String>,
     /// If set, the folder is empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remote: Option<Remote>,
@@ -77,7 +85,11 @@ struct Nothing {}
 impl Store {
     /// Touches nothing, and a directory that is not there counts as empty.
     pub fn at(path: &Path) -> Self {
-        Self { root: std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).into(), changed: Arc::default() }
+        Self {
+            root: std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).into(),
+            changed: Arc::default(),
+            seen: Arc::default(),
+        }
     }
 
     /// Checks the directory's format. If `writable`, it also creates the directory and tries it.
@@ -119,6 +131,7 @@ impl Store {
 
     /// One that cannot be read is left out. A request for it gets the error.
     pub fn records(&self) -> io::Result<Vec<Record>> {
+        self.check_present()?;
         let files = entries(&self.names())?;
         let keys = files.iter().filter_map(|file| file.strip_suffix(".json"));
         Ok(keys.filter_map(|key| self.record_at(key).ok().flatten()).collect())
@@ -128,17 +141,28 @@ impl Store {
         self.folder(&record.name, &record.update)
     }
 
-    /// Returns whether there was such a name.
+    /// Returns whether there was such a name. One whose record is damaged or lost can be deleted too.
     pub fn remove(&self, name: &str) -> io::Result<bool> {
-        let unmarked = self.mark_deleted(name)?;
-        let removed = unless_missing(fs::remove_file(self.record_path(&key_of(name))))?.is_some();
-        if removed {
-            // The record has left room for a mark. A folder that still gets none is reported as a stray.
-            unmarked.iter().for_each(|folder| drop(sweep::mark_unwanted(folder)));
-            sync_folder(&self.names())?;
-            self.changed.notify_one();
+        self.check_present()?;
+        if matches!(self.look_up(name), Ok(Entry::Deleted | Entry::Unknown)) {
+            return Ok(false);
         }
-        Ok(removed)
+        let key = key_of(name);
+        let (record, tombstone) = (self.record_path(&key), self.tombstone_path(&key));
+        let unmarked = self.mark_deleted(&key)?;
+        match fs::rename(&record, &tombstone) {
+            // On a full disk, the record has to make room first.
+            Err(error) if error.kind() == ErrorKind::NotFound || is_full(&error) => {
+                unless_missing(fs::remove_file(&record))?;
+                File::create(&tombstone)?;
+            }
+            renamed => renamed?,
+        }
+        // A folder that still gets no mark is reported as a stray.
+        unmarked.iter().for_each(|folder| drop(sweep::mark_unwanted(folder)));
+        sync_folder(&self.names())?;
+        self.changed.notify_one();
+        Ok(true)
     }
 
     pub fn failure(&self, error: &io::Error) -> Error {

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 
 use rustix::fs::FlockOperation;
 
-use super::{KEY_DIGITS, Store, UPDATE_DIGITS, entries, is_hex, key_of, sync_folder};
+use super::{KEY_DIGITS, Store, UPDATE_DIGITS, entries, is_hex, sync_folder};
 use crate::adapters::files::{lock, unless_missing};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,11 +67,7 @@ impl Store {
 
     /// Comes before the record is removed, and covers older updates that are still being read. Returns the folders
     /// that could not be marked, since a full disk must not stop a delete.
-    pub(super) fn mark_deleted(&self, name: &str) -> io::Result<Vec<PathBuf>> {
-        let key = key_of(name);
-        if !self.record_path(&key).exists() {
-            return Ok(Vec::new());
-        }
+    pub(super) fn mark_deleted(&self, key: &str) -> io::Result<Vec<PathBuf>> {
         let is_its_own = |folder: &PathBuf| key_and_update(folder).is_some_and(|(other, _)| other == key);
         Ok(self.all_folders()?.into_iter().filter(is_its_own).filter(|folder| mark_unwanted(folder).is_err()).collect())
     }
@@ -97,7 +93,7 @@ impl Store {
     }
 }
 
-fn key_and_update(folder: &Path) -> Option<(&str, &str)> {
+pub(super) fn key_and_update(folder: &Path) -> Option<(&str, &str)> {
     let parts = folder.file_name()?.to_str()?.split_once('-');
     parts.filter(|(key, update)| is_hex(key, KEY_DIGITS) && is_hex(update, UPDATE_DIGITS))
 }

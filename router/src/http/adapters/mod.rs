@@ -7,12 +7,12 @@ mod vllm;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::BodyDataStream;
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, Uri};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use lorax_scheduler::Tier;
 use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
@@ -22,7 +22,7 @@ use self::upload::Upload;
 use super::access;
 use super::schema::openapi::{Operation, Routes};
 use super::transport::body;
-use crate::adapters::{Audience, Checked, IfTaken, Listed};
+use crate::adapters::{Checked, IfTaken, Listed};
 use crate::blocking;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
@@ -48,6 +48,9 @@ struct AdapterEntry {
     /// The room that it takes in the pool.
     bytes: u64,
     tier: AdapterTier,
+    /// The base model that its config names, if any. One that names another is served all the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    base_model_name: Option<String>,
     /// Only on a merge, whose `id` lists its parts and does not work as an `adapter_id`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     merged: bool,
@@ -87,19 +90,18 @@ pub fn routes(routes: &mut Routes) {
     models::routes(routes);
 }
 
-async fn list(State(app): State<Arc<App>>, headers: HeaderMap) -> Result<Json<AdapterList>> {
+async fn list(State(app): State<Arc<App>>, Extension(caller): Extension<Caller>) -> Result<Json<AdapterList>> {
     let service = app.service()?;
-    let audience = if access::is_admin(&app.settings, &headers) { Audience::Admin } else { Audience::Anyone };
     let tiers: HashMap<_, _> =
         service.engine.adapters().await.iter().filter_map(|it| Some((it.handle, it.tier?))).collect();
-    let listed = blocking::run(move || service.adapters.list(audience, &tiers)).await?;
-    let entry = |Listed { name, version, rank, bytes, tier, is_merge }| {
+    let listed = blocking::run(move || service.adapters.list(&caller, &tiers)).await?;
+    let entry = |Listed { name, version, rank, bytes, base_model_name, tier, is_merge }| {
         let tier = match tier {
             Some(Tier::Device) => AdapterTier::Device,
             Some(Tier::Host) => AdapterTier::Host,
             None => AdapterTier::Disk,
         };
-        AdapterEntry { id: name, version, rank, bytes, tier, merged: is_merge }
+        AdapterEntry { id: name, version, rank, bytes, tier, base_model_name, merged: is_merge }
     };
     Ok(Json(AdapterList { adapters: listed.into_iter().map(entry).collect() }))
 }
@@ -114,10 +116,11 @@ async fn push(State(app): State<Arc<App>>, request: Request) -> Response {
 
 async fn receive_push(app: &App, head: &Parts, body: &mut BodyDataStream) -> Result<PushedAdapter> {
     let (uri, headers, caller) = (&head.uri, &head.headers, access::caller(&head.extensions));
-    access::check_may_update(&app.settings, headers)?;
+    access::check_may_update(&app.settings, &caller, headers)?;
     let name = rest_of_path(uri, "/adapters/")?;
+    access::check_may_update_name(&caller, &name)?;
     let upload = Upload::begin(headers, body, &app.settings)?;
-    let (service, _in_flight) = app.accept()?;
+    let (service, _in_flight) = app.accept(&caller)?;
     let check = async {
         let draft = service.adapters.draft(name.clone(), IfTaken::Replace).await?;
         upload.write(body, &draft).await?;
@@ -127,10 +130,16 @@ async fn receive_push(app: &App, head: &Parts, body: &mut BodyDataStream) -> Res
     Ok(PushedAdapter { name, version })
 }
 
-async fn delete(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Result<Json<DeletedAdapter>> {
-    access::check_may_update(&app.settings, &headers)?;
+async fn delete(
+    State(app): State<Arc<App>>,
+    Extension(caller): Extension<Caller>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Json<DeletedAdapter>> {
+    access::check_may_update(&app.settings, &caller, &headers)?;
     let name = rest_of_path(&uri, "/adapters/")?;
-    let (service, _in_flight) = app.accept()?;
+    access::check_may_update_name(&caller, &name)?;
+    let (service, _in_flight) = app.accept(&caller)?;
     service.adapters.delete(name.clone()).await?;
     Ok(Json(DeletedAdapter { name }))
 }

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::{Method, Uri};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::blocking;
+use crate::caller::Caller;
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::http::App;
 use crate::http::failure::Api;
@@ -47,20 +48,20 @@ pub fn routes(routes: &mut Routes) {
     routes.add(Method::GET, "/v1/models/{*id}", get, about.answers::<ModelCard>());
 }
 
-async fn list(State(app): State<Arc<App>>) -> Response {
-    respond(cards(&app).await.map(|data| ModelList { object: "list", data }))
+async fn list(State(app): State<Arc<App>>, Extension(caller): Extension<Caller>) -> Response {
+    respond(cards(&app, caller).await.map(|data| ModelList { object: "list", data }))
 }
 
-async fn get(State(app): State<Arc<App>>, uri: Uri) -> Response {
+async fn get(State(app): State<Arc<App>>, Extension(caller): Extension<Caller>, uri: Uri) -> Response {
     let find = |cards: Vec<ModelCard>| {
         let id = super::rest_of_path(&uri, "/v1/models/")?;
         let unknown = || Error::new(Kind::NoSuchName, format!("there is no model {}; see `/v1/models`", Quoted(&id)));
         cards.into_iter().find(|card| card.id == id).ok_or_else(unknown)
     };
-    respond(cards(&app).await.and_then(find))
+    respond(cards(&app, caller).await.and_then(find))
 }
 
-async fn cards(app: &App) -> Result<Vec<ModelCard>> {
+async fn cards(app: &App, caller: Caller) -> Result<Vec<ModelCard>> {
     let service = app.service()?;
     let (settings, max_model_len) = (&app.settings, service.shard.max_total_tokens);
     let card = |id, root, parent, created| ModelCard {
@@ -78,7 +79,7 @@ async fn cards(app: &App) -> Result<Vec<ModelCard>> {
     let started = service.adapters.started;
     let bases = names.iter().map(|name| card(name.clone(), settings.model_id.clone(), None, started));
 
-    let adapters = blocking::run(move || service.adapters.models()).await?;
+    let adapters = blocking::run(move || service.adapters.models(&caller)).await?;
     let adapters = adapters.into_iter().filter(|(name, _)| !settings.names_base_model(name));
     let adapters =
         adapters.map(|(name, it)| card(name, it.root, names.first().cloned(), it.created.unwrap_or(started)));

@@ -41,8 +41,9 @@ pub fn routes(routes: &mut Routes) {
 
 async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
     let work = |Call { service, caller, .. }, Load { name, path, if_taken }| async move {
+        access::check_may_update_name(&caller, &name)?;
         let adapters = &service.adapters;
-        let check = async { adapters.import(caller.tenant, adapters.draft(name.clone(), if_taken).await?, path).await };
+        let check = async { adapters.import(&caller, adapters.draft(name.clone(), if_taken).await?, path).await };
         super::publish(&service, &caller, check, if_taken).await?;
         Ok(format!("Success: LoRA adapter '{name}' added successfully."))
     };
@@ -50,7 +51,8 @@ async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
 }
 
 async fn unload(State(app): State<Arc<App>>, request: Request) -> Response {
-    let work = |Call { service, .. }, name: String| async move {
+    let work = |Call { service, caller, .. }, name: String| async move {
+        access::check_may_update_name(&caller, &name)?;
         service.adapters.delete(name.clone()).await?;
         Ok(format!("Success: LoRA adapter '{name}' removed successfully."))
     };
@@ -63,7 +65,9 @@ async fn serve<Parsed: Send + 'static, Work: Future<Output = Result<String>>>(
     parse: fn(Fields) -> Result<Parsed>,
     work: impl FnOnce(Call, Parsed) -> Work,
 ) -> Response {
-    if let Err(error) = access::check_may_update(&app.settings, request.headers()) {
+    if let Err(error) =
+        access::check_may_update(&app.settings, &access::caller(request.extensions()), request.headers())
+    {
         return access::refuse(request, &error);
     }
     let done = async {

@@ -116,7 +116,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
         return Err(Error::invalid(format!("`parameters.truncate` must be at most {limit}, the longest prompt")));
     }
 
-    let mut adapter = service.lease(tenant, body.adapter, call.bearer.clone()).await?;
+    let mut adapter = service.lease(&call.caller, body.adapter, call.bearer.clone()).await?;
     let text = service.text(tenant, &mut adapter).await?;
     let prompt = Prompt::Text(if body.apply_chat_template {
         let chat = Chat { trusts_special_tokens: body.trusts_special_tokens, ..Chat::of_user(&body.inputs) };
@@ -135,6 +135,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
         end_tokens: if body.ignore_eos_token { Arc::default() } else { text.end_tokens.as_slice().into() },
         stop,
         begins_text: body.apply_chat_template,
+        cache_salt: body.cache_salt,
         log: call.log.clone(),
         memory: Some(call.memory.clone()),
         ..Request::new(call.caller.clone(), adapter, text)

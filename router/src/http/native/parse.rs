@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lorax_scheduler::Sampling;
+use lorax_scheduler::{CacheSalt, Sampling};
 use serde_json::{Value, json};
 
 use super::merge::parse_merge;
@@ -44,6 +44,7 @@ pub struct Body {
     pub details: bool,
     pub decoder_input_details: bool,
     pub alternatives: u32,
+    pub cache_salt: Option<CacheSalt>,
 }
 
 pub fn example() -> Value {
@@ -77,6 +78,7 @@ pub fn parse(mut top: Fields) -> Result<Body> {
         apply_chat_template,
         trusts_special_tokens: splits == Some(false),
         truncate: fields.count("truncate", "Keep only this many of the prompt's last tokens.")?,
+        cache_salt: common_fields::cache_salt(fields)?,
         return_full_text: fields.take("return_full_text", "Put `inputs` before the generated text.")?,
         details: fields.flag("details", "Add `details` to the answer.")?,
         decoder_input_details: fields.flag("decoder_input_details", "Add `details`, with the prompt's logprobs.")?,

@@ -74,7 +74,7 @@ impl Common {
             specials: if skips.unwrap_or(true) { Specials::Skip } else { Specials::Keep },
             add_special_tokens: fields.take("add_special_tokens", add)?,
             truncate: truncate(fields)?,
-            cache_salt: cache_salt(fields)?,
+            cache_salt: common_fields::cache_salt(fields)?,
             shape: shape(fields)?,
         };
         fields.take_value("user", "Ignored.", || json!({"type": "string"}));
@@ -152,14 +152,6 @@ fn truncate(fields: &mut Fields) -> Result<Option<Truncate>> {
         Some(tokens @ 1..) => Ok(Some(Truncate::To(tokens.try_into().unwrap_or(u32::MAX)))),
         _ => Err(fields.must_be(name, "a whole number of at least 1, or -1 for as many as fit")),
     }
-}
-
-fn cache_salt(fields: &mut Fields) -> Result<Option<CacheSalt>> {
-    let about = "A secret. Cached prefixes are shared only among requests that have the same one.";
-    Ok(fields.take::<String>("cache_salt", about)?.filter(|salt| !salt.is_empty()).map(|salt| {
-        let digest = ring::digest::digest(&ring::digest::SHA256, salt.as_bytes());
-        CacheSalt(std::array::from_fn(|index| digest.as_ref()[index]))
-    }))
 }
 
 fn shape(fields: &mut Fields) -> Result<Shape> {

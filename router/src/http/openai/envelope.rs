@@ -67,6 +67,8 @@ pub struct Envelope<W> {
     shape: Shape,
     new_writer: NewWriter<W>,
     completion_tokens: usize,
+    /// Of each prompt's first sample. The others find that one's blocks in the cache.
+    cached_tokens: usize,
     /// Until they have been sent.
     prompt_ids: Option<Arc<[u32]>>,
     /// The choices that are being streamed, and how many tokens each has had.
@@ -87,6 +89,7 @@ impl<W: Writer> Envelope<W> {
             prompt_ids: prompts.first().filter(|_| W::PROMPT_IDS_ON_TOP && shape.token_ids).cloned(),
             new_writer: Box::new(new_writer),
             completion_tokens: 0,
+            cached_tokens: 0,
             open: HashMap::new(),
             model,
             prompts,
@@ -108,6 +111,9 @@ impl<W: Writer> Envelope<W> {
             check_entries(logprobs)?;
             kept.grow(token.bytes())?;
             self.completion_tokens += usize::from(!token.is_placeholder());
+            if token.finish.is_some() && index.is_multiple_of(best_of) {
+                self.cached_tokens += token.cached_tokens;
+            }
             let prompt = index / best_of;
             let (samples, ended) = running.entry(prompt).or_insert_with(|| (vec![Vec::new(); best_of], 0));
             *ended += usize::from(token.finish.is_some());
@@ -158,7 +164,10 @@ impl<W: Writer> Envelope<W> {
         let generated = usize::from(!token.is_placeholder());
         *count += generated;
         self.completion_tokens += generated;
-        let usage = self.shape.continuous_usage.then(|| Usage::new(prompt.len(), *count));
+        if is_last && index.is_multiple_of(self.n) {
+            self.cached_tokens += token.cached_tokens;
+        }
+        let usage = self.shape.continuous_usage.then(|| Usage::new(prompt.len(), token.cached_tokens, *count));
         let delta = writer.delta(token);
         if is_last {
             self.open.remove(&index);
@@ -174,7 +183,7 @@ impl<W: Writer> Envelope<W> {
     }
 
     fn usage(&self) -> Usage {
-        Usage::new(self.prompts.iter().map(|prompt| prompt.len()).sum(), self.completion_tokens)
+        Usage::new(self.prompts.iter().map(|prompt| prompt.len()).sum(), self.cached_tokens, self.completion_tokens)
     }
 
     fn body<'a, C>(&'a self, object: &'static str, choices: &'a [C], usage: Option<Usage>) -> Completion<'a, C> {
@@ -214,10 +223,22 @@ struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
+    prompt_tokens_details: PromptTokensDetails,
+}
+
+#[derive(Clone, Copy, Serialize, JsonSchema)]
+struct PromptTokensDetails {
+    /// Those that were found in the prefix cache.
+    cached_tokens: usize,
 }
 
 impl Usage {
-    fn new(prompt_tokens: usize, completion_tokens: usize) -> Self {
-        Self { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens }
+    fn new(prompt_tokens: usize, cached_tokens: usize, completion_tokens: usize) -> Self {
+        Self {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            prompt_tokens_details: PromptTokensDetails { cached_tokens },
+        }
     }
 }

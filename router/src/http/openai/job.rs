@@ -72,7 +72,7 @@ pub async fn lease(call: &Call, mut model: AdapterChoice) -> Result<Option<Lease
     if model.id.as_ref().is_some_and(|id| call.service.settings.names_base_model(id)) {
         model.id = Some(BASE_MODEL.to_owned());
     }
-    call.service.lease(call.caller.tenant, model, call.bearer.clone()).await
+    call.service.lease(&call.caller, model, call.bearer.clone()).await
 }
 
 impl Job {

@@ -2,6 +2,7 @@
 
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
+use lorax_scheduler::CacheSalt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -9,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::fields::{FieldType, Fields, refuse_unknown};
 use crate::Secret;
 use crate::adapters::AdapterChoice;
+use crate::caller::sha256;
 use crate::error::{Error, Result};
 use crate::http::failure::Api;
 use crate::pipeline::request::SamplingOptions;
@@ -23,6 +25,14 @@ pub fn adapter(fields: &mut Fields, id: Option<String>) -> Result<AdapterChoice>
         api_token: fields.take::<String>("api_token", token)?.map(Secret::new),
         merge: None,
     })
+}
+
+pub fn cache_salt(fields: &mut Fields) -> Result<Option<CacheSalt>> {
+    let about = "A secret. Cached prefixes are shared only among requests that have the same one, and the same key.";
+    Ok(fields.take::<String>("cache_salt", about)?.filter(|salt| !salt.is_empty()).map(|salt| {
+        let digest = sha256(&salt);
+        CacheSalt(std::array::from_fn(|index| digest[index]))
+    }))
 }
 
 pub fn sampling(fields: &mut Fields) -> Result<SamplingOptions> {

@@ -35,6 +35,8 @@ pub enum Examiner {
     /// The shard, before it loaded the model.
     Probe,
     Calibration,
+    KeysFile,
+    StateDir,
 }
 
 #[derive(Default)]

@@ -5,6 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use lorax_scheduler::{AdapterHandle, AdapterStatus, Tier};
 
+use super::View;
 use crate::engine::{Method, Stats};
 use crate::pipeline::Service;
 use crate::pipeline::adapter_series::public_name;
@@ -28,10 +29,10 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub async fn of(service: &Service) -> Option<Self> {
+    pub async fn of(service: &Service, view: View) -> Option<Self> {
         let (stats, adapters) = tokio::join!(service.engine.stats(), service.engine.adapters());
         let known: BTreeSet<_> = adapters.iter().map(|adapter| adapter.handle.0).collect();
-        let names = service.adapters.names_of(|id| known.contains(&id.0));
+        let names = service.adapters.names_of(|id| view >= View::Adapters && known.contains(&id.0));
         let names = names.iter().filter_map(|(reference, id)| Some((public_name(reference)?.to_owned(), *id)));
         Some(Self {
             stats: stats?,
@@ -46,9 +47,12 @@ impl Snapshot {
         })
     }
 
-    pub fn write(&self, page: &mut Page) {
+    pub fn write(&self, page: &mut Page, view: View) {
         self.write_steps(page);
         self.write_memory(page);
+        if view >= View::Adapters {
+            self.write_hits(page);
+        }
         self.write_for_gateway(page);
     }
 
@@ -95,21 +99,16 @@ impl Snapshot {
         page.gauge("lorax_host_cache_pages", "Pages of the host cache that hold an adapter.")
             .value(gauges.used_host_pages);
         page.gauge("lorax_batch_current_max_tokens", "Tokens that the running requests' pages have room for.")
-            .value(u64::from(gauges.kv_pages) * u64::from(self.block_tokens));
+            .value(gauges.kv_tokens);
         for (name, help, count) in [
             ("lorax_preemptions_total", "Times a running request lost its KV.", counters.preemptions),
             ("lorax_recomputed_tokens_total", "Tokens run again after a preemption.", counters.recomputed_tokens),
-            ("lorax_prefix_hit_tokens_total", "Prompt tokens found in the prefix cache.", counters.prefix_hit_tokens),
         ] {
             page.counter(name, help).value(count);
         }
         page.gauge("lorax_adapters", "Adapters, by the highest tier that holds them.")
             .labelled("tier", "device", self.in_tier(Tier::Device).count())
             .labelled("tier", "host", self.in_tier(Tier::Host).count());
-        page.counter("lorax_adapter_hits_total", "Requests, by the tier in which they found their adapter.")
-            .labelled("tier", "device", copies.device_hits)
-            .labelled("tier", "host", copies.host_hits)
-            .labelled("tier", "disk", copies.disk_hits);
         page.counter("lorax_adapter_loads_total", "Copies of adapters finished, by the tier they read.")
             .labelled("from", "disk", counters.loads_from_disk)
             .labelled("from", "host", counters.loads_from_host);
@@ -120,6 +119,16 @@ impl Snapshot {
         page.counter("lorax_adapter_evictions_total", "Adapters evicted, by the tier they left.")
             .labelled("tier", "device", counters.device_evictions)
             .labelled("tier", "host", counters.host_evictions);
+    }
+
+    fn write_hits(&self, page: &mut Page) {
+        let Stats { counters, copies, .. } = &self.stats;
+        page.counter("lorax_prefix_hit_tokens_total", "Prompt tokens found in the prefix cache.")
+            .value(counters.prefix_hit_tokens);
+        page.counter("lorax_adapter_hits_total", "Requests, by the tier in which they found their adapter.")
+            .labelled("tier", "device", copies.device_hits)
+            .labelled("tier", "host", copies.host_hits)
+            .labelled("tier", "disk", copies.disk_hits);
     }
 
     /// Under vLLM's names, which the Kubernetes endpoint picker reads by default.

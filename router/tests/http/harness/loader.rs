@@ -88,12 +88,16 @@ impl FakeLoader {
                     checksum: crc32fast::hash(content.as_bytes()),
                     hash: content.to_owned(),
                 }),
+                "other-base" => resolved.base_model_name = Some("org/other".to_owned()),
                 "moving" => resolved.reuse_seconds = Some(0.0),
                 "huge" => resolved.pages = 1_000_000,
                 _ => {}
             }
             content.to_owned()
         };
+        if request.version.as_ref().is_some_and(|version| *version != format!("v-{content}")) {
+            return Err(Status::failed_precondition(format!("adapter '{id}': its files are damaged")));
+        }
         let packed = self.packed_path(&content);
         if !packed.exists() {
             std::fs::write(&packed, &content).unwrap();

@@ -51,7 +51,8 @@ impl Harness {
     }
 
     pub async fn unattached(adjust: impl FnOnce(&mut Settings, &mut pb::ShardInfo)) -> Self {
-        let mut settings = Settings::new("org/base");
+        // Tests that write a request by hand give any `Host`.
+        let mut settings = Settings { allowed_hosts: None, ..Settings::new("org/base") };
         let mut info = pb::ShardInfo {
             dtype: "float32".to_owned(),
             vocab_size: UNSPELT + 1,
