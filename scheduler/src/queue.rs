@@ -202,8 +202,8 @@ impl Queues {
 
     /// How many requests the queue has in each state, and how many its tenant has.
     pub fn demand(&self, id: QueueId) -> (Demand, Demand) {
-        let of_queue = self.get(id).map(|queue| queue.members.demand());
-        (of_queue.unwrap_or_default(), self.tenant(id.tenant).map(|tenant| tenant.demand).unwrap_or_default())
+        let Some(tenant) = self.tenant(id.tenant) else { return Default::default() };
+        (tenant.queues.get(&id.model).map(|queue| queue.members.demand()).unwrap_or_default(), tenant.demand)
     }
 
     pub fn tenants_in(&self, lane: Lane) -> u32 {

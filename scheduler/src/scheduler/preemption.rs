@@ -51,9 +51,7 @@ impl Scheduler {
     pub(super) fn find_starved(&self, blocked: Head) -> Option<Head> {
         let in_turn = blocked.queue.tenant;
         let by_tenant = self.queues.tenants().map(|tenant| tenant.demand.running).max().filter(|&most| most > 1)?;
-        let running = |id| self.queues.demand(self.sequences[id].queue).0.running;
-        let of_tenant_in_turn = self.seats.keys().filter(|id| self.sequences[id].queue.tenant == in_turn);
-        let by_queue = of_tenant_in_turn.map(running).max().unwrap_or(0);
+        let by_queue = self.queues.tenant(in_turn)?.queues().map(|queue| queue.members.demand().running).max()?;
         if by_queue < STARVING_RATIO && self.queues.tenants().len() == 1 {
             return None;
         }
