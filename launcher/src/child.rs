@@ -48,7 +48,7 @@ pub struct Child {
 impl Child {
     /// Call it on the main thread: Linux sends the death signal when the spawning *thread* ends.
     pub fn spawn(role: Role, python: &Python, socket: &Path) -> anyhow::Result<Self> {
-        // That of the child whose place this one takes.
+        // A child that this one replaces may have left its socket behind.
         let _ = std::fs::remove_file(socket);
         let (output, output_writer) = io::pipe()?;
         let mut command = python.module(&format!("lorax_server.{}", role.name()));
@@ -81,7 +81,7 @@ impl Child {
         self.obituary(&ending)
     }
 
-    /// `ending` goes on from "the shard".
+    /// `ending` completes a sentence that begins "the shard".
     pub fn obituary(&self, ending: &str) -> anyhow::Error {
         let mut message = format!("the {} {ending}", self.role.name());
         let last_lines = self.last_lines.borrow();
@@ -142,7 +142,7 @@ impl Drop for Child {
     }
 }
 
-/// The lifeline is not enough: a child that is importing, or hung with the GIL held, does not read it.
+/// Closing its stdin is not enough: a child that is importing, or hung with the GIL held, does not read it.
 #[cfg(target_os = "linux")]
 pub fn die_with_launcher(command: &mut Command) {
     let launcher = rustix::process::getpid();

@@ -64,7 +64,7 @@ pub struct Shard {
     pub cuda_memory_fraction: f64,
     pub eager: bool,
     pub quantisation: Option<String>,
-    pub ranks: u32,
+    pub count: u32,
     pub gloo: bool,
 }
 
@@ -88,8 +88,8 @@ impl Default for Log {
 }
 
 impl Config {
-    pub fn probe_request(&self, rank: &pb::Rank) -> pb::ProbeRequest {
-        pb::ProbeRequest { device: self.shard.device.clone(), rank: Some(rank.clone()) }
+    pub fn probe_request(&self, place: &pb::Rank) -> pb::ProbeRequest {
+        pb::ProbeRequest { device: self.shard.device.clone(), rank: Some(place.clone()) }
     }
 
     pub fn fetch_model_request(&self) -> pb::FetchModelRequest {
@@ -104,7 +104,7 @@ impl Config {
         }
     }
 
-    pub fn start_request(&self, model: &pb::FetchedModel, rank: &pb::Rank) -> pb::StartRequest {
+    pub fn start_request(&self, model: &pb::FetchedModel, place: &pb::Rank) -> pb::StartRequest {
         let shard = &self.shard;
         pb::StartRequest {
             model_path: self.model.weights_override.as_ref().unwrap_or(&model.path).clone(),
@@ -116,7 +116,7 @@ impl Config {
             host_cache_bytes: shard.host_cache_bytes,
             cuda_memory_fraction: shard.cuda_memory_fraction,
             eager: shard.eager,
-            rank: Some(rank.clone()),
+            rank: Some(place.clone()),
             quantisation: shard.quantisation.clone(),
         }
     }
@@ -127,7 +127,7 @@ impl Config {
             tokenizer_json: model.tokenizer.as_ref().map(|built| built.json.clone()).unwrap_or_default(),
             weights_path: self.model.weights_override.clone(),
             dtype: info.dtype.clone(),
-            ranks: self.shard.ranks,
+            ranks: self.shard.count,
             cache_dir: self.loader.cache_dir.clone(),
             disk_cache_bytes: self.loader.disk_cache_bytes,
             adapter_roots: self.loader.adapter_roots.clone(),

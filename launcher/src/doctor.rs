@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(360);
 
 pub struct Visit {
     pub python: Python,
-    /// Those that a server would write to.
+    /// The folders that a server would write to.
     pub folders: Vec<String>,
     pub json: bool,
 }

@@ -39,7 +39,7 @@ impl Environment {
         self.text(name).is_some_and(|value| value.trim() == "1" || value.trim().eq_ignore_ascii_case("true"))
     }
 
-    /// Ours, in the folder that an XDG variable names, or else in that one's usual place under the home folder.
+    /// Our folder under the one that an XDG variable names, or under that variable's default in the home folder.
     pub fn own_folder(&self, variable: &str, under_home: &str) -> Option<PathBuf> {
         let home = || self.path("HOME").or_else(std::env::home_dir);
         Some(self.path(variable).or_else(|| Some(home()?.join(under_home)))?.join("lorax"))

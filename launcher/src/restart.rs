@@ -10,7 +10,7 @@ const PROVEN: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Default)]
 pub struct Backoff {
-    /// In a row.
+    /// Counts consecutive failures.
     pub failures: u32,
 }
 

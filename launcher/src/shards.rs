@@ -14,7 +14,7 @@ use crate::sockets::Sockets;
 /// How long a shard whose stream broke gets to be seen dead, or to finish its traceback.
 const LAST_WORDS_TIME: Duration = Duration::from_secs(1);
 
-/// By rank.
+/// In tensor-parallel order.
 pub struct Shards(Vec<Child>);
 
 enum Sign {
@@ -25,18 +25,18 @@ enum Sign {
 
 impl Shards {
     pub fn spawn(config: &Config, sockets: &Sockets) -> anyhow::Result<Self> {
-        let spawn = |rank| Child::spawn(Role::Shard, &config.python, &sockets.shard(rank));
+        let spawn = |index| Child::spawn(Role::Shard, &config.python, &sockets.shard(index));
         // What an earlier group wrote there would send this one to ports that are closed.
         let _ = std::fs::remove_file(sockets.meeting());
-        (0..config.shard.ranks).map(spawn).collect::<Result<_, _>>().map(Self)
+        (0..config.shard.count).map(spawn).collect::<Result<_, _>>().map(Self)
     }
 
-    /// Where each listens, and what it is to be told of its place.
-    pub fn ranks(config: &Config, sockets: &Sockets) -> Vec<(PathBuf, pb::Rank)> {
+    /// Each shard's socket, and its place in the tensor-parallel group.
+    pub fn places(config: &Config, sockets: &Sockets) -> Vec<(PathBuf, pb::Rank)> {
         let (count, gloo, meeting_file) =
-            (config.shard.ranks, config.shard.gloo, sockets.meeting().display().to_string());
-        let rank = |index| pb::Rank { index, count, meeting_file: meeting_file.clone(), gloo };
-        (0..count).map(|index| (sockets.shard(index), rank(index))).collect()
+            (config.shard.count, config.shard.gloo, sockets.meeting().display().to_string());
+        let place = |index| pb::Rank { index, count, meeting_file: meeting_file.clone(), gloo };
+        (0..count).map(|index| (sockets.shard(index), place(index))).collect()
     }
 
     /// The first of any. Cancel safe.

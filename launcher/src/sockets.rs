@@ -42,8 +42,8 @@ impl Sockets {
         Ok(Self { janitor: janitor.spawn().ok(), dir })
     }
 
-    pub fn shard(&self, rank: u32) -> PathBuf {
-        self.dir.path().join(format!("shard-{rank}"))
+    pub fn shard(&self, index: u32) -> PathBuf {
+        self.dir.path().join(format!("shard-{index}"))
     }
 
     /// The file through which the shards find each other.

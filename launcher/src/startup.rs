@@ -23,7 +23,7 @@ pub struct Startup<'a> {
 }
 
 pub struct Probed {
-    ranks: Vec<(ShardClient, pb::Rank)>,
+    shards: Vec<(ShardClient, pb::Rank)>,
     pub device: pb::Device,
     pub findings: Vec<Finding>,
 }
@@ -41,21 +41,22 @@ impl std::fmt::Display for ConnectionLost {
 impl Error for ConnectionLost {}
 
 impl Startup<'_> {
-    /// The first rank's device stands for all, but for their ids and findings.
-    pub async fn probe(&self, ranks: Vec<(PathBuf, pb::Rank)>) -> anyhow::Result<Probed> {
+    /// Returns the first shard's device, with the GPU ids and the findings of all shards.
+    pub async fn probe(&self, places: Vec<(PathBuf, pb::Rank)>) -> anyhow::Result<Probed> {
         (self.set_phase)("checking the device");
-        let probe = async |(socket, rank): (PathBuf, pb::Rank)| {
+        let probe = async |(socket, place): (PathBuf, pb::Rank)| {
             let mut shard = once_listening(|| connect_shard(&socket)).await;
-            let device = shard.probe(self.config.probe_request(&rank)).await.map_err(failed)?.into_inner();
+            let device = shard.probe(self.config.probe_request(&place)).await.map_err(failed)?.into_inner();
             tracing::info!("Device: {} ({}, {})", device.name, device.kind, ByteSize(device.memory_bytes));
-            anyhow::Ok(((shard, rank), device))
+            anyhow::Ok(((shard, place), device))
         };
-        let (ranks, devices): (Vec<_>, Vec<_>) = try_join_all(ranks.into_iter().map(probe)).await?.into_iter().unzip();
+        let (shards, devices): (Vec<_>, Vec<_>) =
+            try_join_all(places.into_iter().map(probe)).await?.into_iter().unzip();
         let findings =
             devices.iter().flat_map(|it| Finding::parse_all(&it.findings_json).unwrap_or_default()).collect();
         let gpu_uuids = devices.iter().flat_map(|it| it.gpu_uuids.clone()).collect();
         let device = pb::Device { gpu_uuids, ..devices[0].clone() };
-        Ok(Probed { ranks, device, findings })
+        Ok(Probed { shards, device, findings })
     }
 
     pub async fn load(
@@ -64,10 +65,10 @@ impl Startup<'_> {
         model: &pb::FetchedModel,
         loader: &LoaderClient,
     ) -> anyhow::Result<Backend> {
-        let Probed { ranks, device, .. } = probed;
+        let Probed { shards, device, .. } = probed;
         (self.set_phase)("loading the model");
         let infos =
-            try_join_all(ranks.iter().map(|(shard, rank)| self.start_shard(shard.clone(), rank, model))).await?;
+            try_join_all(shards.iter().map(|(shard, place)| self.start_shard(shard.clone(), place, model))).await?;
         let mut info = infos.into_iter().reduce(least_of).expect("there is a shard");
         if let Some(cap) = self.config.router.max_kv_tokens.filter(|&cap| cap < info.max_total_tokens) {
             let wanted = std::mem::replace(&mut info.max_total_tokens, cap);
@@ -77,7 +78,7 @@ impl Startup<'_> {
         }
         log_capacity(&info);
         (self.set_phase)("timing a step");
-        let shards: Vec<_> = ranks.into_iter().map(|(shard, _)| shard).collect();
+        let shards: Vec<_> = shards.into_iter().map(|(shard, _)| shard).collect();
         let cost_model = CostModel::measure(&shards, &device, &info, self.config.shard.eager).await.map_err(failed)?;
         log_speed(&cost_model, &device);
         Ok(Backend { model: model.clone(), device, info, cost_model, shards, loader: loader.clone() })
@@ -114,23 +115,23 @@ impl Startup<'_> {
             .into_inner())
     }
 
-    /// The ranks move in step, so only the first one's progress and notices are shown.
+    /// The shards move in step, so only the first one's progress and notices are shown.
     async fn start_shard(
         &self,
         mut shard: ShardClient,
-        rank: &pb::Rank,
+        place: &pb::Rank,
         model: &pb::FetchedModel,
     ) -> anyhow::Result<pb::ShardInfo> {
-        let mut events = shard.start(self.config.start_request(model, rank)).await.map_err(failed)?.into_inner();
+        let mut events = shard.start(self.config.start_request(model, place)).await.map_err(failed)?.into_inner();
         let mut progress = self.console.progress();
         while let Some(message) = events.message().await.map_err(failed)? {
             match message.event {
                 Some(start_event::Event::Ready(info)) => return Ok(info),
-                Some(start_event::Event::Progress(update)) if rank.index == 0 => {
+                Some(start_event::Event::Progress(update)) if place.index == 0 => {
                     (self.set_phase)(&update.phase);
                     progress.update(&update);
                 }
-                Some(start_event::Event::Notice(notice)) if rank.index == 0 => tracing::warn!("{notice}"),
+                Some(start_event::Event::Notice(notice)) if place.index == 0 => tracing::warn!("{notice}"),
                 _ => {}
             }
         }
@@ -182,9 +183,9 @@ fn log_capacity(info: &pb::ShardInfo) {
     );
 }
 
-fn log_speed(CostModel { step_seconds, roofline_seconds, info, .. }: &CostModel, device: &pb::Device) {
+fn log_speed(CostModel { step_seconds, floor_seconds, info, .. }: &CostModel, device: &pb::Device) {
     let weights = ByteSize(info.weight_bytes);
-    let floor = match roofline_seconds {
+    let floor = match floor_seconds {
         Some(floor) => format!(
             "the floor for this model and card is {:.2} ms ({weights} of weights at {:.0} GB/s)",
             floor * 1e3,

@@ -93,7 +93,7 @@ struct Settled {
 }
 
 impl Supervisor<'_> {
-    /// A first start that fails is not tried again, since its cause is nearly always the operator's to mend.
+    /// A first start that fails is not tried again, since its cause is nearly always one for the operator to fix.
     async fn run(&self, address: SocketAddr, shards: &mut Shards, loader: &mut Child) -> anyhow::Result<Infallible> {
         let began = Instant::now();
         let probed = unless_dead(self.probe(), any_death(shards, loader)).await?;
@@ -113,7 +113,7 @@ impl Supervisor<'_> {
     }
 
     async fn probe(&self) -> anyhow::Result<Probed> {
-        let mut probed = self.startup.probe(Shards::ranks(self.config, self.sockets)).await?;
+        let mut probed = self.startup.probe(Shards::places(self.config, self.sockets)).await?;
         self.server.report(Examiner::Probe, std::mem::take(&mut probed.findings));
         Ok(probed)
     }
@@ -235,7 +235,7 @@ async fn download(config: &Config, console: &Console, stop: &mut StopSignals) ->
     Ok(())
 }
 
-/// Runs `work` until a child dies. If `work` fails because one is dying, the death is the better story.
+/// Runs `work` until a child dies. If `work` fails because one is dying, the death is reported instead.
 async fn unless_dead<T>(
     work: impl Future<Output = anyhow::Result<T>>,
     death: impl Future<Output = anyhow::Error>,

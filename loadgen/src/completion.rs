@@ -106,7 +106,7 @@ impl Request {
         recording
     }
 
-    /// Fails unless the server did all the work that was asked for: less would pass for speed.
+    /// Fails unless the server did all the work that was asked for: doing less would look like speed.
     pub fn check(&self, recording: &Recording, base: &str) -> Result<Stream> {
         let (mut arrivals, mut usage, mut pending) = (Vec::new(), None, Vec::new());
         let mut ended = recording.sent;

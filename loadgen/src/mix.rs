@@ -33,7 +33,7 @@ impl Mix {
                 .collect(),
             None => list.split(',').map(|adapter| adapter.trim().to_owned()).collect(),
         };
-        // Servers answer an empty `model` with the base, which would pass for a free adapter.
+        // Servers answer an empty `model` with the base, which would look like an adapter that costs nothing.
         if name.is_empty() || models.is_empty() || models.iter().any(String::is_empty) {
             return Err("a name or an adapter is empty; write it like `support=acme/sql,acme/legal`".into());
         }

@@ -1,4 +1,4 @@
-//! What a server says about itself, and the byte floor that follows from it.
+//! What a server says about itself, and the floor (the memory-bandwidth roofline) that follows from it.
 
 use std::collections::HashSet;
 

@@ -168,7 +168,7 @@ impl Flags {
         if model.download_only && router.operator_adapters().next().is_some() {
             notices.push("`--download-only` fetches no adapters: they are fetched when the server starts".to_owned());
         }
-        let ranks = sharding.ranks(&model.device, environment)?;
+        let shard_count = sharding.count(&model.device, environment)?;
         Ok(Config {
             address,
             model: config::Model {
@@ -188,9 +188,9 @@ impl Flags {
                 pool_bytes: memory.pool_memory,
                 host_cache_bytes: memory.host_cache_size,
                 cuda_memory_fraction: memory.cuda_memory_fraction,
-                eager: model.eager || (ranks > 1 && sharding.uses_gloo()),
+                eager: model.eager || (shard_count > 1 && sharding.uses_gloo()),
                 quantisation: model.quantize,
-                ranks,
+                count: shard_count,
                 gloo: sharding.uses_gloo(),
             },
             loader: config::Loader {

@@ -1,6 +1,6 @@
 //! Settings of LoRAX and vLLM that do nothing here.
 //!
-//! One whose absence changes nothing that a client can see gets a notice. Any other stops the start.
+//! A setting gets a notice if ignoring it changes nothing that a client can see. Any other stops the start.
 
 use clap::builder::BoolishValueParser;
 use clap::parser::ValueSource;

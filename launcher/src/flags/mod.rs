@@ -47,7 +47,7 @@ pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment
         Some(name) if environment.get(&name).is_some() => arg.env(name).hide_env(true),
         _ => arg,
     };
-    // So that beside a server, these find the same model and folders. JSON is no variable of ours.
+    // They read the server's variables, to find the same model and folders. `JSON` is too common a name.
     let like_server = |it: Command| it.mut_args(|arg| if arg.get_id() == "json" { arg } else { from_variable(arg) });
     let command =
         command().mut_args(from_variable).mut_subcommand("doctor", like_server).mut_subcommand("inspect", like_server);

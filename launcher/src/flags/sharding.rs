@@ -24,7 +24,7 @@ pub struct Sharding {
 }
 
 impl Sharding {
-    pub fn ranks(&self, device: &str, environment: &Environment) -> Result<u32, String> {
+    pub fn count(&self, device: &str, environment: &Environment) -> Result<u32, String> {
         let listed = ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"].iter().find_map(|name| environment.text(name));
         let listed = listed.filter(|_| device != "cpu").map_or(1, |list| list.split_terminator(',').count() as u32);
         match (self.sharded, self.num_shard) {

@@ -212,13 +212,13 @@ fn everything_that_is_not_built_is_refused_at_once_without_its_value() {
 
 #[test]
 fn the_shards_are_as_many_as_asked_for_or_else_as_the_gpus_listed() {
-    let ranks = |line, variables: &[(&str, &str)]| parse_with(line, variables).unwrap().shard.ranks;
+    let shards = |line, variables: &[(&str, &str)]| parse_with(line, variables).unwrap().shard.count;
     let three = [("HOME", "/"), ("CUDA_VISIBLE_DEVICES", "0,2,3"), ("NVIDIA_VISIBLE_DEVICES", "a,b")];
     assert_eq!(
-        ["", "--tensor-parallel-size 2", "--sharded false", "--device cpu"].map(|it| ranks(it, &three)),
+        ["", "--tensor-parallel-size 2", "--sharded false", "--device cpu"].map(|it| shards(it, &three)),
         [3, 2, 1, 1]
     );
-    assert_eq!(["a,b", "all"].map(|listed| ranks("", &[("NVIDIA_VISIBLE_DEVICES", listed)])), [2, 1]);
+    assert_eq!(["a,b", "all"].map(|listed| shards("", &[("NVIDIA_VISIBLE_DEVICES", listed)])), [2, 1]);
     assert!(refusal("--sharded true").contains("`--num-shard`"));
     assert!(refusal("--sharded false --num-shard 2").contains("contradicts"));
 }

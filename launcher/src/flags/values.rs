@@ -25,7 +25,7 @@ pub fn dtype(name: &str) -> Option<String> {
     }
 }
 
-/// vLLM's names for its own kernels mean the checkpoints that those read.
+/// vLLM also accepts its kernels' names. Each stands for the checkpoint format that the kernel reads.
 pub fn quantisation(name: &str) -> Result<String, &'static str> {
     match name.to_lowercase().trim_end_matches("_marlin").trim_start_matches("fbgemm_") {
         method @ ("awq" | "gptq" | "fp8" | "compressed-tensors") => Ok(method.to_owned()),

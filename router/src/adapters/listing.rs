@@ -71,7 +71,7 @@ impl Adapters {
         Ok(entries.into_values().collect())
     }
 
-    /// Those used so far that anyone may have, those in flags, and those stored.
+    /// The public adapters that have been used, those that flags name, and the stored ones.
     pub fn models(&self, caller: &Caller) -> Result<BTreeMap<String, Named>> {
         let mut models = BTreeMap::new();
         for (reference, _) in self.resolver.answers() {

@@ -20,7 +20,7 @@ use crate::blocking;
 const PERIOD: Duration = Duration::from_secs(1);
 /// Reading every record takes long if there are many, so it is followed by a rest this many times as long.
 const REST: u32 = 10;
-/// File times move in ticks, so a folder's time can hide a second change that comes this soon after the first.
+/// File times are coarse, so a change that comes this soon after another may leave a folder's mtime as it was.
 const TICK: Duration = Duration::from_secs(3);
 
 struct Tidier {

@@ -66,7 +66,7 @@ impl CostModel {
         let peak = Some(device.peak_bytes_per_second).filter(|&peak| peak > 0.0);
         Ok(Self {
             step_seconds,
-            roofline_seconds: peak.map(|peak| info.weight_bytes as f64 / peak),
+            floor_seconds: peak.map(|peak| info.weight_bytes as f64 / peak),
             row_seconds: prompt_seconds / f64::from(rows),
             on_gpu,
             has_graphs: on_gpu && !eager,

@@ -21,7 +21,7 @@ pub struct CopyTotals {
     /// The times of those that succeeded.
     pub from_disk: Histogram,
     pub from_host: Histogram,
-    /// Adapters that came back to the device, and the time of their copies. No size of memory would save a first load.
+    /// Adapters that came back to the device, and their copies' time. More memory would not save a first load.
     pub reloads: u64,
     pub reload_seconds_from_disk: f64,
     pub reload_seconds_from_host: f64,

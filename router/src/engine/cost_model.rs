@@ -17,7 +17,7 @@ const HOST_SLACK: f64 = 0.25;
 const GRAMMAR_SLACK: f64 = 0.01;
 /// Filters and alternatives go over a row of float32 logits dozens of times.
 const BYTES_PER_LOGIT: f64 = 256.0;
-/// LoRA's thin products get this many times less from the device than the base's.
+/// LoRA's skinny GEMMs are this many times less efficient than the base model's.
 const LORA_PENALTY: f64 = 4.0;
 
 /// What a step does.
@@ -44,8 +44,8 @@ impl Work {
 pub struct CostModel {
     /// A step of one generated token.
     pub step_seconds: f64,
-    /// Reading the weights once at the card's peak bandwidth.
-    pub roofline_seconds: Option<f64>,
+    /// The memory-bandwidth roofline: the time to read the weights once at the card's peak bandwidth.
+    pub floor_seconds: Option<f64>,
     /// A prompt token's share of a step of many.
     pub row_seconds: f64,
     pub on_gpu: bool,
@@ -86,10 +86,10 @@ impl CostModel {
 
     /// The longest that a healthy card takes for the step that was timed.
     fn limit_seconds(&self) -> Option<f64> {
-        Some(GPU_TOLERANCE * self.roofline_seconds? + if self.has_graphs { DEVICE_SLACK } else { HOST_SLACK })
+        Some(GPU_TOLERANCE * self.floor_seconds? + if self.has_graphs { DEVICE_SLACK } else { HOST_SLACK })
     }
 
-    /// A card that crawled from the start must not set its own standard.
+    /// Scales the estimate down if the card was already slow when it was timed.
     fn healthy_share(&self) -> f64 {
         let exceeded = self.limit_seconds().filter(|&limit| self.step_seconds > limit);
         exceeded.map_or(1.0, |limit| limit / GPU_TOLERANCE / self.step_seconds)
@@ -124,7 +124,7 @@ mod tests {
         CostModel {
             costs,
             step_seconds,
-            roofline_seconds: Some(0.00448),
+            floor_seconds: Some(0.00448),
             row_seconds,
             on_gpu: true,
             has_graphs: true,

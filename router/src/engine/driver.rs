@@ -203,7 +203,7 @@ impl Driver {
         }
     }
 
-    /// Polls the scheduler dry. Returns whether the shard was sent anything.
+    /// Takes every action that the scheduler has. Returns whether the shard was sent anything.
     fn send_commands(&mut self) -> bool {
         let now = Instant::now();
         let mut sent = false;
@@ -217,7 +217,7 @@ impl Driver {
         sent
     }
 
-    /// An action that is not for the shard is put by.
+    /// An action that is not for the shard is queued until the commands have been sent.
     fn command_for(&mut self, action: Action, now: Instant) -> Option<Command> {
         match action {
             Action::Step(step) => return Some(wire::step(step, |id| self.clients[&id].settings.clone())),

@@ -1,5 +1,5 @@
 //! Makes the shards of a tensor-parallel model look like one. All get every command, and a report counts once all
-//! have sent it. They sample the same tokens, so the last rank's word on a step is as good as any.
+//! have sent it. They sample the same tokens, so any one report of a step stands for all.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use crate::pb::command::Command;
 use crate::pb::report::Report;
 use crate::{ShardClient, pb};
 
-/// As [`wire::open`]. The reports end when any rank's do.
+/// As [`wire::open`]. The reports end when any shard's do.
 pub fn open(shards: &[ShardClient]) -> (UnboundedSender<Command>, Reports) {
     if let [only] = shards {
         return wire::open(only.clone());
@@ -21,9 +21,9 @@ pub fn open(shards: &[ShardClient]) -> (UnboundedSender<Command>, Reports) {
     let (commands, mut outgoing) = mpsc::unbounded_channel::<Command>();
     tokio::spawn(async move {
         while let Some(command) = outgoing.recv().await {
-            for rank in &senders {
+            for shard in &senders {
                 // If a stream is closed, its reports say why.
-                let _ = rank.send(command.clone());
+                let _ = shard.send(command.clone());
             }
         }
     });
@@ -33,7 +33,7 @@ pub fn open(shards: &[ShardClient]) -> (UnboundedSender<Command>, Reports) {
     let merged = stream::select_all(streams.into_iter().map(ending)).scan((), |(), report| async { report });
     let agreed = merged.filter_map(move |report| {
         let agreed = report.and_then(|report| tally.count(report)).transpose();
-        // The ranks whose copy succeeded must forget it, since the scheduler takes it to be in none.
+        // The shards whose copy succeeded must forget it, since the scheduler takes it to be in none.
         if let Some(Ok(pb::Report { report: Some(Report::Copy(copy)) })) = &agreed
             && let (Some(_), Some(commands)) = (&copy.error, evictions.upgrade())
         {
@@ -51,14 +51,14 @@ enum Subject {
 }
 
 struct Tally {
-    ranks: usize,
-    /// How many ranks have reported, and what they come to so far.
+    shards: usize,
+    /// How many shards have reported, and their reports combined.
     open: HashMap<Subject, (usize, Report)>,
 }
 
 impl Tally {
-    fn new(ranks: usize) -> Self {
-        Self { ranks, open: HashMap::new() }
+    fn new(shards: usize) -> Self {
+        Self { shards, open: HashMap::new() }
     }
 
     fn count(&mut self, report: pb::Report) -> Result<Option<pb::Report>, Status> {
@@ -72,7 +72,7 @@ impl Tally {
             heard += count;
             match (earlier, &mut report) {
                 (Report::Step(earlier), Report::Step(step)) if earlier.tokens != step.tokens => {
-                    return Err(Status::internal("its ranks drew different tokens; give it GPUs of one type"));
+                    return Err(Status::internal("its shards drew different tokens; give it GPUs of one type"));
                 }
                 (Report::Copy(earlier), Report::Copy(copy)) => {
                     copy.error = earlier.error.or(copy.error.take());
@@ -81,7 +81,7 @@ impl Tally {
                 _ => {}
             }
         }
-        if heard < self.ranks {
+        if heard < self.shards {
             self.open.insert(subject, (heard, report));
             return Ok(None);
         }
@@ -103,7 +103,7 @@ mod tests {
     }
 
     #[test]
-    fn a_report_counts_once_the_slowest_rank_has_sent_it_and_one_failed_copy_fails_all() {
+    fn a_report_counts_once_the_slowest_shard_has_sent_it_and_one_failed_copy_fails_all() {
         let mut tally = Tally::new(2);
         let sent = [step(1, 7), copy(Some("corrupt")), step(2, 8), step(1, 7), copy(None), step(2, 8)];
         let agreed = sent.map(|report| tally.count(report).unwrap());
@@ -112,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn ranks_that_disagree_on_a_token_end_the_stream() {
+    fn shards_that_disagree_on_a_token_end_the_stream() {
         let mut tally = Tally::new(2);
         tally.count(step(1, 7)).unwrap();
         assert!(tally.count(step(1, 9)).is_err());

@@ -2,7 +2,7 @@
 
 use super::cost_model::{CostModel, Work};
 
-/// A run of slow steps. Steps of the right speed wear it down, so stalls that come and go never add up.
+/// A run of slow steps. Steps of normal speed are subtracted from it, so stalls that come and go never add up.
 #[derive(Clone, Copy, Default)]
 pub struct Slowness {
     /// What is left of the run's time.
@@ -34,7 +34,7 @@ impl Slowness {
         }
     }
 
-    /// The run, once it is long enough to be told of. Then another begins.
+    /// Takes the run once it is long enough to report, and starts a new one.
     pub fn take_if_lasting(&mut self) -> Option<Self> {
         (self.balance >= Self::SECONDS).then(|| std::mem::take(self))
     }

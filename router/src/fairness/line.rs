@@ -68,7 +68,7 @@ impl State {
     fn begin(&mut self, party: Party) {
         if let Some(waiter) = self.ledger.serve(party) {
             self.running += 1;
-            // If the waiter is leaving, its `Turn` is about to give this back.
+            // If the waiter has just left, dropping its `Turn` frees the turn again.
             let _ = waiter.send(());
         }
     }

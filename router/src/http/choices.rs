@@ -1,4 +1,4 @@
-//! Runs a call's samples side by side, a bounded number at a time, and ranks them.
+//! Runs a call's samples side by side, a bounded number at a time, and sorts them by logprob.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,12 +42,12 @@ pub fn generate(service: Arc<Service>, requests: impl Iterator<Item = Request> +
 pub fn best_first(samples: Vec<Vec<Token>>) -> Vec<(usize, Vec<Token>)> {
     let mean =
         |tokens: &[Token]| tokens.iter().map(|token| f64::from(token.logprob)).sum::<f64>() / tokens.len() as f64;
-    let mut ranked: Vec<_> = samples.into_iter().enumerate().map(|sample| (mean(&sample.1), sample)).collect();
-    ranked.sort_by(|(one, _), (other, _)| other.total_cmp(one));
-    ranked.into_iter().map(|(_, sample)| sample).collect()
+    let mut sorted: Vec<_> = samples.into_iter().enumerate().map(|sample| (mean(&sample.1), sample)).collect();
+    sorted.sort_by(|(one, _), (other, _)| other.total_cmp(one));
+    sorted.into_iter().map(|(_, sample)| sample).collect()
 }
 
-/// The first choice stands for the call at `--max-concurrent-requests`. The others wait for room.
+/// At `--max-concurrent-requests`, only the first choice fails the call with a 429. The others wait for room.
 fn choice(service: Arc<Service>, index: usize, request: Request) -> Tokens {
     let start = move || Generation::start(service.clone(), request.clone()).into_stream().boxed();
     let mut tokens = start();

@@ -15,6 +15,8 @@ use crate::pipeline::generation::Times;
 use crate::pipeline::request_log::{Progress, RequestLog};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// Operators filter logs by it (docs/metrics.md), so it does not follow this module's path.
+const LOG_TARGET: &str = "lorax_router::trace";
 const MAX_ID_BYTES: usize = 128;
 
 /// Reports the call when it is dropped, which is all that happens to a call whose client leaves.
@@ -26,7 +28,7 @@ pub struct Tracker {
     caller: Caller,
     metrics: Arc<Metrics>,
     export: Option<(Arc<Exporter>, Parent)>,
-    /// Only of a failure that is the server's to explain. Other messages may quote the request.
+    /// Set only for a fault of an adapter or a shard. Other errors' messages may quote the request.
     error: Option<String>,
 }
 
@@ -76,6 +78,7 @@ impl Tracker {
             ($level:ident, $message:literal) => {
                 // Text that is given as a field is escaped, so that a user's cannot forge a line.
                 tracing::$level!(
+                    target: LOG_TARGET,
                     request_id = self.id,
                     trace_id,
                     route = self.route,

@@ -16,7 +16,7 @@ use crate::fairness::{Line, Party};
 use crate::text::{Base, Fault, Renderer, Text, Texts};
 use crate::{LoaderClient, OperatorAdapter, Secret, Settings, ShardClient, pb};
 
-/// Enough to hide the sources' latency.
+/// Enough to overlap the waits for the Hub and for buckets.
 const PRELOADS_AT_ONCE: usize = 4;
 /// Each holds a few megabytes of its upload, and a share of the disk's speed.
 const UPDATES_AT_ONCE: usize = 16;

@@ -17,8 +17,8 @@ use crate::text::{Encoded, Overflow, Text};
 const COUNTED_BYTES: usize = 1024;
 /// Tokenising this much takes a few hundred microseconds, so it is not handed to a worker.
 const QUICK_BYTES: usize = 1024;
-/// A list goes to the workers in parts of this size. They share it, and other requests pass between its parts.
-const PART_BYTES: usize = 256 << 10;
+/// A list is tokenised in batches of this size, so that workers share it and other requests get turns in between.
+const BATCH_BYTES: usize = 256 << 10;
 /// More than a tokenizer puts around a text.
 const SPECIAL_TOKENS: usize = 8;
 const WHOSE_LIMIT: &str = "The limit is the model's context, unless `--max-total-tokens` or memory lowers it";
@@ -40,7 +40,7 @@ impl Encoder {
         Ok(self.all(vec![prompt], |_| Ok(())).await?.remove(0))
     }
 
-    /// `check_total` is given the number of tokens so far, again and again, and last that of all.
+    /// `check_total` is called after each batch, with the number of tokens so far.
     pub async fn all(self, prompts: Vec<Prompt>, check_total: impl Fn(usize) -> Result<()>) -> Result<Vec<Arc<[u32]>>> {
         let (size, limit) = (prompts.iter().map(cost).sum(), self.service.shard.max_total_tokens);
         if let Some(new) = self.max_new_tokens.filter(|&new| new >= limit && size > COUNTED_BYTES) {
@@ -58,10 +58,10 @@ impl Encoder {
         // Token ids, then the longest texts: that order finds a fault soonest.
         prompts.sort_by_key(|(_, prompt)| text_bytes(prompt).map(Reverse));
         let encoder = Arc::new(self);
-        let encode = |part| encoder.work(size, move |encoder| encoder.encode_part(part, is_list));
-        let mut parts = stream::iter(parts(prompts)).map(encode).buffered(encoder.service.workers.count());
-        while let Some(part) = parts.try_next().await? {
-            for (place, tokens) in part {
+        let encode = |batch| encoder.work(size, move |encoder| encoder.encode_batch(batch, is_list));
+        let mut batches = stream::iter(batches(prompts)).map(encode).buffered(encoder.service.workers.count());
+        while let Some(batch) = batches.try_next().await? {
+            for (place, tokens) in batch {
                 total += tokens.len();
                 encoded[place] = tokens;
             }
@@ -70,7 +70,7 @@ impl Encoder {
         Ok(encoded)
     }
 
-    /// `size` is that of the whole request, so that the parts of a large one stay out of ordinary prompts' way.
+    /// `size` is that of the whole request, so that the batches of a large one stay out of ordinary prompts' way.
     async fn work<T: Send + 'static>(
         self: &Arc<Self>,
         size: usize,
@@ -103,12 +103,12 @@ impl Encoder {
         )))
     }
 
-    fn encode_part(&self, part: Vec<Placed>, is_list: bool) -> Result<Vec<(usize, Arc<[u32]>)>> {
+    fn encode_batch(&self, batch: Vec<Placed>, is_list: bool) -> Result<Vec<(usize, Arc<[u32]>)>> {
         let encode = |(place, prompt)| match self.encode(prompt) {
             Err(error) if is_list => Err(Error::new(error.kind, format!("`prompt[{place}]`: {error}"))),
             tokens => Ok((place, tokens?)),
         };
-        part.into_iter().map(encode).collect()
+        batch.into_iter().map(encode).collect()
     }
 
     fn encode(&self, mut prompt: Prompt) -> Result<Arc<[u32]>> {
@@ -173,7 +173,7 @@ fn text_bytes(prompt: &Prompt) -> Option<usize> {
     }
 }
 
-/// As bytes of text that take as long.
+/// The work that it takes, counted in bytes of text.
 fn cost(prompt: &Prompt) -> usize {
     match prompt {
         Prompt::Text(input) => input.text.len() + 16,
@@ -181,18 +181,18 @@ fn cost(prompt: &Prompt) -> usize {
     }
 }
 
-fn parts(prompts: Vec<Placed>) -> Vec<Vec<Placed>> {
-    let (mut parts, mut part, mut size) = (Vec::new(), Vec::new(), 0);
+fn batches(prompts: Vec<Placed>) -> Vec<Vec<Placed>> {
+    let (mut batches, mut batch, mut size) = (Vec::new(), Vec::new(), 0);
     for placed in prompts {
-        if size >= PART_BYTES {
-            parts.push(std::mem::take(&mut part));
+        if size >= BATCH_BYTES {
+            batches.push(std::mem::take(&mut batch));
             size = 0;
         }
         size += cost(&placed.1);
-        part.push(placed);
+        batch.push(placed);
     }
-    parts.push(part);
-    parts
+    batches.push(batch);
+    batches
 }
 
 pub fn empty_prompt() -> Error {

@@ -14,7 +14,7 @@ use crate::fairness::Memory;
 use crate::text::{GenerationDefaults, Input, Specials, StopStrings, StopText, Text};
 
 const MAX_STOP_BYTES: usize = 4096;
-/// Dividing logits by anything outside these ranges could overflow or erase them, and changes no outcome.
+/// Values are clamped to these ranges. That changes no outcome, and keeps the logits from overflowing or vanishing.
 const TEMPERATURES: (f64, f64) = (1e-6, 1e12);
 const REPETITION_PENALTIES: (f64, f64) = (1e-6, 1e6);
 

@@ -1,8 +1,8 @@
 //! Removes the folders that were overwritten or deleted, and those that a failed or killed update left. Any replica may
 //! sweep at any time. Files that this module did not name are never touched.
 //!
-//! That no record names a folder is not enough, since records may be lost or not yet restored. It must have been
-//! replaced, or bear the mark that a draft has until it is published and that a delete gives it.
+//! A folder is not removed merely because no record names it, since records may be lost or not yet restored. It must
+//! have been replaced, or be marked. A draft is marked until it is published, and a delete marks a folder again.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -53,7 +53,7 @@ impl Store {
         let Some((key, update)) = key_and_update(folder) else { return Standing::Named };
         let is_replaced = match self.record_at(key) {
             Ok(None) => false,
-            // One whose own folder has gone is from an older backup.
+            // A record whose own folder has gone is from an older backup.
             Ok(Some(record)) if record.update != update => self.folder_of(&record).exists(),
             Ok(Some(_)) | Err(_) => return Standing::Named,
         };

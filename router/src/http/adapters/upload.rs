@@ -47,9 +47,9 @@ impl Upload {
 
     pub async fn write(self, body: &mut BodyDataStream, draft: &Arc<Draft>) -> Result<()> {
         let written = AtomicU64::new(0);
-        let mut parts = Multipart::new(within_limits(body, self.max_bytes, self.patience, &written), self.boundary);
+        let mut fields = Multipart::new(within_limits(body, self.max_bytes, self.patience, &written), self.boundary);
         let mut seen = Vec::new();
-        while let Some(field) = parts.next_field().await.map_err(explain)? {
+        while let Some(field) = fields.next_field().await.map_err(explain)? {
             let name = field.name().unwrap_or_default();
             let file = file_of(name)?;
             if seen.contains(&file) {

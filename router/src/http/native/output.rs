@@ -22,7 +22,7 @@ pub struct Output {
     tokenizer: Arc<Tokenizer>,
     prompt: Arc<[u32]>,
     max_new_tokens: usize,
-    /// The first sample's. Each of the others has the next.
+    /// The first sample's seed. Each later sample adds one to it.
     seed: Option<u64>,
 }
 

@@ -76,7 +76,7 @@ impl FieldType for Map<String, Value> {
     const EXPECTED: &'static str = "an object";
 }
 
-/// The JSON Schema that the output must obey. Each API also takes the other's place for it.
+/// The JSON Schema that the output must obey. Either API accepts it where the other puts it.
 pub fn response_format(fields: &mut Fields, api: Api) -> Result<Option<Value>> {
     let is_absent = !fields.has("response_format");
     let mut format = fields.object("response_format", "Makes the output JSON.")?;

@@ -10,7 +10,7 @@ use crate::error::{Error, Kind, Quoted, Result};
 
 const MAX_DEPTH: usize = 64;
 /// Lists, objects and fields together. A tiny object takes 80 times its text, so a body of them would take gigabytes.
-const MAX_PARTS: usize = 100_000;
+const MAX_NODES: usize = 100_000;
 /// Room for a body full of token ids of three digits.
 const MAX_ITEMS: usize = 1 << 22;
 /// In one list: a prompt for a context of a million tokens. A longer one is refused before the rest is read.
@@ -20,9 +20,9 @@ const MAX_LIST_ITEMS: usize = 1 << 20;
 pub fn parse(bytes: &[u8]) -> Result<(Value, usize)> {
     // Some Windows tools start a file with a byte-order mark.
     let mut parser = serde_json::Deserializer::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
-    let (parts, items) = (&Cell::new(0), &Cell::new(0));
-    let value = Builder { depth: 0, parts, items }.deserialize(&mut parser);
-    let memory = (4 * parts.get() + items.get()) * size_of::<Value>();
+    let (nodes, items) = (&Cell::new(0), &Cell::new(0));
+    let value = Builder { depth: 0, nodes, items }.deserialize(&mut parser);
+    let memory = (4 * nodes.get() + items.get()) * size_of::<Value>();
     value.and_then(|value| parser.end().map(|()| (value, memory))).map_err(|error| {
         let verdict = if error.is_data() { "is refused" } else { "is not valid JSON" };
         Error::new(Kind::Malformed, format!("the body {verdict}: {error}"))
@@ -32,22 +32,22 @@ pub fn parse(bytes: &[u8]) -> Result<(Value, usize)> {
 #[derive(Clone, Copy)]
 struct Builder<'a> {
     depth: usize,
-    parts: &'a Cell<usize>,
+    nodes: &'a Cell<usize>,
     items: &'a Cell<usize>,
 }
 
 impl Builder<'_> {
-    fn count_part<E: de::Error>(self) -> Result<(), E> {
-        self.parts.set(self.parts.get() + 1);
-        if self.parts.get() > MAX_PARTS {
-            return Err(E::custom(format!("it passes the limit of {MAX_PARTS} lists, objects and fields")));
+    fn count_node<E: de::Error>(self) -> Result<(), E> {
+        self.nodes.set(self.nodes.get() + 1);
+        if self.nodes.get() > MAX_NODES {
+            return Err(E::custom(format!("it passes the limit of {MAX_NODES} lists, objects and fields")));
         }
         Ok(())
     }
 
     /// The builder for what is inside a list or an object.
     fn enter<E: de::Error>(self) -> Result<Self, E> {
-        self.count_part()?;
+        self.count_node()?;
         if self.depth == MAX_DEPTH {
             return Err(E::custom(format!("it is nested beyond the depth limit of {MAX_DEPTH}")));
         }
@@ -102,7 +102,7 @@ impl<'de> Visitor<'de> for Builder<'_> {
         let inner = self.enter()?;
         let mut fields = Map::new();
         while let Some(name) = object.next_key::<String>()? {
-            self.count_part()?;
+            self.count_node()?;
             // Keeping only the last would drop an adapter named in the first, and the base model would answer.
             if fields.contains_key(&name) {
                 return Err(de::Error::custom(format!("the field {} is given twice", Quoted(&name))));
@@ -120,7 +120,7 @@ mod tests {
     #[test]
     fn a_body_within_the_limits_reads_as_the_library_reads_it() {
         let deepest = "[".repeat(MAX_DEPTH) + &"]".repeat(MAX_DEPTH);
-        let token_ids = format!("[{}0]", "0,".repeat(MAX_PARTS));
+        let token_ids = format!("[{}0]", "0,".repeat(MAX_NODES));
         let mixed = r#"{"a": [null, true, -1, 18446744073709551615, 1e-3, "\u00e9\n"], "b": {"a": {}}}"#;
         for text in [&deepest, &token_ids, mixed] {
             assert_eq!(parse(text.as_bytes()).unwrap().0, serde_json::from_str::<Value>(text).unwrap());

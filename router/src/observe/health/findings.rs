@@ -49,7 +49,7 @@ impl Finding {
     /// Compares the step that was timed at the start with the card's roofline.
     pub fn of_speed(cost_model: &CostModel) -> Self {
         let measured = format!("a one-token step took {:.2} ms at the start", cost_model.step_seconds * 1e3);
-        let Some(roofline) = cost_model.roofline_seconds else {
+        let Some(floor) = cost_model.floor_seconds else {
             let remedy = "compare it with the weights' size over the memory's bandwidth";
             return Self::new(
                 "speed",
@@ -58,7 +58,7 @@ impl Finding {
                 remedy,
             );
         };
-        let detail = format!("{measured}, {:.1} times this card's floor", cost_model.step_seconds / roofline);
+        let detail = format!("{measured}, {:.1} times this card's floor", cost_model.step_seconds / floor);
         if cost_model.started_slow() {
             let remedy = "see the other findings; if none explains it, reset the GPU or use another node";
             return Self::new("speed", Status::Warn, detail, remedy);

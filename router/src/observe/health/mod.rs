@@ -18,8 +18,8 @@ use self::verdicts::Cause;
 pub use self::watch::watch;
 use crate::stats::Page;
 
-/// How often a running engine is looked at.
-const LOOK: Duration = Duration::from_secs(1);
+/// How often a running engine is polled.
+const POLL_PERIOD: Duration = Duration::from_secs(1);
 /// The log has a line about one trouble at most this often.
 const REPEAT: Duration = Duration::from_secs(300);
 /// How long a verdict stands.
@@ -109,7 +109,7 @@ impl State {
         (now - *at < DEGRADED).then_some(finding)
     }
 
-    /// Returns whether it was time to.
+    /// Returns false if the finding was logged too recently to be repeated.
     fn log(&mut self, Finding { check, status, detail, remedy }: &Finding, now: Instant) -> bool {
         let key = (check.clone(), *status);
         if self.logged.get(&key).is_some_and(|&at| now - at < REPEAT) {

@@ -25,7 +25,7 @@ pub struct Snapshot {
     device_pages: u32,
     slots: u32,
     startup_seconds: f64,
-    roofline_seconds: f64,
+    floor_seconds: f64,
 }
 
 impl Snapshot {
@@ -43,7 +43,7 @@ impl Snapshot {
             device_pages: service.shard.device_pages,
             slots: service.shard.slots,
             startup_seconds: service.cost_model.step_seconds,
-            roofline_seconds: service.cost_model.roofline_seconds.unwrap_or(0.0),
+            floor_seconds: service.cost_model.floor_seconds.unwrap_or(0.0),
         })
     }
 
@@ -70,7 +70,7 @@ impl Snapshot {
             page.counter(name, help).value(seconds);
         }
         page.gauge("lorax_step_startup_seconds", "A one-token step at the start.").value(self.startup_seconds);
-        page.gauge("lorax_step_floor_seconds", "Reading the weights at the card's peak.").value(self.roofline_seconds);
+        page.gauge("lorax_step_floor_seconds", "Reading the weights at the card's peak.").value(self.floor_seconds);
 
         page.counter("lorax_batch_inference_count", "Steps sent.");
         for method in Method::ALL {

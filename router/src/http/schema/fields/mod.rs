@@ -1,7 +1,7 @@
 //! Takes typed fields out of a JSON object, so that errors name the field and whatever is left over is known.
 //!
-//! A null is the same as no field at all, since clients send every field that they know. The `about` of each taker
-//! is the field's description in the OpenAPI document, which is written by watching the parsers take their fields.
+//! A null is the same as no field at all, since clients send every field that they know. Each `about` argument is
+//! the field's description in the OpenAPI document, which is written by watching the parsers take their fields.
 
 mod unknown;
 
