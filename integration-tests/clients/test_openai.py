@@ -27,6 +27,12 @@ class Lamp(pydantic.BaseModel):
 TOOLS = [openai.pydantic_function_tool(Tide), openai.pydantic_function_tool(Lamp)]
 
 
+def totals(usage):
+    """Without the cached tokens, which a repeated request has more of."""
+    assert 0 <= usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
+    return usage.prompt_tokens, usage.completion_tokens, usage.total_tokens
+
+
 @pytest.fixture(scope="module")
 def options(server):
     return {"base_url": f"{server.url}/v1", "api_key": server.api_key, "max_retries": 0}
@@ -62,7 +68,7 @@ def test_a_completion_and_its_stream_match_peft(client, lenient, case):
 
     *chunks, last = lenient.completions.create(**request, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
-    assert (last.choices, last.usage) == ([], answer.usage)
+    assert (last.choices, totals(last.usage)) == ([], totals(answer.usage))
 
 
 def test_echo_scores_a_prompt_of_token_ids(lenient, case):
@@ -89,7 +95,7 @@ def test_a_chat_is_the_completion_of_what_transformers_renders(client, case):
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant" and chunks[-1].choices[0].finish_reason == "length"
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == plain.text
-    assert (last.choices, last.usage) == ([], answer.usage)
+    assert (last.choices, totals(last.usage)) == ([], totals(answer.usage))
 
 
 def test_the_async_client_gathers_the_samples_of_a_stream(options, case):

@@ -18,15 +18,19 @@ pub fn multipart(fields: &[(&str, &str)]) -> String {
     fields.iter().copied().map(part).collect::<String>() + "--cut--\r\n"
 }
 
-/// Every file below a folder but tombstones, by its path from there.
+/// Without tombstones, which stay for good.
 pub fn files_under(folder: &Path) -> Vec<PathBuf> {
+    all_files_under(folder).into_iter().filter(|file| file.extension().is_none_or(|it| it != "deleted")).collect()
+}
+
+/// Every file below a folder, by its path from there.
+pub fn all_files_under(folder: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
     // A folder may be swept while it is being listed.
     for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = PathBuf::from(entry.file_name());
         match entry.path().is_dir() {
-            true => files.extend(files_under(&entry.path()).into_iter().map(|file| name.join(file))),
-            false if name.extension().is_some_and(|ending| ending == "deleted") => {}
+            true => files.extend(all_files_under(&entry.path()).into_iter().map(|file| name.join(file))),
             false => files.push(name),
         }
     }

@@ -9,12 +9,16 @@ use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
 use crate::harness::{Harness, Reply, native, until};
-use crate::pushing::files_under;
+use crate::pushing::{all_files_under, files_under};
 
-/// Users have directories like this one, so it must never be edited.
 fn copy_of_format_1() -> TempDir {
-    let (example, copy) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/http/state-format-1"), tempdir().unwrap());
-    for file in files_under(&example) {
+    copy_of("tests/http/state-format-1")
+}
+
+/// Users have directories like these, so they must never be edited.
+fn copy_of(fixture: &str) -> TempDir {
+    let (example, copy) = (Path::new(env!("CARGO_MANIFEST_DIR")).join(fixture), tempdir().unwrap());
+    for file in all_files_under(&example) {
         fs::create_dir_all(copy.path().join(&file).parent().unwrap()).unwrap();
         fs::copy(example.join(&file), copy.path().join(&file)).unwrap();
     }
@@ -42,6 +46,18 @@ async fn format_1_is_listed_unread_and_served_and_is_still_what_is_written() {
     let (path, mut new) = record_of(state.path(), "team/Policy é");
     (new["update"], new["created"]) = (old["update"].clone(), old["created"].clone());
     assert_eq!((path, new), (old_path, old));
+}
+
+#[tokio::test]
+async fn a_directory_with_a_tombstone_and_a_named_base_opens_whole() {
+    let state = copy_of("../integration-tests/states/with-a-deleted-name");
+    let harness = Harness::on_state(state.path()).await;
+    let listed = harness.listed().await;
+    assert_eq!(
+        json!([listed[0]["id"], listed[0]["base_model_name"], listed[1]]),
+        json!(["loaded", "bases/llama", null])
+    );
+    harness.ask("acme/support").await.assert_error(424, "has been deleted");
 }
 
 #[test]

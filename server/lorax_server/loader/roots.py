@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from lorax_server.adapters.space import DOWNLOADS_FOLDER
 from lorax_server.errors import UserError
 from lorax_server.loader.address import Address, is_bucket_url
 from lorax_server.loader.errors import NotFoundError, OutsideRootsError
@@ -43,7 +44,7 @@ class Roots:
         if not folders and not settings.named_roots_only:
             folders = [Path.cwd(), hub_cache]
         # Stored adapters and private downloads lie in these. A path to one would skip the checks on its name or token.
-        closed = [Path(settings.cache_dir) / "downloads"]
+        closed = [Path(settings.cache_dir) / DOWNLOADS_FOLDER]
         if settings.state_dir:
             closed.append(Path(settings.state_dir) / "folders")
         return cls(folders, buckets, hub_cache, closed)
