@@ -77,7 +77,7 @@ struct Limits {
     /// The most tokens in a prompt [default: one less than --max-total-tokens]
     #[arg(long, value_name = "N", value_parser = values::positive())]
     max_input_length: Option<u32>,
-    /// The most requests in the server, running or waiting. Beyond it, requests get a 429
+    /// The most requests in the server, running or waiting. Beyond it, whoever has more than an equal share gets a 429
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = values::positive())]
     max_concurrent_requests: u32,
     /// The most requests running at once; the others wait [default: chosen for the device]

@@ -22,6 +22,7 @@ pub struct Snapshot {
     names: Vec<(String, AdapterHandle)>,
     fetches: Histogram,
     block_tokens: u32,
+    capacity_tokens: u64,
     device_pages: u32,
     slots: u32,
     startup_seconds: f64,
@@ -40,6 +41,7 @@ impl Snapshot {
             names: names.collect(),
             fetches: service.adapters.fetch_times(),
             block_tokens: service.shard.block_tokens,
+            capacity_tokens: service.shard.capacity_tokens(),
             device_pages: service.shard.device_pages,
             slots: service.shard.slots,
             startup_seconds: service.cost_model.step_seconds,
@@ -139,7 +141,8 @@ impl Snapshot {
         page.gauge("vllm:num_requests_running", "Requests running.").value(gauges.running);
         page.gauge("vllm:kv_cache_usage_perc", "The pool's share that running requests and their adapters hold.")
             .value(f64::from(gauges.kv_pages + busy_pages) / f64::from(self.device_pages.max(1)));
-        let (block_size, blocks) = (self.block_tokens.to_string(), self.device_pages.to_string());
+        let blocks = self.capacity_tokens / u64::from(self.block_tokens.max(1));
+        let (block_size, blocks) = (self.block_tokens.to_string(), blocks.to_string());
         page.gauge("vllm:cache_config_info", "The shape of the pool.")
             .series(&[("block_size", &block_size), ("num_gpu_blocks", &blocks)], 1_u8);
 
