@@ -31,13 +31,14 @@ real_step = Engine.step
 def step(engine, step, *rest):
     slots, admitted = engine.slots, [admission.slot for admission in step.admissions]
     chunks = zip(step.chunk_slots, step.chunk_starts)
-    past_first_block = [slot for slot, start in chunks if start >= slots.block_tokens and slot not in admitted]
+    block_tokens = engine.limits.pages.block_tokens
+    past_first_block = [slot for slot, start in chunks if start >= block_tokens and slot not in admitted]
     if step.id % 10 or len(past_first_block) < 2:
         return real_step(engine, step, *rest)
     victim, other = past_first_block[:2]
-    right, slots.pages[victim, 0] = slots.pages[victim, 0], slots.pages[other, 0]
+    right, slots.pages[0][victim, 0] = slots.pages[0][victim, 0], slots.pages[0][other, 0]
     real_step(engine, step, *rest)
-    slots.pages[victim, 0] = right
+    slots.pages[0][victim, 0] = right
 
 
 Engine.step = step

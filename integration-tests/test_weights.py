@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from lorax_server.errors import UserError
-from lorax_server.kernels.packed import Packed
+from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.config import read_spec
-from lorax_server.model.parts import Part
+from lorax_server.model.sharding import Sharding
 from lorax_server.model.weights import Weights
 
 from .quantising import FORMATS, save_quantised
@@ -34,15 +34,15 @@ def layers_only(name):
     return lambda path: path != "lm_head" and FORMATS[name]
 
 
-def load(folder, rank=0, ranks=1):
+def load(folder, index=0, count=1):
     spec = read_spec(folder)
-    weights = Weights(Part(spec, rank, ranks), torch.float32, torch.device("cpu"), Checkpoint(spec, folder))
+    weights = Weights(Sharding(spec, index, count), torch.float32, torch.device("cpu"), 1, Checkpoint(spec, folder))
     weights.load(lambda *_: None)
     return weights
 
 
-def load_and_compare(folder, *part):
-    got, wanted = load(folder / "quantised", *part), load(folder / "dense", *part)
+def load_and_compare(folder, *shard):
+    got, wanted = load(folder / "quantised", *shard), load(folder / "dense", *shard)
     for ours, theirs in zip(got.layers, wanted.layers, strict=True):
         for linear, dense in zip(ours.linears, theirs.linears, strict=True):
             weight = linear.weight
@@ -55,12 +55,12 @@ def load_and_compare(folder, *part):
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_stays_packed_and_means_its_dequantised_weights_on_any_rank(tmp_path, name, family):
+def test_each_format_stays_packed_and_means_its_dequantised_weights_on_any_shard(tmp_path, name, family):
     saved_model(tmp_path, layers_only(name), family)
     assert len(load_and_compare(tmp_path).packed) == 8
-    for part in [(1, 2), (0, 4), (3, 4)]:
+    for shard in [(1, 2), (0, 4), (3, 4)]:
         # An order runs through all the inputs, so a rank that has only some of them has ragged groups.
-        assert len(load_and_compare(tmp_path, *part).packed) == (4 if "act-order" in name else 8)
+        assert len(load_and_compare(tmp_path, *shard).packed) == (4 if "act-order" in name else 8)
 
 
 def test_modules_may_differ_in_bits_or_be_left_out(tmp_path):
@@ -88,7 +88,7 @@ def edited(folder, **changes):
 def test_a_bias_of_zeros_that_the_model_lacks_is_passed_over(tmp_path):
     saved_model(tmp_path, layers_only("gptq-8-bit"))
     edited(tmp_path / "quantised", bias=lambda _: torch.zeros(128))
-    assert load_and_compare(tmp_path).layers[0].out.bias is None
+    assert load_and_compare(tmp_path).layers[0].mixer.out.bias is None
 
 
 @pytest.mark.parametrize("index", [torch.zeros(128), -torch.ones(128), torch.zeros(0)], ids=["0", "-1", "empty"])
@@ -177,4 +177,4 @@ def test_a_quantised_tensor_that_does_not_fit_is_refused_by_name(tmp_path, chang
 def test_a_shard_count_that_does_not_divide_the_model_gets_those_that_do(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPE}))
     with pytest.raises(UserError, match=r"3 shards cannot share; set `--num-shard` to one of 1, 2, 4$"):
-        Part(read_spec(tmp_path), 0, 3)
+        Sharding(read_spec(tmp_path), 0, 3)

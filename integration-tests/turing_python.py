@@ -9,7 +9,7 @@ def prepare_shard():
 
     from lorax_server.kernels.launch import Chip
 
-    Chip.of = lambda _: Chip(capability=75, processors=72, shared_bytes=65_536)
+    Chip.of = lambda _: Chip(capability=75, sms=72, shared_bytes=65_536)
     torch.cuda.is_bf16_supported = lambda including_emulation=True: including_emulation
 
 

@@ -121,7 +121,9 @@ def _judge(folder: Folder, base: Base, report: Report) -> None:
         report.added_tokens = list(adapter.added_tokens.values())
         layout = Layout(base.spec, adapter)
         pack_checked(layout, adapter, dtype).finish()
-        report.pool_bytes = -(-layout.elements // base.spec.page_elements) * base.spec.page_elements * dtype.itemsize
+        report.pool_bytes = (
+            -(-layout.elements // base.spec.pages.page_elements) * base.spec.pages.page_elements * dtype.itemsize
+        )
         report.fits = True
     except UserError as error:
         report.fits, report.problem = False, str(error)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+GIB = 1 << 30
 CGROUPS = Path("/sys/fs/cgroup")
 PROCESS = Path("/proc/self")
 # Each limit, and the field of /proc/self/status that counts against it.

@@ -12,12 +12,12 @@ from lorax_server.model.files import TEXT_FILES, TOKENIZER, weight_files
 
 
 class Base:
-    def __init__(self, folder: Path, weights: Path | None, ranks: int = 1, tokenizer: bytes = b"") -> None:
+    def __init__(self, folder: Path, weights: Path | None, shards: int = 1, tokenizer: bytes = b"") -> None:
         """Without the folder of its `weights`, adapters can be checked and sized but not served.
 
         `tokenizer` is the `tokenizer.json` that transformers built, if it could.
         """
-        self.spec, self.ranks = read_spec(folder), ranks
+        self.spec, self.shards = read_spec(folder), shards
         self._weights, self._stamps = weights, _stamps(weights) if weights else []
         self.text = {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
         self.tokenizer = BaseTokenizer(tokenizer, self.text.get(TOKENIZER, b""))
@@ -27,7 +27,7 @@ class Base:
     def identity(self) -> str:
         """Changes with anything of the base that a packed adapter is made from."""
         text = [(name, hashlib.sha256(content).digest()) for name, content in self.text.items()]
-        fields = self.spec, self.ranks, self._stamps, text, self._tokenizer_hash
+        fields = self.spec, self.shards, self._stamps, text, self._tokenizer_hash
         return hashlib.sha256(repr(fields).encode()).hexdigest()
 
     def checkpoint(self) -> Checkpoint | None:

@@ -66,7 +66,7 @@ class Builder:
         self._once = SingleFlight[CachedAdapter]()
         # The packed size is known only once the files are read. With one budget, two loads could wait for each other.
         self._reading, self._packing = (Budget(min(MAX_BUDGET_BYTES, max_bytes // 2)) for _ in range(2))
-        elements = SCRATCH_RANK * base.spec.layers * sum(p.inputs + p.outputs for p in base.spec.projections)
+        elements = SCRATCH_RANK * sum(it.inputs + it.outputs for it in base.spec.modules)
         wanted = elements * (4 + cache.dtype.itemsize) + (1 << 20)
         self._scratch = Scratch(min(wanted, MAX_SCRATCH_BYTES, max_bytes // 4))
 
@@ -107,7 +107,7 @@ class Builder:
     def store(
         self, version: str, adapter: Adapter, allocate: Allocate = fresh, is_merge: bool = False
     ) -> CachedAdapter:
-        layout = Layout(self.base.spec, adapter, self.base.ranks)
+        layout = Layout(self.base.spec, adapter, self.base.shards)
         size = layout.elements * self.cache.dtype.itemsize
         self.check_size("the adapter", size)
         self.cache.space.check_fits("the adapter", size)

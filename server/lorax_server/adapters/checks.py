@@ -42,7 +42,7 @@ def by_module(tensors: Mapping[str, Tensor], base: Base) -> dict[str, Module]:
         role, path, trained_as, adapter = normalise(name)
         if adapter:
             adapters.add(adapter)
-        if role is Role.UNUSED or any(part in name for part in base.spec.names.unused):
+        if role is Role.UNUSED or not base.spec.names.needs(name):
             continue
         _check_role(path, role, name, base)
         first = modules.setdefault(path, {}).setdefault(role, Saved(name, trained_as, tensor))
@@ -59,24 +59,37 @@ def by_module(tensors: Mapping[str, Tensor], base: Base) -> dict[str, Module]:
 def _check_role(path: str, role: Role, name: str, base: Base) -> None:
     spec, tensor = base.spec, f"tensor {name!r:.200}"
     if role is Role.UNKNOWN:
-        raise UserError(f"{tensor} is not a part of LoRA; {PLAIN_LORA}")
-    if path == spec.names.position_embedding:
-        raise UserError(f"{tensor} changes the position embedding, which is not supported; {PLAIN_LORA}")
-    if path not in spec.shapes:
+        raise UserError(f"{tensor} does not belong to LoRA; {PLAIN_LORA}")
+    if path in spec.fixed and role is not Role.WEIGHT:  # a saved copy may still equal the base's
+        raise changes_fixed(name, path, base)
+    if path not in spec.shapes and path not in spec.aliases:
         raise UserError(f"{tensor} is for {path!r:.200}, which the base model lacks; {OTHER_BASE}")
     if role is Role.BIAS:
         if path not in spec.biased:
             raise UserError(f"{tensor} is a bias for {path!r}, which has none in the base model; {OTHER_BASE}")
         return
     kind, roles = "a linear module", LINEAR_ROLES
-    if path in spec.norms:
-        kind, roles = "a norm", frozenset({Role.WEIGHT})
+    if path in spec.vectors:
+        kind, roles = "a norm" if path in spec.norms else "a vector", frozenset({Role.WEIGHT})
+    elif path in spec.aliases:
+        kind, roles = "a slice of a fused module", frozenset({Role.A, Role.B})
+    elif path == spec.names.embedding and spec.embedding_norm_eps is not None:
+        # With trainable tokens PEFT leaves out the norm, for every token.
+        kind, roles = "a normed embedding", EMBEDDING_ROLES - {Role.TOKEN_ROWS}
     elif path == spec.names.embedding:
         kind, roles = "an embedding", EMBEDDING_ROLES
     elif path == spec.names.head:
         roles |= {Role.TOKEN_ROWS}
     if role not in roles:
         raise UserError(f"{tensor} does not apply to {path!r}, which is {kind}; {PLAIN_LORA}")
+
+
+def changes_fixed(name: str, path: str, base: Base) -> UserError:
+    what = "the position embedding" if path == base.spec.names.position_embedding else repr(path)
+    return UserError(
+        f"tensor {name!r:.200} changes {what}, which all adapters share; train without it, or merge the adapter into "
+        "its base and serve that with --model-id"
+    )
 
 
 def factor_pair(module: Module) -> tuple[Saved, Saved] | None:

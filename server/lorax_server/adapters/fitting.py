@@ -6,17 +6,26 @@ from itertools import permutations
 from typing import Final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lorax_server.adapters.adapter import Adapter, Factors, Rows, Vectors
 from lorax_server.adapters.base import Base
-from lorax_server.adapters.checks import OTHER_BASE, Module, Saved, by_module, checked_factors, factor_pair
+from lorax_server.adapters.checks import (
+    OTHER_BASE,
+    Module,
+    Saved,
+    by_module,
+    changes_fixed,
+    checked_factors,
+    factor_pair,
+)
 from lorax_server.adapters.config import CONFIG, PLAIN_LORA, LoraConfig
 from lorax_server.adapters.names import Role
 from lorax_server.adapters.text import added_tokens, check_tokens_have_rows
 from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
-from lorax_server.extras import SPARE_COLUMNS
+from lorax_server.layout.extras import SPARE_COLUMNS
 from lorax_server.model.checkpoint import Checkpoint
 
 BLOCK_ROWS: Final = 256  # of a base weight, widened to float32 at a time
@@ -42,7 +51,7 @@ class Fitting:
         self.modules, self.config, self.base, self.spec = modules, config, base, base.spec
         self.vocabulary_layers = (self.spec.names.embedding, self.spec.names.head)
         self.features: set[str] = set()
-        if self.spec.tied_head:
+        if modules.keys() & set(self.vocabulary_layers) and self._tied:
             self._share_table()
         self.vocab = self._vocab()
 
@@ -55,6 +64,11 @@ class Fitting:
     @cached_property
     def _checkpoint(self) -> Checkpoint | None:
         return self.base.checkpoint()
+
+    @cached_property
+    def _tied(self) -> bool:
+        """A config may say so of a checkpoint whose head differs from its embedding."""
+        return self.spec.tied_head and (not self._checkpoint or self._checkpoint.is_tied())
 
     def _base_tensor(self, path: str, role: Role) -> Tensor:
         """Where there are no weights, a stand-in that every saved tensor differs from."""
@@ -70,8 +84,8 @@ class Fitting:
         if not (saved := self._saved(path, role)):
             return None
         own = self._base_tensor(path, role)
-        turned = self.spec.saved_transposed and path in self.spec.linears
-        tensor = saved.shaped(*own.t().shape).t() if turned else saved.shaped(*own.shape)
+        transposed = self.spec.saved_transposed and path in self.spec.linears
+        tensor = saved.shaped(*own.t().shape).t() if transposed else saved.shaped(*own.shape)
         if torch.equal(own.to(tensor.dtype), tensor):
             return None
         self.features.add("bias" if role is Role.BIAS else "modules_to_save")
@@ -90,10 +104,15 @@ class Fitting:
                 f"tensor {tables[0].name!r:.200} adds {vocab - self.spec.vocab} tokens to the base's, and the limit is "
                 f"{SPARE_COLUMNS}; merge the adapter into its base, and serve that with --model-id"
             )
-        if vocab > self.spec.vocab and len(tables) == 1 and not self.spec.tied_head:
+        if vocab > self.spec.vocab and len(tables) == 1 and not self._tied:
             raise UserError(
                 f"tensor {tables[0].name!r:.200} adds tokens for which the other vocabulary layer has no rows; "
                 "have each of the two in target_modules or modules_to_save, and save with save_embedding_layers=True"
+            )
+        if vocab > self.spec.vocab and self.spec.per_layer_embedding:
+            raise UserError(
+                f"tensor {tables[0].name!r:.200} adds tokens, for which the per-layer embedding has no rows; "
+                "train with the base's unused tokens in their place, or merge the adapter into its base"
             )
         if vocab != self.spec.vocab:
             self.features.add("a resized vocabulary")
@@ -106,7 +125,7 @@ class Fitting:
             if not saved or saved.tensor.ndim != 2 or saved.tensor.shape[axis] == self.spec.vocab:
                 continue
             remedy = "save the adapter with save_embedding_layers=True"
-            if self.spec.tied_head and self.config.trained_tokens:
+            if self._tied and self.config.trained_tokens:
                 remedy = (
                     f"train without {head} in target_modules, since PEFT saves no table for a tied head that has both "
                     "LoRA and trainable_token_indices"
@@ -129,10 +148,14 @@ class Fitting:
                 added = self.modules[other][Role.WEIGHT].tensor[self.spec.vocab :]
                 rows = Rows(torch.arange(self.spec.vocab, self.vocab), added)
             trained = self._saved(path, Role.TOKEN_ROWS)
-            if self.spec.tied_head:
-                trained = trained or self._saved(self.spec.names.embedding, Role.TOKEN_ROWS)
+            if not trained and (shared := self._saved(self.spec.names.embedding, Role.TOKEN_ROWS)) and self._tied:
+                trained = shared
             if trained:
                 rows = _overlaid(rows, self._trained_rows(trained))
+            if rows and path == self.spec.names.embedding and (eps := self.spec.embedding_norm_eps) is not None:
+                rows = Rows(
+                    rows.ids, F.rms_norm(rows.values.float(), (self.spec.hidden,), eps=eps)
+                )  # as the base's are
             if rows and len(rows.ids):
                 same = (
                     it for it in found.values() if all(map(torch.equal, (it.ids, it.values), (rows.ids, rows.values)))
@@ -173,6 +196,9 @@ class Fitting:
 
     def _widths(self, path: str) -> tuple[int, int]:
         """Inputs and outputs."""
+        if path in self.spec.aliases:
+            projection = self.spec.modules[self.spec.aliases[path]]
+            return projection.inputs, projection.outputs
         if path not in self.vocabulary_layers:
             return self.spec.shapes[path][1], self.spec.shapes[path][0]
         return (self.spec.hidden, self.vocab) if path == self.spec.names.head else (self.vocab, self.spec.hidden)
@@ -195,7 +221,11 @@ class Fitting:
 
     def vectors(self, path: str, factors: Mapping[str, Factors]) -> Vectors:
         bias, module = self._replacement(path, Role.BIAS), self.modules[path]
-        if path in self.spec.norms:
+        if path in self.spec.fixed:
+            if self._replacement(path, Role.WEIGHT) is not None and self._checkpoint:
+                raise changes_fixed(module[Role.WEIGHT].name, path, self.base)
+            return None, None
+        if path in self.spec.vectors:
             return self._replacement(path, Role.WEIGHT), bias
         if bias is None and not module.keys() & {Role.MAGNITUDE, Role.B_BIAS}:
             return None, None

@@ -42,6 +42,8 @@ _ENDINGS: Final = {
     Role.WEIGHT: rf"{_REPLACED}weight",
     Role.BIAS: rf"{_REPLACED}bias",
 }
+# Tensors that belong to no module of their own. `ModelSpec.bare` has their paths, which end with these names.
+_BARE: Final = re.compile(rf"(?:\.modules_to_save{_NAME})?\.(A_log|dt_bias|layer_scalar)\Z")
 _ENDING: Final = re.compile(r"\.(?:" + "|".join(f"(?P<{role.name}>{end})" for role, end in _ENDINGS.items()) + r")\Z")
 _FACTOR_OF: Final = re.compile(r"\.lora_[AB]\.([^.]+)\.weight")
 # With `bias="all"`, the biases inside a saved block are written a second time, under the name of its trained copy.
@@ -50,9 +52,12 @@ _WRAPPERS: Final = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_
 
 
 def normalise(name: str) -> TensorName:
-    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS).removeprefix("base_model.model.")
+    name = ".".join(word for word in name.split(".") if word not in _WRAPPERS).removeprefix("base_model.model.")
     name = _SAVED_BLOCK.sub("", name)
     ending = _ENDING.search(name)  # the leftmost match, so the longest ending
+    if ending is None and (bare := _BARE.search(name)):
+        trained_as = f"{name[: bare.start()]}.{bare[1]}"
+        return TensorName(Role.WEIGHT, text_name(trained_as), trained_as)
     if ending is None or ending.lastgroup is None:
         return TensorName(Role.UNKNOWN, name, name)
     trained_as = name[: ending.start()]

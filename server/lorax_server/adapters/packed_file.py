@@ -2,7 +2,7 @@
 
 prefix      magic, format, length of the header, checksum of the header
 header      a checksum for each page, then a JSON object with the directory, the text files and the base's name
-pages       from the next multiple of 4 KiB, exactly as they lie in the pool, rank after rank; the last one may be short
+pages       from the next multiple of 4 KiB, as they lie in the pool, shard after shard; the last one may be short
 text files  each whole, for the router
 """
 
@@ -23,7 +23,7 @@ from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.packing import Directory, Pages
 from lorax_server.adapters.workers import in_order
 
-FORMAT: Final = 5  # raise it with any change to what the file holds or how, or cached files would be misread
+FORMAT: Final = 6  # raise it with any change to what the file holds or how, or cached files would be misread
 MAGIC: Final = b"LORAXIMG"
 PREFIX: Final = struct.Struct("<8sIIII")  # magic, format, pages, header bytes, header checksum
 ALIGNMENT: Final = 4096
@@ -50,7 +50,7 @@ def write_packed(descriptor: int, pages: Pages, adapter: Adapter) -> None:
     page_bytes = pages.page_elements * pages.elements.element_size()
     starts = range(0, len(data), page_bytes)
     fields = {
-        "ranks": pages.ranks,
+        "shards": pages.shards,
         "page_bytes": page_bytes,
         "data_bytes": len(data),
         "directory": vars(directory) | {"strips": directory.strips.tolist(), "record": directory.record.tolist()},
@@ -120,7 +120,7 @@ class PackedAdapter:
             self.data_bytes: int = fields["data_bytes"]
         except (struct.error, ValueError):  # the page count is outside the checksum
             raise self._damaged("has a corrupt header") from None
-        self.pages: int = pages // fields["ranks"]  # of each rank
+        self.pages: int = pages // fields["shards"]  # of each shard
         self.base_model_name: str | None = fields["base_model_name"]
         arrays = {name: np.array(fields["directory"][name], np.int32) for name in ("strips", "record")}
         self.directory = Directory(**fields["directory"] | arrays)
@@ -133,11 +133,11 @@ class PackedAdapter:
         if size != end:
             raise self._damaged("has the wrong length")
 
-    def read_page(self, index: int, into: memoryview, rank: int = 0) -> int:
+    def read_page(self, index: int, into: memoryview, shard: int = 0) -> int:
         """Fills the start of `into` and returns the bytes read. Safe on many threads; releases the GIL."""
         if not 0 <= index < self.pages:
             raise IndexError(f"page {index} of a packed adapter with {self.pages}")
-        index += rank * self.pages
+        index += shard * self.pages
         start = index * self.page_bytes
         length = min(self.page_bytes, self.data_bytes - start)
         page = into.cast("B")[:length]

@@ -1,7 +1,7 @@
 """Lays an adapter out as it will lie in pool pages: strips as `tiles.py` says, then extras as `extras.py` says."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Final, NamedTuple
 
@@ -11,17 +11,17 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server import extras
 from lorax_server.adapters.adapter import Adapter, Factors, Rows
 from lorax_server.adapters.checks import is_finite
-from lorax_server.adapters.parts import part_of
 from lorax_server.adapters.scratch import Allocate, fresh
+from lorax_server.adapters.sharding import shard_of
 from lorax_server.adapters.workers import in_order
 from lorax_server.errors import UserError
-from lorax_server.kernels.batch import MAX_BANDS, MAX_EXTRAS_INTS
-from lorax_server.model.parts import Part
+from lorax_server.layout import extras
+from lorax_server.layout.batch import MAX_EXTRAS_INTS, max_adapter_bands
+from lorax_server.layout.tiles import TILE_ELEMENTS, TILE_RANKS, TILE_WIDTH, strip_count, strip_tiles
+from lorax_server.model.sharding import Sharding
 from lorax_server.model.spec import ModelSpec
-from lorax_server.tiles import TILE_ELEMENTS, TILE_RANKS, TILE_WIDTH, strip_count, strip_tiles
 
 RUN_ELEMENTS: Final = 1 << 20  # that a thread packs at a time, and then scans while they are in its cache
 PACKERS: Final = 3  # the packed adapter's writers, which run meanwhile, are the rest of `workers.MAX_THREADS`
@@ -44,14 +44,14 @@ class Directory:
 
 
 class Pages(NamedTuple):
-    """Of every rank in turn. Each rank's begin on a page, and one directory serves them all."""
+    """Of every shard in turn. Each shard's begin on a page, and one directory serves them all."""
 
     directory: Directory
     elements: Tensor
     # Running through it does the packing, so that writing can overlap that. It gives how many elements are done.
     progress: Iterator[int]
     page_elements: int
-    ranks: int
+    shards: int
 
     def finish(self) -> Tensor:
         for _ in self.progress:
@@ -72,29 +72,29 @@ Views = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 class Layout:
     """Where everything will go, which is known before any memory is taken."""
 
-    def __init__(self, spec: ModelSpec, adapter: Adapter, ranks: int = 1) -> None:
-        parts = [Part(spec, rank, ranks) for rank in range(ranks)]
-        self._ranks = [RankLayout(part.spec, part_of(adapter, part)) for part in parts]
-        self._page, each = parts[0].spec.page_elements, self._ranks[0].elements
+    def __init__(self, spec: ModelSpec, adapter: Adapter, shards: int = 1) -> None:
+        shardings = [Sharding(spec, index, shards) for index in range(shards)]
+        self._shards = [ShardLayout(it.spec, shard_of(adapter, it)) for it in shardings]
+        self._page, each = shardings[0].spec.pages.page_elements, self._shards[0].elements
         self._stride = -(-each // self._page) * self._page
-        self.elements = self._stride * (ranks - 1) + each
-        _check_fits_a_step(self._ranks[0].directory, self._stride // self._page)
+        self.elements = self._stride * (shards - 1) + each
+        _check_fits_a_step(self._shards[0].directory, self._stride // self._page, spec)
 
     def pack(self, dtype: torch.dtype, allocate: Allocate = fresh) -> Pages:
         elements = torch.frombuffer(allocate(self.elements * dtype.itemsize), dtype=dtype)
-        outs = zip(self._ranks, elements.split(self._stride), strict=True)
-        progress = (index * self._stride + done for index, (rank, out) in enumerate(outs) for done in rank.pack(out))
-        return Pages(self._ranks[0].directory, elements, progress, self._page, len(self._ranks))
+        outs = zip(self._shards, elements.split(self._stride), strict=True)
+        progress = (index * self._stride + done for index, (shard, out) in enumerate(outs) for done in shard.pack(out))
+        return Pages(self._shards[0].directory, elements, progress, self._page, len(self._shards))
 
 
-class RankLayout:
+class ShardLayout:
     def __init__(self, spec: ModelSpec, adapter: Adapter) -> None:
         self._spec, self._adapter, self.elements = spec, adapter, 0
         self._strips: list[Copy] = []
         self._arrays: list[Copy] = []
         self._ids: list[Copy] = []
         strips = self._place_strips()
-        self._extras_page = self.elements // spec.page_elements
+        self._extras_page = self.elements // spec.pages.page_elements
         record = self._place_extras()
         self.directory = Directory(strips, record, self._extras_page, adapter.rank, adapter.vocab)
 
@@ -108,16 +108,22 @@ class RankLayout:
             elements = strip_count(len(factor)) * strip_tiles(factor.shape[1]) * TILE_ELEMENTS
             return self._take(self._strips, factor, elements, scale) // TILE_ELEMENTS
 
-        directory = np.zeros((self._spec.modules, 3), np.int32)
-        for path, parts in self._spec.linears.items():
-            if pair := self._adapter.factors.get(path):
-                a = place(pair.a)  # the parts of a fused module share it
-                for module, b in zip(parts, pair.b.split([part.outputs for part in parts.values()]), strict=True):
-                    directory[module] = a, place(b.T, pair.scale), strip_count(pair.rank)
+        directory = np.zeros((len(self._spec.modules), 3), np.int32)
+        factors = self._adapter.factors
+        for path, slices in self._spec.linears.items():
+            pair, shared_a = factors.get(path), None
+            bs = pair.b.split([it.outputs for it in slices.values()]) if pair else ()
+            for index, (module, projection) in enumerate(slices.items()):
+                if own := factors.get(projection.alias or ""):  # a merge may have both spellings
+                    own = _summed([own, *([replace(pair, b=bs[index])] if pair else [])])
+                    directory[module] = place(own.a), place(own.b.T, own.scale), strip_count(own.rank)
+                elif pair:
+                    shared_a = place(pair.a) if shared_a is None else shared_a  # for all the slices of a fused module
+                    directory[module] = shared_a, place(bs[index].T, pair.scale), strip_count(pair.rank)
         return directory
 
     def _line(self, element: int) -> int:
-        return (element - self._extras_page * self._spec.page_elements) // extras.LINE
+        return (element - self._extras_page * self._spec.pages.page_elements) // extras.LINE
 
     def _place_array(self, array: Tensor, scale: float = 1.0) -> int:
         return self._line(
@@ -126,14 +132,14 @@ class RankLayout:
 
     def _place_extras(self) -> NDArray[np.int32]:
         spec, adapter = self._spec, self._adapter
-        record = np.full(extras.VECTORS + 2 * (max(spec.sites.values()) + 1), -1, np.int32)
+        record = np.full(extras.VECTORS + 2 * (spec.spare_site + 1), -1, np.int32)
         for path, vectors in adapter.vectors.items():
-            widths = [part.outputs for part in spec.linears.get(path, {}).values()]
+            widths = [it.outputs for it in spec.linears.get(path, {}).values()]
             for which, vector in enumerate(vectors):
                 if vector is not None:
                     whole = self._by_token(vector[None]) if path == spec.names.head else vector[None]
-                    for site, part in enumerate(whole.split(widths or whole.shape[1], 1), spec.sites[path]):
-                        record[extras.VECTORS + 2 * site + which] = self._place_array(part)
+                    for site, own in enumerate(whole.split(widths or whole.shape[1], 1), spec.sites[path]):
+                        record[extras.VECTORS + 2 * site + which] = self._place_array(own)
 
         layers = {extras.EMBEDDING: spec.names.embedding, extras.HEAD: spec.names.head}
         own_rows: list[tuple[int, Rows]] = []
@@ -181,11 +187,17 @@ class RankLayout:
         yield len(elements)
 
 
-def _check_fits_a_step(directory: Directory, pages: int) -> None:
-    if directory.strips[:, 2].max() > MAX_BANDS:
-        raise UserError(f"it has rank {directory.rank:,}; use one of rank {MAX_BANDS * TILE_RANKS:,} at most")
+def _check_fits_a_step(directory: Directory, pages: int, spec: ModelSpec) -> None:
+    if directory.strips[:, 2].max() > (most := max_adapter_bands(spec.pages)):
+        raise UserError(f"it has rank {directory.rank:,}; use one of rank {most * TILE_RANKS:,} at most")
     if pages - directory.extras_page + len(directory.record) > MAX_EXTRAS_INTS:
         raise UserError("its vocabulary layers take too many of this model's pages; merge it into its base")
+
+
+def _summed(pairs: list[Factors]) -> Factors:
+    if len(pairs) == 1:
+        return pairs[0]
+    return Factors(torch.cat([it.a.float() for it in pairs]), torch.cat([it.b.float() * it.scale for it in pairs], 1))
 
 
 def _no_deeper_than_wide(pair: Factors) -> Factors:

@@ -1,6 +1,6 @@
-"""Launches Triton kernels, or only compiles them, and lets each overlap the one before it.
+"""Launches Triton kernels, or only compiles them, with programmatic dependent launch (PDL) where the GPU has it.
 
-On Hopper and later a kernel starts as soon as the one before calls `release_next`, and must itself call
+With PDL, from Hopper on, a kernel starts as soon as the one before calls `release_next`, and must itself call
 `await_previous` before it reads what an earlier kernel wrote or writes anything. Every kernel waits at some point,
 so a finished kernel implies that all earlier ones have finished.
 """
@@ -17,13 +17,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-PREFERRED_CARVEOUT = 9  # the driver's attribute for the percentage of a processor's cache that is shared memory
+PREFERRED_CARVEOUT = 9  # the driver's attribute for the percentage of an SM's cache that is shared memory
 
 
 @dataclass(frozen=True)
 class Chip:
     capability: int  # 90 for sm_90
-    processors: int
+    sms: int
     shared_bytes: int  # that one program may use
 
     @classmethod
@@ -33,12 +33,12 @@ class Chip:
 
     @property
     def hopper(self) -> bool:
-        """Whether it has overlapped launches and the bulk copy engine."""
+        """Whether it has PDL and TMA."""
         return self.capability >= 90
 
     @property
     def tensor_cores(self) -> bool:
-        """Whether Triton's products use them. On Turing they are plain multiplies and adds."""
+        """Whether Triton's dots use them. On Turing they are plain multiplies and adds."""
         return self.capability >= 80
 
 
@@ -52,10 +52,11 @@ class Launcher:
     def compiling(self) -> bool:
         return self._pending is not None
 
-    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    def __call__(self, kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
+        """The kernel's arguments and Triton's options are all given by name."""
         # Left alone, the compiler fuses multiplies and adds differently in each variant, and the bits differ.
-        options |= {"HOPPER": self.chip.hopper, "launch_pdl": self.chip.hopper, "enable_fp_fusion": False}
-        compiled = kernel.run(*arguments, grid=grid, warmup=self.compiling, **options)
+        arguments |= {"PDL": self.chip.hopper, "launch_pdl": self.chip.hopper, "enable_fp_fusion": False}
+        compiled = kernel.run(grid=grid, warmup=self.compiling, **arguments)
         if self._pending is not None:
             self._pending[id(compiled)] = compiled
         elif self.chip.hopper and compiled not in self._carved:
@@ -88,9 +89,9 @@ def build_stubs(compiled: list[Any]) -> None:
 
 
 def carve(kernel: Any) -> None:
-    """Has a loaded kernel ask for all of a processor's shared memory, as Triton's larger ones do already.
+    """Has a loaded kernel ask for all of an SM's shared memory, as Triton's larger ones do already.
 
-    Kernels that divide a processor's cache differently do not overlap on it.
+    Kernels that divide an SM's cache differently do not overlap on it.
     """
     driver = ctypes.CDLL("libcuda.so.1")
     if error := driver.cuFuncSetAttribute(ctypes.c_void_p(kernel.function), PREFERRED_CARVEOUT, 100):
@@ -98,19 +99,19 @@ def carve(kernel: Any) -> None:
 
 
 @triton.jit
-def await_previous(HOPPER: tl.constexpr) -> None:
-    if HOPPER:
+def await_previous(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_wait()
 
 
 @triton.jit
-def stay_for_previous(HOPPER: tl.constexpr) -> None:
-    """For a kernel whose idle programs leave without waiting, to make room: its first program waits for them all."""
+def stay_for_previous(PDL: tl.constexpr) -> None:
+    """For a kernel whose idle programs exit without waiting: one program waits, so the kernel cannot end first."""
     if tl.program_id(0) + tl.program_id(1) == 0:
-        await_previous(HOPPER)
+        await_previous(PDL)
 
 
 @triton.jit
-def release_next(HOPPER: tl.constexpr) -> None:
-    if HOPPER:
+def release_next(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_launch_dependents()

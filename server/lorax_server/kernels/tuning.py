@@ -1,32 +1,34 @@
 """Tile shapes for each kernel, as measured on H100 and H200 with `benchmarks/forward.py`, cut down to fit other chips.
 
-Those of the linears decide speed only. Attention's order its sums, so they follow the chip and the model alone.
+A linear's tiles decide only its speed. Attention's tiles also decide the order of its sums, so they depend on the chip
+and the model, and never on the batch.
 """
 
 import torch
 
-from lorax_server.kernels.arguments import cdiv, next_power_of_2
-from lorax_server.kernels.attention import AttentionTiling, padded_size
-from lorax_server.kernels.batch import Lora
-from lorax_server.kernels.expand import FinishTiling
+from lorax_server.kernels.attention.tiles import AttentionTiling, padded_size
+from lorax_server.kernels.constants import cdiv, next_power_of_2
+from lorax_server.kernels.interface import DeltaHeads, Heads, Linear
 from lorax_server.kernels.launch import Chip
-from lorax_server.kernels.matmul import MatmulTiling
-from lorax_server.kernels.operands import Heads, Linear
-from lorax_server.kernels.packed import Packed
-from lorax_server.kernels.shrink import ShrinkTiling, chunk_width
-from lorax_server.kernels.slices import column_tiles
-from lorax_server.kernels.strips import Walk
-from lorax_server.tiles import TILE_RANKS
+from lorax_server.kernels.linear.gemm import GemmTiling
+from lorax_server.kernels.linear.slices import column_tiles
+from lorax_server.kernels.lora.expand import FinishTiling
+from lorax_server.kernels.lora.shrink import ShrinkTiling, chunk_width
+from lorax_server.kernels.lora.strips import Walk
+from lorax_server.kernels.recurrent.scan import ScanTiling
+from lorax_server.layout.batch import Lora
+from lorax_server.layout.packed_weight import Packed
+from lorax_server.layout.tiles import TILE_RANKS
 
-SMALL_ROWS = 64  # above it the library's product is faster than ours
+SMALL_ROWS = 64  # above it cuBLASLt is faster than our GEMM
 ROW_TILES = 16, 32, SMALL_ROWS
-PACKED_ROWS = 256  # up to here, unpacking a weight for each tile of rows beats writing it out for the library
-PACKED_ROW_TILES = 8, 16  # of the narrow products, which use other instructions than wide ones
-# Without tensor cores our product is slow beyond a few rows. The library's then takes blocks of one size, so that a
+PACKED_ROWS = 256  # up to here, unpacking a weight for each tile of rows beats writing it out for cuBLASLt
+PACKED_ROW_TILES = 8, 16  # of the narrow GEMMs, which use other instructions than wide ones
+# Without tensor cores our GEMM is slow beyond a few rows. cuBLASLt then takes blocks of one size, so that a
 # row's bits do not depend on the size of a large step.
-PLAIN_SMALL_ROWS, PLAIN_LIBRARY_ROWS = 16, 128
+PLAIN_SMALL_ROWS, PLAIN_CUBLAS_ROWS = 16, 128
 LONG_INPUTS = 8192  # of a linear such as the MLP's last, whose few programs each have a long way to go
-CROWDED_REGISTERS = 128  # so that eight programs of two warps fit on a processor
+CROWDED_REGISTERS = 128  # so that eight programs of two warps fit on an SM
 HEAVY_SHRINKS = {1: (64, 2, 256, 4), 2: (64, 4, 128, 4), 3: (128, 4, 64, 8)}  # slices: rows, strips, depth, warps
 SPARE_SHARED_BYTES = 8192  # for barriers, indices and changes of layout
 
@@ -41,10 +43,10 @@ class Tuning:
         self.itemsize = dtype.itemsize
         self.small_rows = SMALL_ROWS if chip.tensor_cores else PLAIN_SMALL_ROWS
         self.packed_rows = PACKED_ROWS if chip.tensor_cores else PLAIN_SMALL_ROWS
-        self.library_rows = None if chip.tensor_cores else PLAIN_LIBRARY_ROWS
+        self.cublas_rows = None if chip.tensor_cores else PLAIN_CUBLAS_ROWS
 
     def room(self, width: int, share: int = 1) -> int:
-        """How deep operands of this total width can be buffered, with `share` programs on a processor."""
+        """How deep operands of this total width can be buffered, with `share` programs on an SM."""
         return (self.chip.shared_bytes - SPARE_SHARED_BYTES) // share // (width * self.itemsize)
 
     def fit(self, width: int, depth: int, stages: int, share: int = 1) -> tuple[int, int]:
@@ -58,62 +60,64 @@ class Tuning:
         depth, buffers = self.fit(width, bands * TILE_RANKS, buffers, share)
         return Walk(depth // TILE_RANKS, buffers)
 
-    def matmul(self, linear: Linear, rows: int, lora: Lora) -> MatmulTiling:
+    def gemm(self, linear: Linear, rows: int, lora: Lora) -> GemmTiling:
         packed = linear.weight if isinstance(linear.weight, Packed) else None
         if not self.chip.tensor_cores:
             tile, depth = 4 if rows <= 4 else 16, 32 if packed is None else packed.plane
-            return MatmulTiling(tile, 32, depth, 1, 4, False, False, tail=Walk(1, 1))
-        bulk = self.chip.hopper and linear.inputs * self.itemsize % 16 == 0
+            return GemmTiling(tile, 32, depth, 1, 4, False, False, tail=Walk(1, 1))
+        tma = self.chip.hopper and linear.inputs * self.itemsize % 16 == 0
         if rows > SMALL_ROWS and packed is None:
             columns = 256 if self.chip.hopper and self.itemsize == 2 else 64
-            return MatmulTiling(128, columns, *self.fit(128 + columns, 64, 4), 8, True, bulk)
+            return GemmTiling(128, columns, *self.fit(128 + columns, 64, 4), 8, True, tma)
         tile, sides = row_tile(rows), 1 + linear.gated
-        # Unpacking is bound by instructions. Narrow tiles use every processor, and products that are not waited for.
+        # Unpacking is bound by instructions. Narrow tiles use every SM, and synchronous `mma` in place of `wgmma`.
         columns = 32 if packed is not None and tile == 16 else 64
         # All programs must be resident at once: a second wave would read the weights with most of the chip idle.
         programs = column_tiles(linear.output_widths, columns)
-        wanted = cdiv(programs, self.chip.processors)
+        wanted = cdiv(programs, self.chip.sms)
         share = min(wanted, 8 if columns == 32 else 2)
         # Short buffers let a third program in. They pay only where that leaves no second wave, as in Qwen2-7B's MLP.
         lean = wanted == 3 and linear.gated and packed is None and tile < 64 and self.room(tile + 128, 3) >= 3 * 64
         if lean:
-            tiling = MatmulTiling(tile, 64, 64, 3, 4, False, bulk)
+            tiling = GemmTiling(tile, 64, 64, 3, 4, False, tma)
         elif packed is None:
-            # With LoRA, its kernels need their share of the processor's memory too.
+            # With LoRA, its kernels need their share of the SM's memory too.
             stages = 5 if share > 1 else 9 if linear.inputs > LONG_INPUTS and lora is Lora.NONE else 6
-            tiling = MatmulTiling(tile, 64, *self.fit(tile + 64 * sides, 128, stages, share), 4, False, bulk)
+            tiling = GemmTiling(tile, 64, *self.fit(tile + 64 * sides, 128, stages, share), 4, False, tma)
         else:
             tile = next((narrow for narrow in PACKED_ROW_TILES if rows <= narrow), tile)
-            tiling = self.packed_matmul(linear, packed, tile, columns, share, lora)
+            tiling = self.packed_gemm(linear, packed, tile, columns, share, lora)
         if lora is Lora.NONE or self.expand(linear, rows, lora):
             return tiling
         bands, buffers = (2, 2) if lora is Lora.FEW else (2, 3) if lean else (4, 3) if share > 1 else (8, 4)
         tail = self.walk((tile + columns) * sides, bands, buffers, share)
         return tiling._replace(tail=tail, early=lora is Lora.FEW and packed is None)
 
-    def packed_matmul(
+    def packed_gemm(
         self, linear: Linear, packed: Packed, tile: int, columns: int, share: int, lora: Lora
-    ) -> MatmulTiling:
-        """Without bulk loads: each brings its own barriers, which take more instructions than the unpacking."""
+    ) -> GemmTiling:
+        """Without TMA: each of its loads brings its own barriers, which take more instructions than the unpacking."""
         registers = CROWDED_REGISTERS if share > 4 else None
         if lora is not Lora.NONE:  # shrink needs room beside it, where it runs long or three programs leave none
             share = share * (2 if linear.inputs > LONG_INPUTS else 1) + (share == 3)
         # A stage holds a plane of codes with its words, and the inputs of every plane in those codes.
         buffers = self.room(tile * packed.planes + columns * (1 + linear.gated) * 9 // 8, share) // packed.plane
-        stages = max(min(buffers + (columns == 32), 8), 1)  # narrow products keep one stage in registers
-        return MatmulTiling(tile, columns, packed.plane, stages, columns // 16, False, False, registers=registers)
+        stages = max(min(buffers + (columns == 32), 8), 1)  # narrow GEMMs keep one stage in registers
+        return GemmTiling(tile, columns, packed.plane, stages, columns // 16, False, False, registers=registers)
 
     def shrink(self, linear: Linear, rows: int, lora: Lora) -> ShrinkTiling:
         slices, chunks = len(linear.widths), cdiv(linear.inputs, chunk_width(linear.inputs))
         tile = row_tile(rows)
         if not self.chip.tensor_cores:
             split = rows <= SMALL_ROWS
-            return ShrinkTiling(16, 2, 32, 1, 4, self.chip.processors if split else 4, split, rows_first=False)
+            return ShrinkTiling(16, 2, 32, 1, 4, self.chip.sms if split else 4, split, rows_first=False)
         if tile == 16 and lora is Lora.FEW and isinstance(linear.weight, Packed):  # lean, to fit among its programs
-            return ShrinkTiling(16, 1, *self.fit(32, 128, 6, share=2), 4, chunks, split=True, rows_first=False)
+            return ShrinkTiling(
+                16, 1, *self.fit(32, 128, 6, share=2), 4, chunks * cdiv(slices, 3), split=True, rows_first=False
+            )
         if rows <= SMALL_ROWS:
             depth, stages = self.fit(tile + 64, *((128, 3) if tile == 16 else (64, 5)), share=2)
-            programs = chunks if lora is Lora.FEW else self.chip.processors
+            programs = chunks * cdiv(slices, 4) if lora is Lora.FEW else self.chip.sms
             return ShrinkTiling(tile, 4, depth, stages, 4, programs, split=True, rows_first=False)
         if lora is Lora.FEW:
             if rows > 2048:
@@ -122,16 +126,16 @@ class Tuning:
         if rows > 1024:
             return ShrinkTiling(128, 8, *self.fit(128 + 128, 64, 4), 8, 2 * slices, split=False, rows_first=True)
         if lora is Lora.HEAVY:  # tiles that grow with the slices, so that the busy programs make one wave
-            tile, strips, depth, warps = HEAVY_SHRINKS[slices]
+            tile, strips, depth, warps = HEAVY_SHRINKS[min(slices, 3)]
             depth, stages = self.fit(tile + strips * TILE_RANKS, depth, 4)
             return ShrinkTiling(tile, strips, depth, stages, warps, 48, split=False, rows_first=True)
         if linear.inputs > LONG_INPUTS:
-            return ShrinkTiling(64, 2, *self.fit(64 + 32, 64, 4), 4, 2 * self.chip.processors, True, rows_first=True)
+            return ShrinkTiling(64, 2, *self.fit(64 + 32, 64, 4), 4, 2 * self.chip.sms, True, rows_first=True)
         return ShrinkTiling(64, 2, *self.fit(64 + 32, 256, 4), 4, 16 * slices, split=False, rows_first=True)
 
     def expand(self, linear: Linear, rows: int, lora: Lora) -> Walk | None:
-        """Where there is one, expand runs beside the base product, on processors that it leaves idle."""
-        half_idle = 2 * column_tiles(linear.widths, 64) <= self.chip.processors and not linear.gated
+        """Where there is one, expand runs beside the base GEMM, on SMs that it leaves idle."""
+        half_idle = 2 * column_tiles(linear.widths, 64) <= self.chip.sms and not linear.gated
         if lora is not Lora.MANY or rows > 32 or not half_idle or not self.chip.tensor_cores:
             return None
         return self.walk(row_tile(rows) + 64, 8, 3, share=3)
@@ -145,23 +149,31 @@ class Tuning:
             return FinishTiling(16, 128, 4, Walk(1, 1), span=8, held=(1, 0))  # a deeper walk costs registers
         if linear.gated:  # two sums leave no registers for a larger tile
             return FinishTiling(64, 64, 4, self.walk(256, 2, 3, share=2))
-        # Sixteen bands of shrink's results, and three stages of B and of the product.
+        # Sixteen bands of shrink's results, and three stages of B and of the base GEMM's result.
         if rows > 1024 and self.room(1) >= 256 * (128 + 3 * 64) + 3 * 128 * 64:
             return FinishTiling(128, 64, 8, Walk(2, 3), span=16, held=(4, 16))
         return FinishTiling(64, 128, 4, self.walk(192, 2, 3, share=2))
 
-    def prompt_attention(self, heads: Heads) -> AttentionTiling:
+    def prefill_attention(self, heads: Heads) -> AttentionTiling:
         size = padded_size(heads)
         if not self.chip.tensor_cores:
             return AttentionTiling(32 if size <= 128 else 16, 16, 1, 8)
+        # One program's sums for a head of 512 would not fit in registers, so two programs take half the values each.
+        if size > 256 and self.itemsize == 2 and self.room(size) >= 64 + 3 * 32:
+            return AttentionTiling(64, 32, 2, 4, value_blocks=2)
         for rows, keys, warps in ((128, 128, 8), (128, 64, 8), (64, 32, 4)):
             # The queries, and two stages each of keys and values. Wider sums would not fit in registers.
             if rows + 4 * keys <= self.room(size) and rows * size * self.itemsize <= 32768:
                 return AttentionTiling(rows, keys, 3, warps)
-        return AttentionTiling(16, 16, 2, 4)
+        return AttentionTiling(16, 16, 2 if self.room(size) >= 5 * 16 else 1, 4)
 
-    def part_attention(self, heads: Heads) -> AttentionTiling:
+    def decode_attention(self, heads: Heads) -> AttentionTiling:
         if not self.chip.tensor_cores:
             return AttentionTiling(next_power_of_2(heads.queries // heads.kv), 16, 1, 4)
         group = max(next_power_of_2(heads.queries // heads.kv), 16)
-        return AttentionTiling(group, min(64, 16384 // (padded_size(heads) * self.itemsize)), 2, 4)
+        return AttentionTiling(group, min(64, max(16384 // (padded_size(heads) * self.itemsize), 16)), 2, 4)
+
+    def scan(self, heads: DeltaHeads) -> ScanTiling:
+        """A stage holds a tile's queries, keys and values, and its two square matrices."""
+        values = min(max(next_power_of_2(heads.value_size), 16), 64)
+        return ScanTiling(values, 2 if self.room(2 * heads.key_size + values + 2 * 64) >= 3 * 64 else 1, 4)

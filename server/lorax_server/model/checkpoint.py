@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Final
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -15,7 +16,7 @@ MULTIMODAL_PARENTS: Final = {"model.language_model.": "model.", "language_model.
 
 
 def text_name(name: str) -> str:
-    """What a part of a multimodal model's language model is called in the language model alone."""
+    """What a module of a multimodal model's language model is called in the language model alone."""
     for parent, replacement in MULTIMODAL_PARENTS.items():
         if name.startswith(parent):
             return replacement + name.removeprefix(parent)
@@ -31,39 +32,46 @@ class Checkpoint:
         body = spec.names.layers.partition(".")[0]
         for path in weight_files(folder):
             for saved in _open(path).keys():  # noqa: SIM118 (it is not a mapping)
-                if not any(part in saved for part in spec.names.unused):
+                if spec.names.needs(saved):
                     name = text_name(saved)
-                    # A model that was saved without its head lacks the first part of each name.
+                    # A model that was saved without its head lacks the first word of each name.
                     whole = name.partition(".")[0] in (body, spec.names.head)
                     self._saved[name if whole else f"{body}.{name}"] = path, saved
 
     def has(self, path: str) -> bool:
-        return any(f"{path}.{part}" in self._saved for part in ("weight", *WEIGHT_PARTS))
+        return any(f"{path}.{suffix}" in self._saved for suffix in ("weight", *WEIGHT_PARTS))
+
+    def is_tied(self) -> bool:
+        """Whether the head is the embedding. As in transformers, a saved head that differs from it counts."""
+        tables = self.spec.names.embedding, self.spec.names.head
+        if self.spec.tied_head and all(map(self.has, tables)):
+            return torch.equal(*map(self.weight, tables))
+        return self.spec.tied_head
 
     def refuse_leftovers(self) -> None:
         """Every tensor must have a place in the model."""
         spec = self.spec
         for name in sorted(self._saved):
-            path, _, part = name.rpartition(".")
-            placed = part == "weight" or (part == "bias" and path in spec.biased)
+            path, _, suffix = name.rpartition(".")
+            placed = suffix == "weight" or (suffix == "bias" and path in spec.biased)
             if spec.quantisation and not placed:
                 # AutoGPTQ gives every linear a bias, of zeros where it had none.
-                placed = part in WEIGHT_PARTS or (part == "bias" and not self._read(name).any())
-            if (placed and path in spec.shapes) or (spec.quantisation and part in UNUSED_PARTS):
+                placed = suffix in WEIGHT_PARTS or (suffix == "bias" and not self._read(name).any())
+            if (placed and path in spec.shapes) or name in spec.bare or (spec.quantisation and suffix in UNUSED_PARTS):
                 continue
             remedy = "use a text-generation model, with the config that was saved with its weights"
-            if not spec.quantisation and part in WEIGHT_PARTS | UNUSED_PARTS:
+            if not spec.quantisation and suffix in WEIGHT_PARTS | UNUSED_PARTS:
                 remedy = "give config.json the quantiser's settings, as `quantization_config` with a `quant_method`"
             raise UserError(
                 f"the model in {self.folder} has a tensor {name}, for which its config.json has no place; {remedy}"
             )
 
     def quantised(self, path: str) -> SavedLinear | None:
-        def read(part: str) -> Tensor | None:
-            return self._read(f"{path}.{part}") if f"{path}.{part}" in self._saved else None
+        def read(suffix: str) -> Tensor | None:
+            return self._read(f"{path}.{suffix}") if f"{path}.{suffix}" in self._saved else None
 
         scheme, shape = self.spec.quantisation, self.spec.shapes[path]
-        kind = scheme and len(shape) == 2 and format_of(lambda part: f"{path}.{part}" in self._saved, scheme)
+        kind = scheme and len(shape) == 2 and format_of(lambda suffix: f"{path}.{suffix}" in self._saved, scheme)
         return kind(path, read, shape[0], shape[1], scheme) if kind and scheme else None
 
     def weight(self, path: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
@@ -73,8 +81,9 @@ class Checkpoint:
             path = tied[1 - tied.index(path)]
         if saved := self.quantised(path):
             return saved.dense(rows, columns)
-        shape, turned = self.spec.shapes[path], self.spec.saved_transposed and path in self.spec.linears
-        tensor = self._floats(f"{path}.weight", shape[::-1]).T if turned else self._floats(f"{path}.weight", shape)
+        name, shape = path if path in self.spec.bare else f"{path}.weight", self.spec.shapes[path]
+        transposed = self.spec.saved_transposed and path in self.spec.linears
+        tensor = self._floats(name, shape[::-1]).T if transposed else self._floats(name, shape)
         return tensor[(rows, columns)[: tensor.ndim]]
 
     def bias(self, path: str) -> Tensor:

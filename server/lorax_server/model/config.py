@@ -27,7 +27,9 @@ def read_spec(folder: Path) -> ModelSpec:
     try:
         # Early compressed-tensors used the second name.
         quantisation = read_quantisation(fields.pop("quantization_config", None) or fields.get("compression_config"))
-        return replace(FAMILIES[family](AutoConfig.for_model(**fields)), quantisation=quantisation)
+        spec = replace(FAMILIES[family](AutoConfig.for_model(**fields)), quantisation=quantisation)
+        _ = spec.pages  # which checks that the layers can share a pool
+        return spec
     except UserError:
         raise
     except Exception as error:  # transformers raises many kinds for a malformed config

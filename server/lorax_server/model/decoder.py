@@ -1,14 +1,15 @@
 """The decoder. It reads as the maths; adapters and paging live inside the kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from lorax_server.kernels.batch import Batch
-from lorax_server.kernels.operands import Heads, Kernels, Pool
+from lorax_server.kernels.interface import DeltaHeads, Kernels, Update
+from lorax_server.layout.batch import Batch
+from lorax_server.layout.pages import Pool
 from lorax_server.model.collectives import Collectives
-from lorax_server.model.rotary import rotary_table
-from lorax_server.model.weights import Weights
+from lorax_server.model.weights import Layer, Weights
 
 
 @dataclass(frozen=True)
@@ -21,28 +22,49 @@ class State:
 
 
 class Decoder:
-    def __init__(self, weights: Weights, kernels: Kernels, positions: int) -> None:
+    def __init__(self, weights: Weights, kernels: Kernels, across: Collectives | None = None) -> None:
         self.spec, self.weights, self.kernels = weights.spec, weights, kernels
-        self.heads = layer_heads(weights, positions)
-        self.across = Collectives(weights.part.ranks)
+        self.across = across or Collectives(weights.sharding.count)
 
-    def forward(self, batch: Batch, state: State, layers: int | None = None) -> None:
-        """Stores the rows' keys and values, and leaves their final hidden states in `state.hidden`.
+    def forward(self, batch: Batch, state: State, layers: Sequence[int] | None = None) -> None:
+        """Stores the rows' KV or moves their state, and leaves their final hidden states in `state.hidden`.
 
-        Warm-up runs only so many `layers` of each kind.
+        Warm-up and the self-test run only some `layers`.
         """
-        kernels, across, pool, x = self.kernels, self.across, state.pool, state.hidden[: batch.shape.rows]
-        residual = across.exact_sum(kernels.embed(self.weights.embedding, state.last_tokens, pool, batch))
-        update, update_norm = None, None
-        for index in self.weights.samples(layers) if layers else range(self.spec.layers):
-            layer = self.weights.layers[index]
-            kernels.add_norm(update, update_norm, residual, layer.attention_norm, x, pool, batch)
-            mixed = kernels.attend(kernels.linear(x, layer.qkv, pool, batch), self.heads[index], pool, batch)
-            update = across.sum(kernels.linear(mixed, layer.out, pool, batch))
-            kernels.add_norm(update, layer.attention_output_norm, residual, layer.mlp_norm, x, pool, batch)
-            update = across.sum(kernels.linear(kernels.linear(x, layer.gate_up, pool, batch), layer.down, pool, batch))
-            update_norm = layer.mlp_output_norm
-        kernels.add_norm(update, update_norm, residual, self.weights.final_norm, x, pool, batch)
+        kernels, across, weights, scale = self.kernels, self.across, self.weights, self.spec.residual_scale
+        pool, x = state.pool, state.hidden[: batch.shape.rows]
+        residual = across.exact_sum(kernels.embed(weights.embedding, state.last_tokens, pool, batch))
+        layer_inputs, update = None, None
+        if weights.layer_embedding:
+            projection, embedding = weights.layer_embedding
+            projected = kernels.linear(residual, projection, pool, batch)
+            layer_inputs = kernels.layer_inputs(projected, embedding, state.last_tokens, pool, batch)
+
+        for index in range(len(weights.layers)) if layers is None else layers:
+            layer = weights.layers[index]
+            mixer, ffn, injection = layer.mixer, layer.ffn, layer.injection
+            kernels.add_norm(update, residual, mixer.norm, x, pool, batch)
+            change = kernels.linear(self.mix(x, layer, pool, batch), mixer.out, pool, batch)
+            update = Update(across.sum(change), mixer.output_norm, scale)
+
+            kernels.add_norm(update, residual, ffn.norm, x, pool, batch)
+            change = kernels.linear(kernels.linear(x, ffn.inputs[0], pool, batch), ffn.out, pool, batch)
+            update = Update(across.sum(change), ffn.output_norm, scale)
+
+            if injection and layer_inputs is not None:
+                kernels.add_norm(update, residual, injection.norm, x, pool, batch)
+                gated = kernels.linear(x, injection.inputs[0], pool, batch, layer_inputs[:, index])
+                update = Update(kernels.linear(gated, injection.out, pool, batch), injection.output_norm, scale)
+            update = update._replace(output_scale=layer.output_scale)
+        kernels.add_norm(update, residual, weights.final_norm, x, pool, batch)
+
+    def mix(self, x: Tensor, layer: Layer, pool: Pool, batch: Batch) -> Tensor:
+        kernels, heads = self.kernels, layer.heads
+        inputs = [kernels.linear(x, linear, pool, batch) for linear in layer.mixer.inputs]
+        if isinstance(heads, DeltaHeads):
+            return kernels.delta_rule(inputs[0], inputs[-1][:, -2 * heads.value_heads :], heads, pool, batch)
+        mean_squares = self.across.mean(kernels.mean_squares(inputs[0], heads)) if heads.norms_span_heads else None
+        return kernels.attend(inputs[0], heads, pool, batch, mean_squares)
 
     def logits(self, rows: Tensor, state: State, batch_buffer: Tensor | None) -> Tensor:
         """Float32 `[len(rows), vocab + SPARE_COLUMNS]` for any rows of the last `forward`, listed in `rows[:, 0]`.
@@ -51,32 +73,9 @@ class Decoder:
         """
         kernels, head = self.kernels, self.weights.head
         x = kernels.gather(state.hidden, rows)
-        logits = kernels.head_product(x, head)
-        if self.across.ranks > 1:
-            parts = self.across.gather(logits[:, : len(head.weight)])
-            logits[:, : len(parts) * len(head.weight)].unflatten(1, (len(parts), -1)).copy_(parts.transpose(0, 1))
+        logits = kernels.head_gemm(x, head)
+        if self.across.shards > 1:
+            gathered = self.across.gather(logits[:, : len(head.weight)])
+            whole = logits[:, : len(gathered) * len(head.weight)]
+            whole.unflatten(1, (len(gathered), -1)).copy_(gathered.transpose(0, 1))
         return kernels.finish_logits(logits, x, rows, head, state.pool, batch_buffer)
-
-
-def layer_heads(weights: Weights, positions: int) -> list[Heads]:
-    spec = weights.spec
-    ropes = {kind.rope for kind in spec.attention}
-    tables = {rope: rotary_table(rope, spec.head_size, positions, weights.device) for rope in ropes}
-    # Where some layers have a window, all take the kernels that have one, so that any layer warms them up.
-    widest = positions if any(kind.window and kind.window < positions for kind in spec.attention) else None
-    return [
-        Heads(
-            layer=index,
-            queries=spec.heads,
-            kv=spec.kv_heads,
-            size=spec.head_size,
-            turned=2 * len(kind.rope.frequencies),
-            rotary=tables[kind.rope],
-            scale=spec.score_scale or spec.head_size**-0.5,
-            cap=spec.score_cap,
-            window=widest and min(kind.window or widest, widest),
-            query_norm=layer.query_norm,
-            key_norm=layer.key_norm,
-        )
-        for index, (kind, layer) in enumerate(zip(spec.attention, weights.layers, strict=True))
-    ]

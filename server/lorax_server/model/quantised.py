@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lorax_server.errors import UserError
-from lorax_server.kernels.packed import Coding, decoded
+from lorax_server.layout.packed_weight import Coding, decoded
 from lorax_server.model.quantisation import Quantisation
 
 # The last parts of the names that stand for a module's weight, and of those that only quantised activations would need.

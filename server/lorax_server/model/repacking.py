@@ -1,13 +1,13 @@
-"""Moves a rank's part of saved quantised modules into one `Packed` weight, without decoding them."""
+"""Moves a shard's cut of saved quantised modules into one `Packed` weight, without decoding them."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 
-from lorax_server.kernels.packed import NARROWEST_PLANE, Packed
-from lorax_server.model.parts import Cut
+from lorax_server.layout.packed_weight import NARROWEST_PLANE, Packed
 from lorax_server.model.quantised import SavedLinear
+from lorax_server.model.sharding import Cut
 
 
 def room_for(modules: Sequence[SavedLinear], cuts: Sequence[Cut], device: torch.device) -> Packed | None:

@@ -1,83 +1,52 @@
 """What a base model is, as plain data. Shard and loader both derive their shapes from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from lorax_server.layout.pages import KvPlace, PageLayout, StateShape
+from lorax_server.layout.tiles import TILE_ELEMENTS, strip_tiles
+from lorax_server.model.layers import Attention, DeltaNet, LayerSpec, NormSpec, Projection
 from lorax_server.model.quantisation import Quantisation
-from lorax_server.tiles import TILE_ELEMENTS, strip_tiles
-
-MIN_BLOCK_TOKENS = 16
-MAX_HEAD_SIZE = 256
-
-Activation = Literal["silu", "gelu_tanh"]
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A linear module of a layer, as checkpoints and PEFT name it. Those that share a name are one fused module."""
-
-    name: str  # under the layer, such as "self_attn.q_proj"
-    inputs: int
-    outputs: int
-    bias: bool = False
-
-
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...] = ()  # one for each pair of a head's features that turns; the rest stay
-    gain: float = 1.0  # of queries and keys alike
-    long_frequencies: tuple[float, ...] | None = None  # for every token of a sequence past `ModelSpec.short_positions`
-
-
-@dataclass(frozen=True)
-class Attention:
-    rope: Rope
-    window: int | None = None  # the positions that a token sees, its own among them
 
 
 @dataclass(frozen=True)
 class Names:
-    """Module paths in transformers' model. Those after `layers` are under a layer, and `None` is a module it lacks."""
+    """Module paths in transformers' model."""
 
     embedding: str = "model.embed_tokens"
     position_embedding: str | None = None
-    final_norm: str = "model.norm"
     head: str = "lm_head"
     layers: str = "model.layers"
-    attention_norm: str = "input_layernorm"
-    query_norm: str | None = None
-    key_norm: str | None = None
-    attention_output_norm: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_output_norm: str | None = None
-    unused: tuple[str, ...] = ("rotary_emb.inv_freq",)  # parts of the names of saved tensors that text does not need
+    unused: tuple[str, ...] = ("rotary_emb.inv_freq",)  # text does not need a saved tensor whose name has one of these
+
+    def needs(self, tensor: str) -> bool:
+        return not any(piece in tensor for piece in self.unused)
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """Gemma 4's input to each layer: `(norm(projection(embedding) / sqrt(hidden)) + table * sqrt(width)) / sqrt(2)`."""
+
+    table: str
+    projection: Projection
+    norm: NormSpec  # as wide as one layer's input
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
     vocab: int
     positions: int
-    attention: tuple[Attention, ...]  # for each layer
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec  # its name is a whole path
 
-    # Projections that read the same input are multiplied as one. An MLP with no gate has one in `gate_up`.
-    qkv: tuple[Projection, ...]
-    out: tuple[Projection, ...]
-    gate_up: tuple[Projection, ...]
-    down: tuple[Projection, ...]
-
-    norm_eps: float
-    layer_norms: bool = False  # norms subtract the mean and add a bias
-    norm_offset: float = 0.0  # added to a norm's saved weight
-    activation: Activation = "silu"
     embedding_scale: float = 1.0
-    score_scale: float | None = None  # `None`: one over the root of the head size
-    score_cap: float | None = None
-    logit_cap: float | None = None
+    embedding_norm_eps: float | None = None  # of a norm, with no weight, that the embedding's rows pass before LoRA
+    per_layer_embedding: PerLayerEmbedding | None = None
+    residual_scale: float = 1.0  # of what each sublayer adds
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # after the scale, logits become `cap * tanh(logits / cap)`
     short_positions: int | None = None  # see `Rope.long_frequencies`
     tied_head: bool = False
 
@@ -88,93 +57,129 @@ class ModelSpec:
     quantisation: Quantisation | None = None
 
     def __post_init__(self) -> None:
-        sizes = (self.layers, self.heads, self.kv_heads, self.vocab, self.positions)
-        windows = (kind.window for kind in self.attention if kind.window is not None)
-        if min(*sizes, *windows, *(min(p.inputs, p.outputs) for p in self.projections)) <= 0:
+        windows = (it.window for it in self.attentions.values() if it.window is not None)
+        widths = (min(it.inputs, it.outputs) for layer in self.layers for it in layer.projections)
+        if min(len(self.layers), self.vocab, self.positions, *windows, *widths) <= 0:
             raise ValueError("every size must be above zero")
-        if self.heads % self.kv_heads or self.head_size % 2 or self.head_size > MAX_HEAD_SIZE:
-            raise ValueError(
-                f"the key-value heads must divide the heads, and the head size must be even and {MAX_HEAD_SIZE} at most"
-            )
+
+    def sharded(self, count: int) -> "ModelSpec":
+        return replace(self, layers=tuple(layer.sharded(count) for layer in self.layers))
 
     @property
-    def default_dtype(self) -> str:
+    def default_dtype(self) -> Literal["float16", "bfloat16"]:
         """On a GPU that has both 16-bit types."""
         return "float16" if self.saved_dtype == "float16" and not self.outgrows_float16 else "bfloat16"
-
-    @property
-    def layers(self) -> int:
-        return len(self.attention)
-
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        """A layer's projections. An adapter's directory lists them in this order."""
-        return self.qkv + self.out + self.gate_up + self.down
-
-    @property
-    def modules(self) -> int:
-        """How many projections all the layers have. They are numbered layer by layer."""
-        return self.layers * len(self.projections)
 
     def path(self, layer: int, name: str) -> str:
         return f"{self.names.layers}.{layer}.{name}"
 
     @cached_property
+    def attentions(self) -> dict[int, Attention]:
+        return {index: it.mixer for index, it in enumerate(self.layers) if isinstance(it.mixer, Attention)}
+
+    @cached_property
+    def delta_nets(self) -> dict[int, DeltaNet]:
+        return {index: it.mixer for index, it in enumerate(self.layers) if isinstance(it.mixer, DeltaNet)}
+
+    @cached_property
+    def modules(self) -> tuple[Projection, ...]:
+        """Every projection, under its whole path. Its place here is its number in an adapter's directory."""
+        found = [
+            replace(it, name=self.path(index, it.name), alias=it.alias and self.path(index, it.alias))
+            for index, layer in enumerate(self.layers)
+            for it in layer.projections
+        ]
+        return *found, *([self.per_layer_embedding.projection] if self.per_layer_embedding else [])
+
+    @cached_property
     def linears(self) -> dict[str, dict[int, Projection]]:
-        """Each linear module of the layers by its path, and its projections by their number among all layers'."""
+        """Each saved linear module by its path, and its slices by their numbers."""
         found: dict[str, dict[int, Projection]] = {}
-        for number, projection in enumerate(self.projections * self.layers):
-            found.setdefault(self.path(number // len(self.projections), projection.name), {})[number] = projection
+        for number, projection in enumerate(self.modules):
+            found.setdefault(projection.name, {})[number] = projection
         return found
 
     @cached_property
-    def norms(self) -> dict[str, int]:
-        """Each norm's width, by its path."""
-        names = self.names
-        wide = (names.attention_norm, names.attention_output_norm, names.mlp_norm, names.mlp_output_norm)
-        widths = dict.fromkeys(wide, self.hidden) | dict.fromkeys((names.query_norm, names.key_norm), self.head_size)
-        paths = {self.path(n, name): width for n in range(self.layers) for name, width in widths.items() if name}
-        return paths | {names.final_norm: self.hidden}
+    def aliases(self) -> dict[str, int]:
+        """The number of each slice that has an alias, by that path."""
+        return {it.alias: number for number, it in enumerate(self.modules) if it.alias}
+
+    @cached_property
+    def norms(self) -> dict[str, NormSpec]:
+        """Those that have a weight, by path."""
+        layers = enumerate(self.layers)
+        found = {self.path(index, norm.name): norm for index, layer in layers for norm in layer.norms if norm.name}
+        outer = [self.final_norm, *([self.per_layer_embedding.norm] if self.per_layer_embedding else [])]
+        return found | {norm.name: norm for norm in outer if norm.name}
+
+    @cached_property
+    def vectors(self) -> dict[str, int]:
+        """The width of each vector that an adapter may replace, by path: norms' weights, and delta nets' decays."""
+        nets = self.delta_nets.items()
+        decays = {self.path(n, name): it.value_heads for n, it in nets for name in (it.log_rate, it.decay_bias)}
+        return {path: norm.width for path, norm in self.norms.items()} | decays
+
+    @cached_property
+    def fixed(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the weights that no adapter may change, by path."""
+        found: dict[str, tuple[int, ...]] = {
+            self.path(index, net.convolution): (net.channels, 1, net.taps) for index, net in self.delta_nets.items()
+        }
+        found |= {self.path(n, layer.output_scale): (1,) for n, layer in enumerate(self.layers) if layer.output_scale}
+        if self.names.position_embedding:
+            found[self.names.position_embedding] = self.positions, self.hidden
+        if self.per_layer_embedding:
+            found[self.per_layer_embedding.table] = self.vocab, self.per_layer_embedding.projection.outputs
+        return found
+
+    @cached_property
+    def bare(self) -> frozenset[str]:
+        """The paths that name a tensor, where all the others name a module that has a `weight`."""
+        scales = (self.path(n, layer.output_scale) for n, layer in enumerate(self.layers) if layer.output_scale)
+        return frozenset([*scales, *self.vectors.keys() - self.norms.keys()])
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each module's weight, by its path. A linear's is `[outputs, inputs]`."""
-        shapes: dict[str, tuple[int, ...]] = {path: (width,) for path, width in self.norms.items()}
-        for path, parts in self.linears.items():
-            shapes[path] = sum(part.outputs for part in parts.values()), parts[min(parts)].inputs
-        if self.names.position_embedding:
-            shapes[self.names.position_embedding] = self.positions, self.hidden
+        """The shape of every weight, by its path. A linear's is `[outputs, inputs]`."""
+        shapes = self.fixed | {path: (width,) for path, width in self.vectors.items()}
+        for path, slices in self.linears.items():
+            shapes[path] = sum(it.outputs for it in slices.values()), slices[min(slices)].inputs
         return shapes | dict.fromkeys((self.names.embedding, self.names.head), (self.vocab, self.hidden))
 
     @cached_property
     def biased(self) -> frozenset[str]:
-        linears = (path for path, parts in self.linears.items() if parts[min(parts)].bias)
-        return frozenset([*linears, *(self.norms if self.layer_norms else ())])
+        norms = (path for path, norm in self.norms.items() if norm.centred)
+        return frozenset([*norms, *(it.name for it in self.modules if it.bias)])
 
     @cached_property
     def sites(self) -> dict[str, int]:
         """Numbers the modules for which an adapter may have vectors (`extras.py`). A fused one has a run of them."""
-        others = (self.names.embedding, self.names.head, *self.norms)
-        numbered = enumerate(others, self.modules)
-        return {path: min(parts) for path, parts in self.linears.items()} | {path: site for site, path in numbered}
+        numbered = enumerate((self.names.embedding, self.names.head, *self.vectors), len(self.modules))
+        return {path: min(slices) for path, slices in self.linears.items()} | {path: site for site, path in numbered}
 
     @property
-    def kv_elements_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_size
+    def spare_site(self) -> int:
+        """The last site, for norms that have no weight. No adapter has a vector for it."""
+        return len(self.modules) + 2 + len(self.vectors)
 
     @cached_property
-    def block_tokens(self) -> int:
-        """Tokens in a KV block: more than the minimum only where a page could not hold a strip."""
-        widest = max(max(p.inputs, p.outputs) for p in self.projections)
-        tokens = MIN_BLOCK_TOKENS
-        while tokens * self.kv_elements_per_token < strip_tiles(widest) * TILE_ELEMENTS:
-            tokens *= 2
-        return tokens
+    def pages(self) -> PageLayout:
+        """A page holds the widest strip, so that a strip lies in one page or two."""
+        kv = [(it.window, 2 * it.key.outputs) for it in self.attentions.values() if it.key]
+        state = None
+        if nets := list(self.delta_nets.values()):
+            net = nets[0]
+            tail = (net.taps - 1) * (2 * net.key_size + net.value_size)
+            state = StateShape(len(nets) * net.value_heads, net.key_size * net.value_size, tail)
+        widest = max(max(it.inputs, it.outputs) for it in self.modules)
+        return PageLayout.of(kv, state, strip_tiles(widest) * TILE_ELEMENTS)
 
-    @property
-    def page_tiles(self) -> int:
-        return -(-self.block_tokens * self.kv_elements_per_token // TILE_ELEMENTS)
+    @cached_property
+    def kv_places(self) -> dict[int, KvPlace]:
+        """For each layer that has attention."""
+        own = dict(zip((n for n, it in self.attentions.items() if it.key), self.pages.places, strict=True))
+        return {n: own[n if it.kv_layer is None else it.kv_layer] for n, it in self.attentions.items()}
 
-    @property
-    def page_elements(self) -> int:
-        return self.page_tiles * TILE_ELEMENTS
+    def kv_heads(self, layer: int) -> int:
+        attention = self.attentions[layer]
+        return attention.key.pieces if attention.key else self.kv_heads(attention.kv_layer or 0)

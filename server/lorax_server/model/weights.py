@@ -1,127 +1,214 @@
 """The tensors that the decoder uses, and how a checkpoint fills them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from itertools import repeat
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import groupby
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lorax_server.kernels.operands import Embedding, Head, Linear, Norm
-from lorax_server.kernels.packed import Packed
+from lorax_server.kernels.interface import (
+    Columns,
+    DeltaHeads,
+    Embedding,
+    Head,
+    Heads,
+    LayerEmbedding,
+    Linear,
+    Norm,
+    Vector,
+)
+from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
-from lorax_server.model.parts import Cut, Part
+from lorax_server.model.layers import Activation, Attention, DeltaNet, Mlp, NormSpec, Projection
 from lorax_server.model.quantised import ALL
 from lorax_server.model.repacking import pack, room_for
-from lorax_server.model.spec import Activation, Projection
+from lorax_server.model.rope import rope_tables
+from lorax_server.model.sharding import Cut, Sharding
 
 READERS = 8
 PACKERS = 4  # each needs device memory for a few copies of one weight's codes
+NORMED_ROWS = 4096  # of the embedding, widened to float32 at a time
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    norm: Norm | None
+    # One linear, but for a delta net whose last two input projections are not quantised as the others are.
+    inputs: tuple[Linear, ...]
+    out: Linear
+    output_norm: Norm | None
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Linear
-    query_norm: Norm | None
-    key_norm: Norm | None
-    out: Linear
-    attention_output_norm: Norm | None
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
-    mlp_output_norm: Norm | None
+    heads: Heads | DeltaHeads
+    mixer: Sublayer
+    ffn: Sublayer
+    injection: Sublayer | None
+    output_scale: Tensor | None
 
     @property
     def linears(self) -> tuple[Linear, ...]:
-        return self.qkv, self.out, self.gate_up, self.down
+        sublayers = filter(None, (self.mixer, self.ffn, self.injection))
+        return tuple(linear for it in sublayers for linear in (*it.inputs, it.out))
 
 
 class Weights:
-    """One rank's. Every tensor is allocated before any is read, so that what reading needs leaves no holes."""
+    """One shard's. Every tensor is allocated before any is read, so that what reading needs leaves no holes."""
 
     def __init__(
-        self, part: Part, dtype: torch.dtype, device: torch.device, checkpoint: Checkpoint | None = None
+        self,
+        sharding: Sharding,
+        dtype: torch.dtype,
+        device: torch.device,
+        positions: int,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         """Without a checkpoint they are dense, and `tensors` are left for the caller to fill."""
         if checkpoint:  # first, since the wrong config could ask for more memory than there is
             checkpoint.refuse_leftovers()
-        self.part, self.spec, self.dtype, self.device, self.checkpoint = part, part.spec, dtype, device, checkpoint
+        self.sharding, self.spec, self.checkpoint = sharding, sharding.spec, checkpoint
+        self.dtype, self.device = dtype, device
         self.tensors: list[Tensor] = []
         self.packed: list[Packed] = []
         self.expanded: list[str] = []  # modules that were saved quantised, and cannot stay so
         self._fills: list[Callable[[Checkpoint], object]] = []
-        spec, names = self.spec, self.spec.names
-        table = self._dense(names.embedding, part.tokens)
+        self._rope_tables = cache(partial(rope_tables, positions=positions, device=device))
+
+        spec, names, tokens = self.spec, self.spec.names, sharding.tokens
+        table = self._dense(names.embedding, tokens)
         places = self._dense(names.position_embedding) if names.position_embedding else None
-        scale = torch.tensor(spec.embedding_scale, dtype=dtype).item()  # rounded, as it was in training
-        self.embedding = Embedding(table, part.tokens.start, spec.vocab, spec.sites[names.embedding], scale, places)
-        head = table if self._is_tied() else self._dense(names.head, part.tokens)
-        self.head = Head(head, spec.vocab, spec.sites[names.head], spec.logit_cap)
-        self.final_norm = self._norm(names.final_norm)
-        self.layers = [self._layer(index) for index in range(spec.layers)]
+        scale = self._rounded(spec.embedding_scale)
+        self.embedding = Embedding(table, tokens.start, spec.vocab, spec.sites[names.embedding], scale, places)
+        tied = (checkpoint.is_tied() if checkpoint else spec.tied_head) and spec.embedding_norm_eps is None
+        head = table if tied else self._dense(names.head, tokens)
+        self.head = Head(head, spec.vocab, spec.sites[names.head], spec.logit_scale, spec.logit_cap)
+        self.final_norm = self._norm(spec.final_norm)
+        self.layer_embedding: tuple[Linear, LayerEmbedding] | None = None
+        if own := spec.per_layer_embedding:
+            scales = self._rounded(own.norm.width**0.5), spec.hidden**-0.5
+            embedding = LayerEmbedding(self._dense(own.table), *scales, self._norm(own.norm))
+            self.layer_embedding = self._linear([len(spec.modules) - 1]), embedding
+        self.layers = [self._layer(index) for index in range(len(spec.layers))]
 
-    def _is_tied(self) -> bool:
-        """As in transformers, a saved head that differs from the embedding counts."""
-        tables, checkpoint = (self.spec.names.embedding, self.spec.names.head), self.checkpoint
-        if self.spec.tied_head and checkpoint and all(map(checkpoint.has, tables)):
-            return torch.equal(*map(checkpoint.weight, tables))
-        return self.spec.tied_head
+    def _rounded(self, scale: float) -> float:
+        """As it was in training."""
+        return torch.tensor(scale, dtype=self.dtype).item()
 
-    def _empty(self, *shape: int) -> Tensor:
-        self.tensors.append(torch.empty(shape, dtype=self.dtype, device=self.device))
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        self.tensors.append(torch.empty(shape, dtype=dtype or self.dtype, device=self.device))
         return self.tensors[-1]
 
-    def _dense(self, path: str, rows: slice = ALL) -> Tensor:
+    def _dense(self, path: str, rows: slice = ALL, dtype: torch.dtype | None = None) -> Tensor:
         count, *rest = self.spec.shapes[path]
-        tensor = self._empty(count if rows is ALL else rows.stop - rows.start, *rest)
+        tensor = self._empty(count if rows is ALL else rows.stop - rows.start, *rest, dtype=dtype)
         self._fills.append(partial(_fill_weight, path, Cut(rows, ALL), tensor))
         return tensor
 
-    def _norm(self, path: str) -> Norm:
-        spec, bias = self.spec, None
-        if spec.layer_norms:
-            bias = self._empty(spec.norms[path])
+    def _norm(self, norm: NormSpec, layer: int | None = None) -> Norm:
+        if norm.name is None:
+            ones = torch.ones(norm.width, dtype=self.dtype, device=self.device)
+            return Norm(ones, None, norm.eps, 0.0, self.spec.spare_site)
+        path, bias = norm.name if layer is None else self.spec.path(layer, norm.name), None
+        if norm.centred:
+            bias = self._empty(norm.width)
             self._fills.append(partial(_fill_bias, path, ALL, bias))
-        return Norm(self._dense(path), bias, spec.norm_eps, spec.norm_offset, spec.sites[path])
+        return Norm(self._dense(path, self.sharding.vector(path)), bias, norm.eps, norm.offset, self.spec.sites[path])
 
-    def _linear(self, layer: int, group: tuple[Projection, ...], activation: Activation | None = None) -> Linear:
-        widths, paths = [it.outputs for it in group], [self.spec.path(layer, it.name) for it in group]
-        module = self.spec.sites[paths[0]]
-        cuts = [self.part.cut(module + index) for index in range(len(group))]
-        bias = self._empty(sum(widths)).zero_() if group[0].bias else None
+    def _linear(self, modules: Sequence[int], activation: Activation | None = None) -> Linear:
+        slices, cuts = [self.spec.modules[it] for it in modules], [self.sharding.cut(it) for it in modules]
+        widths = [it.outputs for it in slices]
+        bias = self._empty(sum(widths)).zero_() if any(it.bias for it in slices) else None
         if bias is not None and cuts[0].adds_bias:
-            self._fills += map(partial, repeat(_fill_bias), paths, (cut.rows for cut in cuts), bias.split(widths))
+            biases = zip(slices, cuts, bias.split(widths), strict=True)
+            self._fills += [partial(_fill_bias, it.name, cut.rows, own) for it, cut, own in biases if it.bias]
 
-        saved = [found for path in paths if self.checkpoint and (found := self.checkpoint.quantised(path))]
-        if len(saved) == len(group) and (packed := room_for(saved, cuts, self.device)) is not None:
+        saved = [found for it in slices if self.checkpoint and (found := self.checkpoint.quantised(it.name))]
+        if len(saved) == len(slices) and (packed := room_for(saved, cuts, self.device)) is not None:
             self.packed.append(packed)
             self._fills.append(lambda _: pack(saved, cuts, packed))
-            return Linear(packed, bias, tuple(widths), module, activation)
+            return Linear(packed, bias, tuple(widths), modules[0], activation)
         self.expanded += [it.path for it in saved]
-        weight = self._empty(sum(widths), group[0].inputs)
-        self._fills += map(partial, repeat(_fill_weight), paths, cuts, weight.split(widths))
-        return Linear(weight, bias, tuple(widths), module, activation)
+        weight = self._empty(sum(widths), slices[0].inputs)
+        self._fills += map(partial, [_fill_weight] * len(cuts), (it.name for it in slices), cuts, weight.split(widths))
+        return Linear(weight, bias, tuple(widths), modules[0], activation)
+
+    def _numbers(self, layer: int, projections: Sequence[Projection]) -> range:
+        first = self.spec.sites[self.spec.path(layer, projections[0].name)]
+        return range(first, first + len(projections))
+
+    def _sublayer(
+        self, layer: int, block: Attention | DeltaNet | Mlp, norm: NormSpec | None, output_norm: NormSpec | None
+    ) -> Sublayer:
+        numbers = self._numbers(layer, block.inputs)
+        groups: list[Sequence[int]] = [numbers]
+        if isinstance(block, DeltaNet) and self.checkpoint and self.spec.quantisation:
+            saved = [self.checkpoint.quantised(self.spec.modules[it].name) for it in numbers]
+            if len(list(groupby(saved, lambda it: it and (it.coding, it.group_of.tolist())))) > 1:
+                groups = [numbers[:-2], numbers[-2:]]
+        activation = block.activation if isinstance(block, Mlp) else None
+        return Sublayer(
+            norm and self._norm(norm, layer),
+            tuple(self._linear(group, activation) for group in groups),
+            self._linear(self._numbers(layer, [block.out])),
+            output_norm and self._norm(output_norm, layer),
+        )
+
+    def _heads(self, layer: int, block: Attention) -> Heads:
+        keys = block.query.outputs if block.key else None
+        values = block.query.outputs + block.key.outputs if block.key and block.value else keys
+        before_gate = sum(it.outputs for it in block.inputs[:-1])
+        gates = block.head_size if block.gated_query else before_gate if block.gate else None
+        return Heads(
+            queries=block.heads,
+            kv=self.spec.kv_heads(layer),
+            size=block.head_size,
+            columns=Columns(block.query.outputs // block.heads, keys, values, gates),
+            place=self.spec.kv_places[layer],
+            rope=self._rope_tables(block.rope),
+            scale=block.scale,
+            cap=block.cap,
+            window=block.window,
+            query_norm=block.query_norm and self._norm(block.query_norm, layer),
+            key_norm=block.key_norm and self._norm(block.key_norm, layer),
+            norms_span_heads=block.norms_span_heads,
+            norms_values=block.norms_values,
+        )
+
+    def _delta_heads(self, layer: int, net: DeltaNet) -> DeltaHeads:
+        def vector(name: str) -> Vector:
+            path = self.spec.path(layer, name)
+            return Vector(self._dense(path, self.sharding.vector(path), torch.float32), self.spec.sites[path])
+
+        convolution, path = self._empty(net.taps, net.channels), self.spec.path(layer, net.convolution)
+        channels = [self.sharding.cut(module).rows for module in self._numbers(layer, net.inputs)[:3]]
+        self._fills.append(
+            lambda saved: convolution.copy_(torch.cat([saved.weight(path, it) for it in channels])[:, 0].T)
+        )
+        return DeltaHeads(
+            key_heads=net.key_heads,
+            value_heads=net.value_heads,
+            key_size=net.key_size,
+            value_size=net.value_size,
+            first_head=list(self.spec.delta_nets).index(layer) * net.value_heads,
+            convolution=convolution,
+            log_rate=vector(net.log_rate),
+            decay_bias=vector(net.decay_bias),
+            norm=self._norm(net.norm, layer),
+        )
 
     def _layer(self, index: int) -> Layer:
-        spec, names = self.spec, self.spec.names
-
-        def optional_norm(name: str | None) -> Norm | None:
-            return self._norm(spec.path(index, name)) if name else None
-
+        layer, mixer = self.spec.layers[index], self.spec.layers[index].mixer
         return Layer(
-            self._norm(spec.path(index, names.attention_norm)),
-            self._linear(index, spec.qkv),
-            optional_norm(names.query_norm),
-            optional_norm(names.key_norm),
-            self._linear(index, spec.out),
-            optional_norm(names.attention_output_norm),
-            self._norm(spec.path(index, names.mlp_norm)),
-            self._linear(index, spec.gate_up, spec.activation),
-            self._linear(index, spec.down),
-            optional_norm(names.mlp_output_norm),
+            self._heads(index, mixer) if isinstance(mixer, Attention) else self._delta_heads(index, mixer),
+            self._sublayer(index, mixer, layer.mixer_norm, layer.mixer_output_norm),
+            self._sublayer(index, layer.ffn, layer.ffn_norm, layer.ffn_output_norm),
+            layer.injection and self._sublayer(index, layer.injection, None, layer.injection_output_norm),
+            self._dense(self.spec.path(index, layer.output_scale)) if layer.output_scale else None,
         )
 
     @property
@@ -130,17 +217,31 @@ class Weights:
 
     @property
     def step_bytes(self) -> int:
-        """What one decode step reads: everything but the embedding table, unless that is also the head."""
-        return self.nbytes - self.embedding.table.nbytes * (self.head.weight is not self.embedding.table)
+        """What one decode step reads: everything but the embedding tables, unless one is also the head."""
+        tables = [self.embedding.table, *([self.layer_embedding[1].table] if self.layer_embedding else [])]
+        return self.nbytes - sum(table.nbytes for table in tables if table is not self.head.weight)
 
-    def samples(self, count: int) -> list[int]:
-        """The first `count` layers of each kind. Layers of a kind take the same kernels."""
-        kinds: dict[object, list[int]] = {}
-        for index, layer in enumerate(self.layers):
-            weights = (linear.weight for linear in layer.linears)
-            kind = tuple((it.coding, it.group, it.order is None) if isinstance(it, Packed) else None for it in weights)
-            kinds.setdefault(kind, []).append(index)
-        return sorted(index for indices in kinds.values() for index in indices[:count])
+    def samples(self) -> list[int]:
+        """A layer of each kind, and those whose KV they read. Layers of a kind take the same kernels."""
+        kinds: dict[object, int] = {}
+        for index, (spec, layer) in enumerate(zip(self.spec.layers, self.layers, strict=True)):
+            kinds.setdefault((spec, *map(_coding, layer.linears)), index)
+        attentions = (self.spec.attentions.get(index) for index in kinds.values())
+        return sorted({*kinds.values(), *(it.kv_layer for it in attentions if it and it.kv_layer is not None)})
+
+    def sample_linears(self) -> list[Linear]:
+        """One of each shape and coding."""
+        linears = [linear for index in self.samples() for linear in self.layers[index].linears]
+        linears += self.layer_embedding[:1] if self.layer_embedding else ()
+        return list({(it.weight.shape, it.bias is None, _coding(it)): it for it in linears}.values())
+
+    def with_linears(self, change: Callable[[Linear], Linear]) -> None:
+        """Replaces the layers' linears, for tests and benchmarks that have no checkpoint."""
+
+        def changed(sublayer: Sublayer) -> Sublayer:
+            return replace(sublayer, inputs=tuple(map(change, sublayer.inputs)), out=change(sublayer.out))
+
+        self.layers = [replace(it, mixer=changed(it.mixer), ffn=changed(it.ffn)) for it in self.layers]
 
     def load(self, progress: Callable[[int, int], None]) -> None:
         checkpoint = self.checkpoint
@@ -148,6 +249,14 @@ class Weights:
         with ThreadPoolExecutor(PACKERS if self.packed else READERS) as readers:
             for done, _ in enumerate(readers.map(lambda fill: fill(checkpoint), self._fills), 1):
                 progress(self.nbytes * done // len(self._fills), self.nbytes)
+        if (eps := self.spec.embedding_norm_eps) is not None:  # it depends on the token alone
+            for rows in self.embedding.table.split(NORMED_ROWS):
+                rows.copy_(F.rms_norm(rows.float(), rows.shape[1:], eps=eps))
+
+
+def _coding(linear: Linear) -> object:
+    weight = linear.weight
+    return (weight.coding, weight.group, weight.order is None) if isinstance(weight, Packed) else None
 
 
 def _fill_bias(path: str, rows: slice, bias: Tensor, checkpoint: Checkpoint) -> None:

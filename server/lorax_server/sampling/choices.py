@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.kernels.plan import Chunks, Ints, ints
+from lorax_server.layout.plan import Chunks, Ints, ints
 from lorax_server.pb import shard_pb2 as pb
-from lorax_server.sampling.draws import DRAW, MAX_ALTERNATIVES, MAX_MARK, SHORTLIST, Draws, Stages, Tables
+from lorax_server.sampling.draws import DRAW, MAX_ALTERNATIVES, MAX_TOKEN_COUNT, SHORTLIST, Draws, Stages, Tables
 from lorax_server.sampling.grammars import Grammars, Guide
 from lorax_server.sampling.masks import Masks, Rule
 from lorax_server.sampling.noise import noise_keys
@@ -40,12 +40,12 @@ class Row(NamedTuple):
 
 
 class NewRows(NamedTuple):
-    marks: list[Row]
+    token_counts: list[Row]
     biases: list[Row]
 
     def write(self, tables: Tables, to_device: Callable[[NDArray[np.generic]], Tensor]) -> None:
         """Only queues work on the device: nothing here may wait for it."""
-        for table, rows in ((tables.marks, self.marks), (tables.biases, self.biases)):
+        for table, rows in ((tables.token_counts, self.token_counts), (tables.biases, self.biases)):
             if rows:
                 places = np.concatenate([row.slot * table.shape[1] + row.tokens for row in rows])
                 values = np.concatenate([row.values for row in rows])
@@ -69,8 +69,8 @@ class Choices:
         if draw["repetition"]:
             history = ints(admission.history)
             tokens, indices = np.unique(history, return_inverse=True)
-            marks = np.minimum(1 + np.bincount(indices[prompt_tokens:], minlength=len(tokens)), MAX_MARK)
-            new_rows.marks.append(Row(slot, tokens, marks.astype(np.int16)))
+            token_counts = np.minimum(1 + np.bincount(indices[prompt_tokens:], minlength=len(tokens)), MAX_TOKEN_COUNT)
+            new_rows.token_counts.append(Row(slot, tokens, token_counts.astype(np.int16)))
         if draw["biased"]:
             tokens, biases = ints(sampling.bias_tokens), np.fromiter(sampling.bias_values, np.float32)
             new_rows.biases.append(Row(slot, tokens[tokens < vocab], biases[tokens < vocab]))
@@ -101,21 +101,21 @@ class Choices:
         return Asked(draws, stages, masks, scores, np.concatenate([chunks.entries[sampled], entries]), alternatives)
 
     def scores(self, chunks: Chunks, scorings: Sequence[pb.Scoring], first_entry: int) -> tuple[Draws, Ints]:
-        """The part of the step's scorings that lies in this pass."""
-        parts, entries = [NO_DRAWS], [ints(())]
+        """Those of the step's scored rows that lie in this pass."""
+        pieces, entries = [NO_DRAWS], [ints(())]
         first_rows = chunks.lengths.cumsum() - chunks.lengths
         for scoring in scorings:
             for chunk in np.flatnonzero(chunks.slots == scoring.slot):
                 offset = chunks.starts[chunk] - scoring.start
                 indices = np.arange(max(offset, 0), min(offset + chunks.lengths[chunk], len(scoring.targets)))
-                part = np.zeros(len(indices), DRAW)
-                part["row"], part["target"] = first_rows[chunk] + indices - offset, ints(scoring.targets)[indices] + 1
-                part["vocab"], part["raw"] = self.draws["vocab"][scoring.slot], True
-                part["alternatives"] = min(scoring.alternatives, MAX_ALTERNATIVES)
-                parts.append(part)
+                piece = np.zeros(len(indices), DRAW)
+                piece["row"], piece["target"] = first_rows[chunk] + indices - offset, ints(scoring.targets)[indices] + 1
+                piece["vocab"], piece["raw"] = self.draws["vocab"][scoring.slot], True
+                piece["alternatives"] = min(scoring.alternatives, MAX_ALTERNATIVES)
+                pieces.append(piece)
                 entries.append(first_entry + indices)
             first_entry += len(scoring.targets)
-        return np.concatenate(parts), np.concatenate(entries)
+        return np.concatenate(pieces), np.concatenate(entries)
 
 
 def draw_of(sampling: pb.Sampling, slot: int, vocab: int) -> np.void:
@@ -126,11 +126,11 @@ def draw_of(sampling: pb.Sampling, slot: int, vocab: int) -> np.void:
         draw["repetition"] = max(sampling.repetition_penalty or 1, TINY)
         draw["frequency"], draw["presence"] = sampling.frequency_penalty, sampling.presence_penalty
     if sampling.temperature > 0:
-        coldness = draw["coldness"] = max(1 / max(sampling.temperature, MIN_TEMPERATURE), TINY)
+        inverse_temperature = draw["inverse_temperature"] = max(1 / max(sampling.temperature, MIN_TEMPERATURE), TINY)
         draw["top_k"] = sampling.top_k if sampling.top_k < vocab else 0
         draw["top_p"] = max(sampling.top_p, TINY) if 0 < sampling.top_p < 1 else 0
         draw["typical_p"] = max(sampling.typical_p, TINY) if 0 < sampling.typical_p < 1 else 0
-        draw["min_p_gap"] = max(-math.log(sampling.min_p) / coldness, TINY) if sampling.min_p > 0 else 0
+        draw["min_p_gap"] = max(-math.log(sampling.min_p) / inverse_temperature, TINY) if sampling.min_p > 0 else 0
     return draw
 
 

@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.kernels.batch import Limits, buckets
+from lorax_server.layout.batch import Limits, buckets
 
 MAX_ALTERNATIVES: Final = 32
 SHORTLIST: Final = 64  # up to this top-k, picking the likeliest tokens one by one beats a search
-MAX_MARK: Final = 2**15 - 1
-STEERED_RANGE: Final = 1e30  # steered logits are clamped to it, so that no temperature makes them overflow
+MAX_TOKEN_COUNT: Final = 2**15 - 1
+PROCESSED_RANGE: Final = 1e30  # processed logits are clamped to it, so that no temperature makes them overflow
 MIN_SLICE_ROWS: Final = 64  # of a prompt that is scored: each slice reads the whole head
 
 # Zero is off in every field, so a record of zeros is a padding row.
@@ -29,14 +29,14 @@ DRAW: Final = np.dtype(
         ("noise", np.uint64),  # the key that it is made from
         ("vocab", np.int32),  # past it, the row's logits hold anything
         ("target", np.int32),  # a token, plus one
-        # These steer the logits.
+        # These process the logits.
         ("biased", np.int32),
         ("repetition", np.float32),  # 1 where only the next two apply
         ("frequency", np.float32),
         ("presence", np.float32),
         ("mask", np.int32),  # a row of `Tables.masks`, plus one
         # These filter them.
-        ("coldness", np.float32),  # 1 / temperature; 0 is greedy
+        ("inverse_temperature", np.float32),  # 0 is greedy
         ("top_k", np.int32),
         ("top_p", np.float32),
         ("min_p_gap", np.float32),  # how far under the top a logit may lie
@@ -47,6 +47,7 @@ DRAW: Final = np.dtype(
     ]
 )
 FIELDS: Final = DRAW.itemsize // 4
+DRAWN: Final = np.dtype([("token", np.int32), ("logprob", np.float32)])
 Draws = NDArray[np.void]
 
 
@@ -54,7 +55,7 @@ class Stages(IntEnum):
     """Which kernels a sampling graph has. Each adds to the one before; a row skips those that it does not need."""
 
     PLAIN = 0  # temperature, alternatives and scoring
-    SHORTLIST = 1  # all steering, min-p, and a top-k within SHORTLIST with any top-p
+    SHORTLIST = 1  # all logit processing, min-p, and a top-k within SHORTLIST with any top-p
     NUCLEUS = 2  # top-p without top-k
     ALL = 3  # a larger top-k, and typical-p
 
@@ -72,11 +73,11 @@ class Tables:
     """The addresses never change, so graphs can hold them. A slot's row holds anything unless its request uses it."""
 
     last_tokens: Tensor  # [slots] int32
-    marks: Tensor  # [slots, columns] int16: 0 for a token not seen yet, else 1 more than its count in the output
+    token_counts: Tensor  # [slots, columns] int16: 0 for a token not seen yet, else 1 more than its count in the output
     biases: Tensor  # [slots, columns] float32
     masks: Tensor  # [slots, columns / 32] int32: a bit for each token that is allowed
-    drawn: Tensor  # [draws, 2] int32: a token, and the bits of its logprob
-    alternatives: Tensor  # [draws, MAX_ALTERNATIVES, 2] int32: the same; -inf once none is left
+    drawn: Tensor  # [draws] of DRAWN, as int32
+    alternatives: Tensor  # [draws, MAX_ALTERNATIVES] of the same; -inf once none is left
 
     @classmethod
     def new(cls, last_tokens: Tensor, draws: int, columns: int) -> "Tables":
@@ -91,7 +92,7 @@ class Tables:
         )
 
 
-# Takes logits and as many draws, `[rows, FIELDS]` int32. A sampled token also goes to its slot's last token and marks.
+# Takes logits and as many draws, `[rows, FIELDS]` int32. A sampled token also updates its slot's last token and counts.
 Sample = Callable[[Tensor, Tensor, Stages, Tables], None]
 
 

@@ -1,7 +1,9 @@
 """Draws a token from each row of logits, with no sort and no floating-point atomic.
 
-`steer` applies bias, penalties and mask, `filters.py` finds what the filters keep, `nominate` picks each span's best,
-and `elect` picks among those. Graphs differ only in which of these they launch, so a row gets the same bits in all.
+`process_logits` applies bias, penalties and mask, and `filters.py` finds what the filters keep. `block_argmax` picks
+each span's best token, and `sample` the best of those. Graphs differ only in which of these they launch, so a row gets
+the same bits in all.
+
 Draws and tables come from the host before the graph starts; anything else is read only after `await_previous`.
 """
 
@@ -11,35 +13,26 @@ import triton.language as tl
 from torch import Tensor
 
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
+from lorax_server.kernels.records import offsets
+from lorax_server.layout.batch import record
 from lorax_server.sampling import draws as layout
 from lorax_server.sampling import noise
 from lorax_server.sampling.draws import Stages, Tables
 from lorax_server.sampling.filters import find_cuts
 from lorax_server.sampling.spans import (
-    ALTERNATIVES,
-    BIASED,
-    COLDNESS,
     CUT,
-    FIELDS,
-    FREQUENCY,
+    DRAW,
+    DRAWN,
     GROUP,
     LAST_ID,
-    MASK,
-    NOISE,
-    PRESENCE,
-    RAW,
-    REPETITION,
-    SLOT,
     SPAN,
-    TARGET,
-    VOCAB,
+    apply_filters,
     is_filtered,
-    is_steered,
+    is_processed,
     likeliest,
     load_float,
     load_logits,
     row_of,
-    sift,
     sizes_of,
     store_float,
     store_peaks,
@@ -47,8 +40,10 @@ from lorax_server.sampling.spans import (
 )
 
 MAX_ALTERNATIVES = tl.constexpr(layout.MAX_ALTERNATIVES)
-MAX_MARK = tl.constexpr(layout.MAX_MARK)
-STEERED_RANGE = tl.constexpr(layout.STEERED_RANGE)
+MAX_TOKEN_COUNT = tl.constexpr(layout.MAX_TOKEN_COUNT)
+PROCESSED_RANGE = tl.constexpr(layout.PROCESSED_RANGE)
+# What a span offers: its best score with that token, and the top and mass of the logits that are reported.
+CANDIDATE = offsets(record("score", "token", "top", "mass"))
 LOWEST = tl.constexpr(-3e38)  # the top of a span that keeps nothing: -inf would make NaN of its differences
 STRIDE = tl.constexpr(noise.STRIDE)
 FIRST_MULTIPLIER = tl.constexpr(noise.FIRST_MULTIPLIER)
@@ -58,48 +53,52 @@ UNIFORM_STEP = tl.constexpr(2.0**-noise.UNIFORM_BITS)
 
 
 @triton.jit
-def steer_kernel(
+def process_logits_kernel(
     logits: tl.tensor,
-    steered: tl.tensor,
+    processed: tl.tensor,
     draws: tl.tensor,
-    marks: tl.tensor,
+    token_counts: tl.tensor,
     biases: tl.tensor,
     masks: tl.tensor,
     peaks: tl.tensor,
     COLUMNS: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Writes the rows that are steered to `steered`, and the peaks of those that are filtered."""
-    draw, token = draws + tl.program_id(1) * FIELDS, tl.program_id(0) * SPAN + tl.arange(0, SPAN)
-    steers, filters = is_steered(draw), is_filtered(draw)
-    await_previous(HOPPER)
-    release_next(HOPPER)
-    if steers | filters:
-        first, vocab, live = tl.program_id(1).to(tl.int64) * COLUMNS, tl.load(draw + VOCAB), token < COLUMNS
+    """Writes the rows that are processed to `processed`, and the peaks of those that are filtered."""
+    draw, token = draws + tl.program_id(1) * DRAW.ints, tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    processes, filters = is_processed(draw), is_filtered(draw)
+    await_previous(PDL)
+    release_next(PDL)
+    if processes | filters:
+        first, vocab, live = tl.program_id(1).to(tl.int64) * COLUMNS, tl.load(draw + DRAW.vocab), token < COLUMNS
         logit = load_logits(logits + first, token, vocab, COLUMNS)
-        if steers:
-            own, allowed = tl.load(draw + SLOT).to(tl.int64) * COLUMNS, token < vocab
-            if tl.load(draw + BIASED) != 0:
+        if processes:
+            own, allowed = tl.load(draw + DRAW.slot).to(tl.int64) * COLUMNS, token < vocab
+            if tl.load(draw + DRAW.biased) != 0:
                 logit += tl.load(biases + own + token, live, 0.0)
-            if tl.load(draw + REPETITION) != 0:
-                mark, repetition = tl.load(marks + own + token, live, 0).to(tl.int32), load_float(draw + REPETITION)
-                logit = tl.where(mark > 0, tl.where(logit < 0, logit * repetition, logit / repetition), logit)
-                fine = (mark - 1).to(tl.float32) * load_float(draw + FREQUENCY) + load_float(draw + PRESENCE)
-                logit = tl.where(mark > 1, logit - fine, logit)
-            mask = tl.load(draw + MASK)
+            if tl.load(draw + DRAW.repetition) != 0:
+                seen, repetition = (
+                    tl.load(token_counts + own + token, live, 0).to(tl.int32),
+                    load_float(draw + DRAW.repetition),
+                )
+                logit = tl.where(seen > 0, tl.where(logit < 0, logit * repetition, logit / repetition), logit)
+                penalty = (seen - 1).to(tl.float32) * load_float(draw + DRAW.frequency) + load_float(
+                    draw + DRAW.presence
+                )
+                logit = tl.where(seen > 1, logit - penalty, logit)
+            mask = tl.load(draw + DRAW.mask)
             if mask != 0:
                 words = tl.load(masks + (mask - 1) * ((COLUMNS + 31) // 32) + (token >> 5), live, 0)
                 allowed &= ((words >> (token & 31)) & 1) != 0
-            logit = tl.where(allowed, tl.minimum(tl.maximum(logit, -STEERED_RANGE), STEERED_RANGE), float("-inf"))
-            tl.store(steered + first + token, logit, live)
+            logit = tl.where(allowed, tl.minimum(tl.maximum(logit, -PROCESSED_RANGE), PROCESSED_RANGE), float("-inf"))
+            tl.store(processed + first + token, logit, live)
         if filters:
             store_peaks(peaks, logit, token)
 
 
 @triton.jit
 def gumbel(draw: tl.tensor, token: tl.tensor) -> tl.tensor:
-    low, high = tl.load(draw + NOISE).to(tl.uint32), tl.load(draw + NOISE + 1).to(tl.uint32)
-    bits = (low.to(tl.uint64) | (high.to(tl.uint64) << 32)) + token.to(tl.uint64) * STRIDE
+    bits = tl.load((draw + DRAW.noise).to(tl.pointer_type(tl.uint64))) + token.to(tl.uint64) * STRIDE
     bits = (bits ^ (bits >> 30)) * FIRST_MULTIPLIER
     bits = (bits ^ (bits >> 27)) * SECOND_MULTIPLIER
     bits = (bits ^ (bits >> 31)) >> (64 - UNIFORM_BITS)
@@ -109,36 +108,40 @@ def gumbel(draw: tl.tensor, token: tl.tensor) -> tl.tensor:
 @triton.jit
 def reported_scale(draw: tl.tensor) -> tl.tensor:
     """What logits are multiplied by in the softmax that logprobs come from."""
-    coldness = load_float(draw + COLDNESS)
-    return tl.where((coldness > 0) & (tl.load(draw + RAW) == 0), coldness, 1.0)
+    inverse_temperature = load_float(draw + DRAW.inverse_temperature)
+    return tl.where((inverse_temperature > 0) & (tl.load(draw + DRAW.raw) == 0), inverse_temperature, 1.0)
 
 
 @triton.jit
-def nominate_kernel(
+def block_argmax_kernel(
     logits: tl.tensor,
-    steered: tl.tensor,
+    processed: tl.tensor,
     draws: tl.tensor,
     cuts: tl.tensor,
     peaks: tl.tensor,
-    nominees: tl.tensor,
+    candidates: tl.tensor,
     COLUMNS: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Each span's best score, with that token; and of the logits that are reported, its top, mass and peaks."""
     row, token = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
-    draw, first = draws + row * FIELDS, row.to(tl.int64) * COLUMNS
-    vocab, coldness, scale = tl.load(draw + VOCAB), load_float(draw + COLDNESS), reported_scale(draw)
-    steers, filters = is_steered(draw), is_filtered(draw)
-    reports_raw, alternatives = tl.load(draw + RAW) != 0, tl.load(draw + ALTERNATIVES)
-    await_previous(HOPPER)
-    release_next(HOPPER)
+    draw, first = draws + row * DRAW.ints, row.to(tl.int64) * COLUMNS
+    vocab, inverse_temperature, scale = (
+        tl.load(draw + DRAW.vocab),
+        load_float(draw + DRAW.inverse_temperature),
+        reported_scale(draw),
+    )
+    processes, filters = is_processed(draw), is_filtered(draw)
+    reports_raw, alternatives = tl.load(draw + DRAW.raw) != 0, tl.load(draw + DRAW.alternatives)
+    await_previous(PDL)
+    release_next(PDL)
     if vocab > 0:
         raw = load_logits(logits + first, token, vocab, COLUMNS)
         logit = raw
-        if steers:
-            logit = load_logits(steered + first, token, vocab, COLUMNS)
+        if processes:
+            logit = load_logits(processed + first, token, vocab, COLUMNS)
         if filters:
-            logit = sift(logit, cuts + row * CUT)
+            logit = apply_filters(logit, cuts + row * CUT.ints)
         reported = tl.where(reports_raw, raw, logit)
         top = tl.maximum(tl.max(reported), LOWEST)
         # 0 * raw is NaN for a logit that is not finite, and carries that into the logprob.
@@ -146,76 +149,101 @@ def nominate_kernel(
         if alternatives > 0:
             store_peaks(peaks, reported, token)
         score = logit
-        if coldness > 0:
-            score = logit * coldness + gumbel(draw, token)
+        if inverse_temperature > 0:
+            score = logit * inverse_temperature + gumbel(draw, token)
         best = tl.max(score)
         winner = tl.min(tl.where(score == best, token, LAST_ID))
-        at = nominees + (row * tl.num_programs(0) + tl.program_id(0)) * 4
-        store_float(at, best)
-        tl.store(at + 1, winner)
-        store_float(at + 2, top)
-        store_float(at + 3, mass)
+        at = candidates + (row * tl.num_programs(0) + tl.program_id(0)) * CANDIDATE.ints
+        store_float(at + CANDIDATE.score, best)
+        tl.store(at + CANDIDATE.token, winner)
+        store_float(at + CANDIDATE.top, top)
+        store_float(at + CANDIDATE.mass, mass)
 
 
 @triton.jit
-def elect_kernel(
+def sample_kernel(
     logits: tl.tensor,
-    steered: tl.tensor,
+    processed: tl.tensor,
     draws: tl.tensor,
     cuts: tl.tensor,
     peaks: tl.tensor,
-    nominees: tl.tensor,
+    candidates: tl.tensor,
     last_tokens: tl.tensor,
-    marks: tl.tensor,
+    token_counts: tl.tensor,
     drawn: tl.tensor,
     alternatives: tl.tensor,
     COLUMNS: tl.constexpr,
     SPANS: tl.constexpr,
     PADDED: tl.constexpr,
-    HOPPER: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, span = tl.program_id(0), tl.arange(0, PADDED)
-    draw = draws + row * FIELDS
-    slot, vocab, target = tl.load(draw + SLOT), tl.load(draw + VOCAB), tl.load(draw + TARGET)
-    scale, penalised, count = reported_scale(draw), tl.load(draw + REPETITION) != 0, tl.load(draw + ALTERNATIVES)
-    processed = tl.load(draw + RAW) == 0
-    source, sifted = row_of(logits, steered, is_steered(draw) & processed, row, COLUMNS), is_filtered(draw) & processed
-    await_previous(HOPPER)
+    draw = draws + row * DRAW.ints
+    slot, vocab, target = tl.load(draw + DRAW.slot), tl.load(draw + DRAW.vocab), tl.load(draw + DRAW.target)
+    scale, penalised, count = (
+        reported_scale(draw),
+        tl.load(draw + DRAW.repetition) != 0,
+        tl.load(draw + DRAW.alternatives),
+    )
+    not_raw = tl.load(draw + DRAW.raw) == 0
+    source, filtered = (
+        row_of(logits, processed, is_processed(draw) & not_raw, row, COLUMNS),
+        is_filtered(draw) & not_raw,
+    )
+    await_previous(PDL)
     if vocab > 0:
-        at, live = nominees + (row * SPANS + span) * 4, span < SPANS
-        score = tl.where(live, tl.load(at, live, 0).to(tl.float32, bitcast=True), float("-inf"))
-        tops = tl.where(live, tl.load(at + 2, live, 0).to(tl.float32, bitcast=True), float("-inf"))
-        masses, top = tl.load(at + 3, live, 0).to(tl.float32, bitcast=True), tl.max(tops)
+        at, live = candidates + (row * SPANS + span) * CANDIDATE.ints, span < SPANS
+        score = tl.where(live, tl.load(at + CANDIDATE.score, live, 0).to(tl.float32, bitcast=True), float("-inf"))
+        tops = tl.where(live, tl.load(at + CANDIDATE.top, live, 0).to(tl.float32, bitcast=True), float("-inf"))
+        masses, top = tl.load(at + CANDIDATE.mass, live, 0).to(tl.float32, bitcast=True), tl.max(tops)
         log_mass = tl.log(tl.sum(masses * tl.exp((tops - top) * scale)))
-        winner = tl.min(tl.where(score == tl.max(score), tl.load(at + 1, live, LAST_ID), LAST_ID))
+        winner = tl.min(tl.where(score == tl.max(score), tl.load(at + CANDIDATE.token, live, LAST_ID), LAST_ID))
         token = tl.where(target > 0, target - 1, tl.where(winner < vocab, winner, 0))
-        tl.store(drawn + row * 2, token)
-        store_float(drawn + row * 2 + 1, (tl.load(source + token) - top) * scale - log_mass)
+        tl.store(drawn + row * DRAWN.ints + DRAWN.token, token)
+        store_float(drawn + row * DRAWN.ints + DRAWN.logprob, (tl.load(source + token) - top) * scale - log_mass)
         if target == 0:
             tl.store(last_tokens + slot, token)
         if penalised:
-            mark = marks + slot.to(tl.int64) * COLUMNS + token
-            tl.store(mark, tl.minimum(tl.maximum(tl.load(mark).to(tl.int32), 1) + 1, MAX_MARK).to(tl.int16))
+            seen = token_counts + slot.to(tl.int64) * COLUMNS + token
+            tl.store(seen, tl.minimum(tl.maximum(tl.load(seen).to(tl.int32), 1) + 1, MAX_TOKEN_COUNT).to(tl.int16))
         if count > 0:
-            ranks, _ = likeliest(
-                peaks, source, vocab, cuts + row * CUT, sifted, count, MAX_ALTERNATIVES, COLUMNS, SPANS, PADDED
+            sort_keys, _ = likeliest(
+                peaks, source, vocab, cuts + row * CUT.ints, filtered, count, MAX_ALTERNATIVES, COLUMNS, SPANS, PADDED
             )
-            out, others = alternatives + (row * MAX_ALTERNATIVES + tl.arange(0, MAX_ALTERNATIVES)) * 2, token_of(ranks)
-            tl.store(out, others)
-            store_float(out + 1, (tl.load(source + others, ranks > 0, float("-inf")) - top) * scale - log_mass)
+            out, others = (
+                alternatives + (row * MAX_ALTERNATIVES + tl.arange(0, MAX_ALTERNATIVES)) * DRAWN.ints,
+                token_of(sort_keys),
+            )
+            tl.store(out + DRAWN.token, others)
+            store_float(
+                out + DRAWN.logprob, (tl.load(source + others, sort_keys > 0, float("-inf")) - top) * scale - log_mass
+            )
 
 
 def sample(launch: Launcher, logits: Tensor, draws: Tensor, stages: Stages, tables: Tables) -> None:
     rows, columns = logits.shape
     spans, padded = sizes_of(columns)
-    cuts, nominees = draws.new_empty(rows, CUT.value), draws.new_empty(rows, spans, 4)
+    cuts, candidates = draws.new_empty(rows, CUT.ints), draws.new_empty(rows, spans, CANDIDATE.ints)
     peaks = draws.new_empty(rows, spans * SPAN.value // GROUP.value, dtype=torch.int64)
-    steered = logits
-    if stages >= Stages.SHORTLIST:
-        steered, steering = torch.empty_like(logits), (tables.marks, tables.biases, tables.masks)
-        launch(steer_kernel, (spans, rows), logits, steered, draws, *steering, peaks, columns)
-        find_cuts(launch, logits, steered, draws, cuts, peaks, stages)
-    operands = (logits, steered, draws, cuts, peaks, nominees)
-    launch(nominate_kernel, (spans, rows), *operands, columns)
-    results = (tables.last_tokens, tables.marks, tables.drawn, tables.alternatives)
-    launch(elect_kernel, (rows,), *operands, *results, columns, spans, padded, num_warps=1)
+    processes = stages >= Stages.SHORTLIST
+    processed = torch.empty_like(logits) if processes else logits
+    shared = {"logits": logits, "processed": processed, "draws": draws, "peaks": peaks, "COLUMNS": columns}
+    if processes:
+        settings = {"token_counts": tables.token_counts, "biases": tables.biases, "masks": tables.masks}
+        launch(process_logits_kernel, (spans, rows), **shared, **settings)
+        find_cuts(launch, logits, processed, draws, cuts, peaks, stages)
+    launch(block_argmax_kernel, (spans, rows), **shared, cuts=cuts, candidates=candidates)
+    launch(
+        sample_kernel,
+        (rows,),
+        **shared,
+        cuts=cuts,
+        candidates=candidates,
+        last_tokens=tables.last_tokens,
+        token_counts=tables.token_counts,
+        drawn=tables.drawn,
+        alternatives=tables.alternatives,
+        SPANS=spans,
+        PADDED=padded,
+        num_warps=1,
+    )

@@ -1,34 +1,25 @@
 """What the sampling kernels share: reading a draw and its logits, and ranking tokens.
 
-A row of logits is cut into fixed *spans*, one program each, whose results are joined in order. A token's *rank* is one
-integer that is higher for a higher logit and, among equals, for a lower id. A *peak* is the highest rank in a group of
-tokens, so the likeliest few can be found by reading only their groups.
+A row of logits is cut into fixed *spans*, one program each, whose results are joined in order. A token's *sort key* is
+one integer that is higher for a higher logit and, among equals, for a lower id. A *peak* is the highest sort key in a
+group of tokens, so the likeliest few can be found by reading only their groups.
 """
 
 import triton
 import triton.language as tl
 
-from lorax_server.kernels.arguments import cdiv, next_power_of_2
+from lorax_server.kernels.constants import cdiv, next_power_of_2
+from lorax_server.kernels.records import offsets
+from lorax_server.layout.batch import record
 from lorax_server.sampling import draws
 
 SPAN = tl.constexpr(2048)
 GROUP = tl.constexpr(256)
 LAST_ID = tl.constexpr(2**31 - 1)
-FIELDS = tl.constexpr(draws.FIELDS)
+DRAW, DRAWN = offsets(draws.DRAW), offsets(draws.DRAWN)
 
-
-def place_of(field: str) -> tl.constexpr:
-    assert draws.DRAW.fields is not None
-    return tl.constexpr(draws.DRAW.fields[field][1] // 4)
-
-
-SLOT, NOISE, VOCAB, TARGET = map(place_of, ("slot", "noise", "vocab", "target"))
-BIASED, REPETITION, FREQUENCY, PRESENCE = map(place_of, ("biased", "repetition", "frequency", "presence"))
-MASK, COLDNESS, TOP_K, TOP_P = map(place_of, ("mask", "coldness", "top_k", "top_p"))
-MIN_P_GAP, TYPICAL_P, RAW, ALTERNATIVES = map(place_of, ("min_p_gap", "typical_p", "raw", "alternatives"))
-
-# A filtered row's *cut* is CUT int32s. The floors are `ordered` keys: of logits, or for typical-p of their `nearness`.
-K_FLOOR, P_FLOOR, TYPICAL_FLOOR, MIN_P_FLOOR, TOP, CENTRE, GOAL, CUT = map(tl.constexpr, range(8))
+# A filtered row's *cut*. The thresholds are `ordered` keys: of logits, or for typical-p of their `nearness`.
+CUT = offsets(record("top_k", "top_p", "typical_p", "min_p", "top", "centre", "goal"))
 
 
 def sizes_of(columns: int) -> tuple[int, int]:
@@ -48,20 +39,25 @@ def store_float(pointer: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
-def is_steered(draw: tl.tensor) -> tl.tensor:
-    return (tl.load(draw + BIASED) | tl.load(draw + REPETITION) | tl.load(draw + MASK)) != 0
+def is_processed(draw: tl.tensor) -> tl.tensor:
+    return (tl.load(draw + DRAW.biased) | tl.load(draw + DRAW.repetition) | tl.load(draw + DRAW.mask)) != 0
 
 
 @triton.jit
 def is_filtered(draw: tl.tensor) -> tl.tensor:
-    return (tl.load(draw + TOP_K) | tl.load(draw + TOP_P) | tl.load(draw + MIN_P_GAP) | tl.load(draw + TYPICAL_P)) != 0
+    return (
+        tl.load(draw + DRAW.top_k)
+        | tl.load(draw + DRAW.top_p)
+        | tl.load(draw + DRAW.min_p_gap)
+        | tl.load(draw + DRAW.typical_p)
+    ) != 0
 
 
 @triton.jit
 def row_of(
-    logits: tl.tensor, steered: tl.tensor, takes_steered: tl.tensor, row: tl.tensor, COLUMNS: tl.constexpr
+    logits: tl.tensor, processed: tl.tensor, takes_processed: tl.tensor, row: tl.tensor, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    return tl.where(takes_steered, steered, logits) + row.to(tl.int64) * COLUMNS
+    return tl.where(takes_processed, processed, logits) + row.to(tl.int64) * COLUMNS
 
 
 @triton.jit
@@ -78,45 +74,47 @@ def ordered(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_floor(cut: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
+def load_threshold(cut: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
     return tl.load(cut + WHICH).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def above_floors(logit: tl.tensor, cut: tl.tensor) -> tl.tensor:
-    floor = tl.maximum(tl.maximum(load_floor(cut, K_FLOOR), load_floor(cut, P_FLOOR)), load_floor(cut, MIN_P_FLOOR))
-    return ordered(logit) >= floor
+def above_thresholds(logit: tl.tensor, cut: tl.tensor) -> tl.tensor:
+    threshold = tl.maximum(
+        tl.maximum(load_threshold(cut, CUT.top_k), load_threshold(cut, CUT.top_p)), load_threshold(cut, CUT.min_p)
+    )
+    return ordered(logit) >= threshold
 
 
 @triton.jit
 def nearness(logit: tl.tensor, cut: tl.tensor) -> tl.tensor:
     """A token's surprise differs from the entropy by as much as its logit does from their mean, the centre."""
-    return ordered(0.0 - tl.abs(logit - load_float(cut + TOP) - load_float(cut + CENTRE)))
+    return ordered(0.0 - tl.abs(logit - load_float(cut + CUT.top) - load_float(cut + CUT.centre)))
 
 
 @triton.jit
-def sift(logit: tl.tensor, cut: tl.tensor) -> tl.tensor:
-    kept = above_floors(logit, cut) & (nearness(logit, cut) >= load_floor(cut, TYPICAL_FLOOR))
+def apply_filters(logit: tl.tensor, cut: tl.tensor) -> tl.tensor:
+    kept = above_thresholds(logit, cut) & (nearness(logit, cut) >= load_threshold(cut, CUT.typical_p))
     return tl.where(kept, logit, float("-inf"))
 
 
 @triton.jit
-def rank_of(logit: tl.tensor, token: tl.tensor) -> tl.tensor:
+def sort_key_of(logit: tl.tensor, token: tl.tensor) -> tl.tensor:
     """0 for a token that has no chance."""
-    rank = (ordered(logit).to(tl.int64) << 31) | (token ^ LAST_ID).to(tl.int64)
-    return tl.where(logit > float("-inf"), rank, 0)
+    sort_key = (ordered(logit).to(tl.int64) << 31) | (token ^ LAST_ID).to(tl.int64)
+    return tl.where(logit > float("-inf"), sort_key, 0)
 
 
 @triton.jit
-def token_of(rank: tl.tensor) -> tl.tensor:
-    return tl.where(rank > 0, (rank & LAST_ID).to(tl.int32) ^ LAST_ID, 0)
+def token_of(sort_key: tl.tensor) -> tl.tensor:
+    return tl.where(sort_key > 0, (sort_key & LAST_ID).to(tl.int32) ^ LAST_ID, 0)
 
 
 @triton.jit
 def store_peaks(peaks: tl.tensor, logit: tl.tensor, token: tl.tensor) -> None:
     """For the program of one span."""
     span = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    found = tl.max(tl.reshape(rank_of(logit, token), (SPAN // GROUP, GROUP)), 1)
+    found = tl.max(tl.reshape(sort_key_of(logit, token), (SPAN // GROUP, GROUP)), 1)
     tl.store(peaks + span * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP), found)
 
 
@@ -126,14 +124,14 @@ def likeliest(
     source: tl.tensor,
     vocab: tl.tensor,
     cut: tl.tensor,
-    sifted: tl.tensor,
+    filtered: tl.tensor,
     count: tl.tensor,
     PLACES: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPANS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> tl.tuple:
-    """For the program of one row: its `count` highest ranks in order, padded with 0, and the highest that is left."""
+    """For one row's program: its `count` highest sort keys in order, padded with 0, and the highest that is left."""
     GROUPS: tl.constexpr = SPANS * (SPAN // GROUP)
     group, place = tl.arange(0, PADDED * (SPAN // GROUP)), tl.arange(0, PLACES)
     left = tl.load(peaks + tl.program_id(0) * GROUPS + group, group < GROUPS, 0)
@@ -144,8 +142,8 @@ def likeliest(
         home = token_of(best) // GROUP
         token = home * GROUP + tl.arange(0, GROUP)
         logit = load_logits(source, token, vocab, COLUMNS)
-        if sifted:
-            logit = sift(logit, cut)
-        ranks = rank_of(logit, token)
-        left = tl.where(group == home, tl.max(tl.where(ranks < best, ranks, 0)), left)
+        if filtered:
+            logit = apply_filters(logit, cut)
+        sort_keys = sort_key_of(logit, token)
+        left = tl.where(group == home, tl.max(tl.where(sort_keys < best, sort_keys, 0)), left)
     return found, tl.max(left)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lorax_server.kernels.batch import Limits, max_cells
-from lorax_server.kernels.plan import Chunks, Resident, Slots, ints
+from lorax_server.layout.batch import Limits
+from lorax_server.layout.plan import Chunks, Resident, Slots, Snapshot, ints
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sampling.choices import Asked, Choices, NewRows
 from lorax_server.sampling.grammars import Grammars
@@ -30,11 +30,11 @@ class Pass(NamedTuple):
 class Engine:
     def __init__(self, runner: Runner, tiers: Tiers, limits: Limits) -> None:
         self.runner, self.tiers, self.limits = runner, tiers, limits
-        self.slots = Slots(limits.slots, limits.blocks, runner.state.pool.block_tokens)
+        self.slots = Slots(limits)
         self.handles = np.full(limits.slots, BASE, np.int64)  # of each slot's adapter
         self.grammars = Grammars()
         self.choices = Choices(limits.slots, self.grammars)
-        self.base = Resident(np.empty((0, limits.modules, 4), np.int32), runner.decoder.spec.vocab)
+        self.base = Resident.base(limits.modules, runner.decoder.spec.vocab)
 
     def run(self, commands: Iterable[pb.Command], send: Send) -> None:
         passes: SimpleQueue[Pass | None] = SimpleQueue()
@@ -67,15 +67,24 @@ class Engine:
             self.slots.prompt_tokens[slot] = admission.prompt_tokens
             self.slots.long_rope[slot] = admission.long_rope
             self.choices.admit(admission, self.resident(handle).vocab, new_rows)
-        if new_rows.marks or new_rows.biases:
+        if new_rows.token_counts or new_rows.biases:
             self.runner.admit(new_rows)
-        self.slots.pages[ints(step.block_slots), ints(step.block_indices)] = ints(step.block_pages)
+        if step.block_pages:
+            self.write_blocks(step)
 
         whole = self.chunks(step)
-        pieces, samples = list(whole.passes(max_cells(self.limits))), whole.samples
+        pieces, samples = list(whole.passes(self.slots, self.limits)), whole.samples
         for chunks in pieces:
             asked = self.choices.ask(chunks, step.scorings, samples)
             queue(Pass(self.runner.submit(chunks, self.slots, asked), asked, step.id if chunks is pieces[-1] else None))
+
+    def write_blocks(self, step: pb.Step) -> None:
+        groups, slots, indices, pages = map(
+            ints, (step.block_groups, step.block_slots, step.block_indices, step.block_pages)
+        )
+        for group, table in enumerate(self.slots.pages):
+            own = groups == group
+            table[slots[own], indices[own]] = pages[own]
 
     def chunks(self, step: pb.Step) -> Chunks:
         slots, lengths, samples = ints(step.chunk_slots), ints(step.chunk_lengths), ints(step.chunk_samples)
@@ -90,6 +99,8 @@ class Engine:
             adapters=adapters[order],
             tokens=ints(step.tokens),
             residents=[self.resident(handle) for handle in handles.tolist()],
+            restores={it.slot: Snapshot(it.position, ints(it.pages)) for it in step.restores},
+            snapshots={it.slot: Snapshot(it.position, ints(it.pages)) for it in step.snapshots},
         )
 
     def resident(self, handle: int) -> Resident:

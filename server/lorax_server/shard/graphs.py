@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lorax_server.kernels.batch import DECODE_ONLY_ROWS, Limits, Shape, buckets, forward_shapes
+from lorax_server.layout.batch import DECODE_ONLY_ROWS, Limits, Shape, buckets, forward_shapes
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.sampling.choices import NewRows, Row
 from lorax_server.sampling.draws import DrawShape, Sample, draw_shapes
@@ -30,8 +30,8 @@ class GpuRunner(Runner):
         torch.cuda.synchronize()  # the tables may lie in memory that the default stream is still using
         # CUDA loads torch's kernels on first use, which must not be among the steps.
         tokens = np.arange(2)
-        marks, biases = Row(0, tokens, tokens.astype(np.int16)), Row(0, tokens, tokens.astype(np.float32))
-        self.admit(NewRows([marks], [biases]))
+        token_counts, biases = Row(0, tokens, tokens.astype(np.int16)), Row(0, tokens, tokens.astype(np.float32))
+        self.admit(NewRows([token_counts], [biases]))
 
     def on_device(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self.stream)

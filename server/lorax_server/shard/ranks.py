@@ -1,4 +1,4 @@
-"""Gives each rank of a tensor-parallel model its GPU, and has the ranks find each other."""
+"""Gives each shard of a tensor-parallel model its GPU, and has the shards find each other."""
 
 import os
 from datetime import timedelta
@@ -9,12 +9,12 @@ import torch.distributed as dist
 from lorax_server.errors import UserError
 from lorax_server.pb import shard_pb2 as pb
 
-# The launcher notices a rank that has died or hung, and stops them all. One that is only slow to load is waited for.
+# The launcher notices a shard that has died or hung, and stops them all. One that is only slow to load is waited for.
 PATIENCE = timedelta(hours=6)
 
 
 def take_gpu(rank: pb.Rank) -> None:
-    """Puts this rank's GPU first, so that it is the current one on every thread. NCCL must still see the others.
+    """Puts this shard's GPU first, so that it is the current one on every thread. NCCL must still see the others.
 
     It has an effect only before CUDA has been started.
     """

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lorax_server import extras
 from lorax_server.adapters.packing import Directory
-from lorax_server.kernels.plan import Resident, locate_strips
+from lorax_server.layout import extras
+from lorax_server.layout.plan import Resident, locate_strips
 from lorax_server.model.spec import ModelSpec
 
 
 def resident_in(pages: Sequence[int], directory: Directory, spec: ModelSpec) -> Resident:
-    widths = np.tile([(p.inputs, p.outputs) for p in spec.projections], (spec.layers, 1))
-    strips, record = locate_strips(directory.strips, widths, pages, spec.page_tiles), directory.record
+    widths = np.array([(it.inputs, it.outputs) for it in spec.modules])
+    strips, record = locate_strips(directory.strips, widths, pages, spec.pages.page_tiles), directory.record
     if not len(record):
         return Resident(strips, directory.vocab)
     listed = np.array(pages[directory.extras_page :], np.int32)[::-1]

@@ -13,11 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.extras import SPARE_COLUMNS
-from lorax_server.kernels.batch import BatchLayout, Limits, Shape, bucket_for
-from lorax_server.kernels.plan import Chunks, Slots, write_batch
+from lorax_server.layout.batch import BatchLayout, Limits, Shape, aligned, bucket_for
+from lorax_server.layout.extras import SPARE_COLUMNS
+from lorax_server.layout.plan import Chunks, Slots
+from lorax_server.layout.writer import write_batch
 from lorax_server.model.decoder import Decoder, State
-from lorax_server.sampling import twin
+from lorax_server.sampling import reference
 from lorax_server.sampling.choices import Asked, NewRows
 from lorax_server.sampling.draws import FIELDS, MAX_ALTERNATIVES, Draws, DrawShape, Sample, Stages, Tables, max_draws
 
@@ -59,11 +60,11 @@ class Runner(ABC):
     draw_buckets: Sequence[int] | None = None
 
     def __init__(self, decoder: Decoder, sample: Sample, state: State, limits: Limits) -> None:
-        self.decoder, self.sample, self.state = decoder, sample, state
+        self.decoder, self.sample, self.state, self.limits = decoder, sample, state, limits
         self.layout = cache(partial(BatchLayout, limits=limits))
         self.max_draws = max_draws(limits)
         self.tables = Tables.new(state.last_tokens, self.max_draws, decoder.spec.vocab + SPARE_COLUMNS)
-        self.draw_ints = -(-FIELDS * self.max_draws // 4) * 4  # kernels are compiled for a batch that is aligned
+        self.draw_ints = aligned(FIELDS * self.max_draws)
         # All zero, it describes a batch that touches page 0 only and draws nothing, which is what warm-up runs.
         self.buffer = state.last_tokens.new_zeros(self.draw_ints + self.layout(limits.rows).size)
         self.batch_buffer = self.buffer[self.draw_ints :]
@@ -89,7 +90,7 @@ class Runner(ABC):
         """Pinned for a GPU, so that a copy to or from it is only queued."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.buffer.is_cuda)
 
-    def launch(self, shape: Shape | DrawShape, layers: int | None = None) -> None:
+    def launch(self, shape: Shape | DrawShape, layers: Sequence[int] | None = None) -> None:
         """Launches a shape's kernels one by one."""
         if isinstance(shape, Shape):
             self.decoder.forward(self.layout(shape.rows).batch(self.batch_buffer, shape), self.state, layers)
@@ -164,7 +165,7 @@ class Runner(ABC):
     def poison(self, pages: list[int]) -> None:
         """Returns once the pages hold NaN."""
         with self.on_device():
-            self.state.pool.pages[pages] = torch.nan
+            self.state.pool.pages.view(torch.int32)[pages] = -1  # NaN in every type, also a state's float32
             self.record_event().synchronize()
 
 
@@ -180,7 +181,7 @@ class Moment(NamedTuple):
 
 class CpuRunner(Runner):
     def __init__(self, decoder: Decoder, state: State, limits: Limits) -> None:
-        super().__init__(decoder, twin.sample, state, limits)
+        super().__init__(decoder, reference.sample, state, limits)
 
     def on_device(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()

@@ -12,9 +12,9 @@ from torch import Tensor
 from lorax_server.adapters.packed_file import DamagedFileError, PackedAdapter
 from lorax_server.adapters.packing import Directory
 from lorax_server.errors import UserError
-from lorax_server.kernels.operands import Pool
-from lorax_server.kernels.plan import Resident
-from lorax_server.model.parts import Part
+from lorax_server.layout.pages import Pool
+from lorax_server.layout.plan import Resident
+from lorax_server.model.sharding import Sharding
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.shard.residents import resident_in
 
@@ -33,8 +33,8 @@ class Staged:
 class Tiers:
     """The router never names an adapter in a command while a copy or step that conflicts with it is in flight."""
 
-    def __init__(self, part: Part, pool: Pool, arena: Tensor) -> None:
-        self.spec, self.rank = part.spec, part.rank
+    def __init__(self, sharding: Sharding, pool: Pool, arena: Tensor) -> None:
+        self.spec, self.shard = sharding.spec, sharding.index
         self.device_pages, self.host_pages = pool.pages.view(torch.uint8), arena
         self.burst_pages = max(BURST_BYTES // arena.shape[1], 1)
         self.staged: dict[int, Staged] = {}
@@ -110,7 +110,7 @@ class Tiers:
         return packed.directory
 
     def open(self, path: str, pages: int) -> PackedAdapter:
-        packed, expected = PackedAdapter(path), (pages, self.host_pages.shape[1], self.spec.modules)
+        packed, expected = PackedAdapter(path), (pages, self.host_pages.shape[1], len(self.spec.modules))
         if (packed.pages, packed.page_bytes, len(packed.directory.strips)) != expected:
             packed.close()
             raise UserError(
@@ -128,7 +128,7 @@ class Tiers:
 
         def share(reader: int) -> None:
             for index in range(reader, len(pages), READERS):
-                packed.read_page(first + index, into[pages[index]].data, self.rank)
+                packed.read_page(first + index, into[pages[index]].data, self.shard)
 
         reads = [self.readers.submit(share, reader) for reader in range(min(READERS, len(pages)))]
         # All must have ended before a failure gives the pages back.

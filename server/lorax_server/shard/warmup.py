@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
-from lorax_server.kernels.batch import Limits, max_cells
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.launch import Chip, build_stubs
+from lorax_server.layout.batch import Limits
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.model.weights import Weights
 from lorax_server.sampling.kernels import sample
@@ -20,24 +20,25 @@ log = logging.getLogger(__name__)
 def warm_up(
     weights: Weights,
     state: State,
-    positions: int,
     limits: Limits,
     progress: Callable[[str], Callable[[int, int], None]],
 ) -> tuple[GpuRunner, int]:
     """Returns the runner, and the bytes to set aside for its largest step."""
-    device, linears = weights.device, [it for index in weights.samples(1) for it in weights.layers[index].linears]
-    kernels = TritonKernels(Chip.of(device), weights.dtype, max_cells(limits), device)
-    runner = GpuRunner(Decoder(weights, kernels, positions), partial(sample, kernels.launch), state, limits)
+    device, linears = weights.device, weights.sample_linears()
+    kernels = TritonKernels(Chip.of(device), weights.dtype, limits.cells, device)
+    runner = GpuRunner(Decoder(weights, kernels), partial(sample, kernels.launch), state, limits)
+    samples = weights.samples()
     torch.cuda.synchronize()
 
     def try_shapes() -> None:
         for shape in runner.shapes:
-            runner.launch(shape, layers=1)
+            # A layer's first norm has another form where a layer comes before it, so the smallest steps run two rounds.
+            runner.launch(shape, samples * 2 if shape.rows == runner.row_buckets[0] else samples)
 
     def admit() -> None:
-        if refused := kernels.admit_library(linears, runner.row_buckets):
+        if refused := kernels.admit_cublas(linears, runner.row_buckets):
             log.info(
-                "cuBLAS sums in another order for %d of the large products, which take the Triton matmul: %s",
+                "cuBLASLt sums in another order for %d of the large GEMMs, which take the Triton kernel: %s",
                 len(refused),
                 ", ".join(f"{rows}x{shape[1]}x{shape[0]}" for shape, _, rows in refused[:8]),
             )
@@ -53,7 +54,7 @@ def warm_up(
         torch.cuda.empty_cache()
         held = torch.cuda.memory_reserved()
         try_shapes()
-        runner.launch(runner.shapes[0], layers=2)
+        runner.launch(runner.shapes[0], samples * 2)
     torch.cuda.synchronize()
     workspace = torch.cuda.memory_reserved() - held
     torch.cuda.empty_cache()

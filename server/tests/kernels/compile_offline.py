@@ -1,21 +1,21 @@
-"""`compile_offline.py MODEL CAPABILITY [quantised|awq]`: compiles all that a server would, for an absent GPU."""
+"""`compile_offline.py CAPABILITY MODEL[:quantised|awq|mixers]...`: compiles what a server would, for an absent GPU."""
 
 import sys
 from dataclasses import replace
 
 import torch
 import triton
+from specs import gemma4_spec, gemma_spec, gpt2_spec, llama_spec, olmo_spec, qwen_spec
 from triton.backends.compiler import GPUTarget
-from world import gemma_spec, gpt2_spec, llama_spec
 
-from lorax_server.extras import SPARE_COLUMNS
-from lorax_server.kernels.batch import BatchLayout, Limits, Shape, max_cells
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.launch import Chip
-from lorax_server.kernels.operands import Pool
-from lorax_server.kernels.packed import Packed
+from lorax_server.layout.batch import BatchLayout, Limits, Shape
+from lorax_server.layout.extras import SPARE_COLUMNS
+from lorax_server.layout.packed_weight import Packed
+from lorax_server.layout.pages import Pool
 from lorax_server.model.decoder import Decoder, State
-from lorax_server.model.parts import Part
+from lorax_server.model.sharding import Sharding
 from lorax_server.model.weights import Weights
 from lorax_server.sampling.draws import FIELDS, Tables
 from lorax_server.sampling.kernels import sample
@@ -29,8 +29,12 @@ MODELS = {
     "smollm2": llama_spec(hidden=576, mlp=1536, heads=9, kv_heads=3, head_size=64, layers=1, vocab=49152),
     "qwen2-7b": llama_spec(hidden=3584, mlp=18944, heads=28, kv_heads=4, head_size=128, layers=1, vocab=152064),
     "llama3-8b": llama_spec(hidden=4096, mlp=14336, heads=32, kv_heads=8, head_size=128, layers=1, vocab=128256),
+    "qwen3.5": qwen_spec(16, 32, 128, 128, hidden=4096, mlp=12288, heads=16, kv_heads=4, head_size=256),
+    "gemma4": gemma4_spec(hidden=2560, mlp=10240, heads=8, kv_heads=2, head_size=512),
+    "olmo": olmo_spec(hidden=4096, mlp=11008, heads=32, kv_heads=32, head_size=128, layers=1),
     "half-70b": llama_spec(hidden=8192, mlp=14336, heads=32, kv_heads=4, head_size=128, layers=1, vocab=128256),
 }
+MIXED_CODINGS = [("int8", 32, True), ("fp8", 0, False), ("int4", 128, False)]
 
 
 class AbsentDriver:
@@ -49,40 +53,40 @@ class AbsentDriver:
 
 def quantise(weights, kind):
     """But for AWQ, three linears each take another coding, one has its inputs out of order, and the last is dense."""
+    codings = iter([("int4", 128, False)] * 4 if kind == "awq" else MIXED_CODINGS)
 
-    def packed(linear, coding, group, shuffled=False):
+    def packed(linear):
+        if (chosen := next(codings, None)) is None:
+            return linear
+        coding, group, shuffled = chosen
         order = torch.arange(linear.inputs) if shuffled else None
         return replace(linear, weight=Packed.empty(*linear.weight.shape, coding, group, order, weights.device))
 
-    (layer,) = weights.layers
-    if kind == "awq":
-        linears = {name: packed(getattr(layer, name), "int4", 128) for name in ("qkv", "out", "gate_up", "down")}
-        weights.layers = [replace(layer, **linears)]
-        return
-    qkv, out = packed(layer.qkv, "int8", 32, shuffled=True), packed(layer.out, "fp8", 0)
-    weights.layers = [replace(layer, qkv=qkv, out=out, gate_up=packed(layer.gate_up, "int4", 128))]
+    weights.with_linears(packed)
 
 
-def compile_decoder(spec, chip, quantised=None):
-    """No weight is ever filled, so this takes little memory."""
+def compile_model(spec, chip, variant=None):
+    """No weight is ever filled, so this takes little memory. `mixers` leaves out linears, head and sampling."""
     triton.runtime.driver.set_active(AbsentDriver(chip.capability))
-    limits, device = Limits(8192, 256, 512, 16, len(spec.projections)), torch.device("cpu")
-    dtype = torch.bfloat16 if chip.tensor_cores and quantised != "awq" else torch.float16  # as AWQ is published
-    kernels, weights = TritonKernels(chip, dtype, max_cells(limits), device), Weights(Part(spec), dtype, device)
-    if quantised:
-        quantise(weights, quantised)
-    decoder, buffer = Decoder(weights, kernels, 1024), torch.empty(BatchLayout(limits.rows, limits).size).int()
-    pool = Pool(torch.empty(1, spec.page_elements, dtype=dtype), spec.block_tokens)
-    state = State(pool, torch.empty(limits.slots).int(), torch.empty(limits.rows, spec.hidden, dtype=dtype))
+    dtype = torch.bfloat16 if chip.tensor_cores and variant != "awq" else torch.float16  # as AWQ is published
+    limits, device = Limits(8192, 256, 512, 1024, len(spec.modules), spec.pages, dtype), torch.device("cpu")
+    kernels, weights = TritonKernels(chip, dtype, limits.cells, device), Weights(Sharding(spec), dtype, device, 1024)
+    if variant in ("quantised", "awq"):
+        quantise(weights, variant)
+    decoder, buffer = Decoder(weights, kernels), torch.empty(BatchLayout(limits.rows, limits).size, dtype=torch.int32)
+    hidden = torch.empty(limits.rows, spec.hidden, dtype=dtype)
+    state = State(Pool.empty(1, spec.pages, dtype, device), torch.empty(limits.slots, dtype=torch.int32), hidden)
     tables = Tables.new(state.last_tokens, limits.slots, spec.vocab + SPARE_COLUMNS)
+    if variant == "mixers":
+        kernels.adapted_gemm = lambda x, linear, *_: x.new_empty(len(x), sum(linear.output_widths))
 
     def work():
-        if chip.tensor_cores:
-            kernels.admit_library(weights.layers[0].linears, [128])
+        if chip.tensor_cores and variant != "mixers":
+            kernels.admit_cublas(weights.sample_linears(), [128])
         for shape in graph_shapes(limits):
             if isinstance(shape, Shape):
                 decoder.forward(BatchLayout(shape.rows, limits).batch(buffer, shape), state)
-            else:
+            elif variant != "mixers":
                 draws = buffer[: FIELDS * shape.rows].view(-1, FIELDS)
                 logits = decoder.logits(draws, state, buffer if shape.own_heads else None)
                 sample(kernels.launch, logits, draws, shape.stages, tables)
@@ -91,6 +95,7 @@ def compile_decoder(spec, chip, quantised=None):
 
 
 if __name__ == "__main__":
-    chip = CHIPS[int(sys.argv[2])]
-    for kernel in compile_decoder(MODELS[sys.argv[1]], chip, *sys.argv[3:]):
-        print(kernel.name, chip.shared_bytes - kernel.metadata.shared)
+    chip = CHIPS[int(sys.argv[1])]
+    for model, _, variant in (argument.partition(":") for argument in sys.argv[2:]):
+        for kernel in compile_model(MODELS[model], chip, variant):
+            print(kernel.name, chip.shared_bytes - kernel.metadata.shared)

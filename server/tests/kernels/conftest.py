@@ -1,6 +1,6 @@
 """Where kernel tests run.
 
-Those that take `gpu` run there in both 16-bit types. Those that take `target` also run with the tiles and products
+Those that take `gpu` run there in both 16-bit types. Those that take `target` also run with the tiles and GEMMs
 that would be chosen for Turing or, without a GPU, under the interpreter in float16.
 """
 
@@ -16,7 +16,7 @@ from lorax_server.kernels.launch import Chip
 
 from .world import World
 
-INTERPRETED_CHIP = Chip(capability=80, processors=8, shared_bytes=240_000)  # the interpreter has no overlapped launches
+INTERPRETED_CHIP = Chip(capability=80, sms=8, shared_bytes=240_000)  # the interpreter has no PDL
 
 # The interpreter would spend a fifth of its time on overflow checks, whose results it reads only in debug mode.
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=interpreter_builder.options.debug)
@@ -43,7 +43,7 @@ class Target:
     def world(self, spec, **sizes):
         world = World(spec, self.dtype, self.device, **sizes)
         chip = self.chip or Chip.of(world.device)
-        return world, TritonKernels(chip, self.dtype, world.cells, world.device)
+        return world, TritonKernels(chip, self.dtype, world.limits.cells, world.device)
 
 
 GPU = pytest.param(Target("cuda", torch.bfloat16, 1.2e-2), id="gpu", marks=pytest.mark.gpu)
@@ -51,6 +51,8 @@ FLOAT16 = pytest.param(Target("cuda", torch.float16, 2e-3), id="float16", marks=
 INTERPRETER = pytest.param(
     Target("cpu", torch.float16, 2e-3, INTERPRETED_CHIP), id="interpreter", marks=pytest.mark.interpreted
 )
+# In float32 no later rounding hides a change in the order of a sum.
+EXACT = pytest.param(Target("cpu", torch.float32, 1e-5, INTERPRETED_CHIP), id="exact", marks=pytest.mark.interpreted)
 TURING = pytest.param(Target("cuda", torch.float16, 2e-3, Chip(75, 72, 65_536)), id="turing", marks=pytest.mark.gpu)
 
 
@@ -61,6 +63,17 @@ def target(request):
 
 @pytest.fixture(params=[GPU, FLOAT16])
 def gpu(request):
+    return request.param
+
+
+@pytest.fixture(params=[GPU, FLOAT16, INTERPRETER])
+def ampere(request):
+    """For the kinds of layer that Turing does not run."""
+    return request.param
+
+
+@pytest.fixture(params=[EXACT])
+def exact_interpreter(request):
     return request.param
 
 

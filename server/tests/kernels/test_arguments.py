@@ -1,6 +1,6 @@
 import triton
 
-from lorax_server.kernels.arguments import cdiv, constants, next_power_of_2
+from lorax_server.kernels.constants import cdiv, constants, next_power_of_2
 
 
 def test_rounding_is_tritons():

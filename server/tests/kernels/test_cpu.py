@@ -2,10 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorax_server.kernels.cpu import ONEDNN_ELEMENTS, CpuKernels
+from lorax_server.kernels.reference.cpu import ONEDNN_ELEMENTS, CpuKernels
 
+from .specs import llama_spec
 from .test_linear import AWKWARD, exact, mixed_runs
-from .world import World, llama_spec, worst_row_error
+from .world import World, worst_row_error
 
 # Its pages hold 8 tiles, so strips of 3 and 5 cross them.
 WHOLE_TILES = llama_spec(hidden=192, mlp=320, heads=2, kv_heads=1, head_size=64, bias=True)
@@ -17,7 +18,7 @@ def decoding(spec):
     return world, mixed_runs(world, [2, 1, 3, 1, 4])
 
 
-@pytest.mark.parametrize("spec", [WHOLE_TILES, AWKWARD], ids=["shortcut", "twin"])
+@pytest.mark.parametrize("spec", [WHOLE_TILES, AWKWARD], ids=["shortcut", "reference"])
 def test_each_row_gets_its_own_factors_as_requests_come_and_go(spec):
     (world, runs), kernels = decoding(spec), CpuKernels()
     same_shape = (3, 0, 1, world.add_adapter(16))  # as runs[3], but in other pages
@@ -31,21 +32,21 @@ def test_each_row_gets_its_own_factors_as_requests_come_and_go(spec):
 
 def test_a_poisoned_page_or_an_overflow_harms_only_its_own_rows():
     (world, runs), kernels = decoding(WHOLE_TILES), CpuKernels()
-    x, linear = world.randn(11, 192), world.weights.layers[1].qkv
+    x, linear = world.randn(11, 192), world.weights.layers[1].mixer.inputs[0]
 
     def harmed():
         finite = kernels.linear(x, linear, world.pool, world.batch(runs)).isfinite().all(1)
         return (~finite).nonzero().flatten().tolist()
 
     assert harmed() == []
-    world.pool.pages[world.residents[3].strips[0, linear.module, 2] // world.pool.page_tiles] = torch.nan
+    world.pool.pages[world.residents[3].strips[0, linear.module, 2] // world.pool.layout.page_tiles] = torch.nan
     x[4] = torch.inf
     assert harmed() == [4, 6]
 
 
 @pytest.mark.parametrize("rows", [1, 8, 70])
-def test_a_large_product_is_as_precise_as_float32(rows):
+def test_a_large_gemm_is_as_precise_as_float32(rows):
     x, weight, bias = torch.randn(rows, 520), torch.randn(600, 520), torch.randn(600)
     assert weight.numel() >= ONEDNN_ELEMENTS
     wanted = F.linear(x.double(), weight.double(), bias.double())
-    assert worst_row_error(CpuKernels().product(x, weight, bias), wanted) < 1e-6
+    assert worst_row_error(CpuKernels().gemm(x, weight, bias), wanted) < 1e-6

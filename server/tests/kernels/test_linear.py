@@ -4,13 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lorax_server.kernels import unpack
-from lorax_server.kernels.batch import Lora, loras_for
-from lorax_server.kernels.gpu import product_of
+from lorax_server.kernels.gpu import gemm_shape
 from lorax_server.kernels.launch import build_stubs
-from lorax_server.kernels.twins import Twins
+from lorax_server.kernels.linear import dequantise
+from lorax_server.kernels.reference.kernels import ReferenceKernels
+from lorax_server.layout.batch import Lora, loras_for
+from lorax_server.model.sharding import Sharding
 
-from .world import World, llama_spec, with_packed_weight, worst_row_error
+from .specs import llama_spec, qwen_spec
+from .world import World, with_packed_weight, worst_row_error
 
 # No width is a multiple of 64, the MLP is wide enough for shrink to split its sum, and strips cross pages.
 AWKWARD = llama_spec(hidden=200, mlp=584, heads=3, kv_heads=1, head_size=40, bias=True)
@@ -30,26 +32,25 @@ def mixed_runs(world, lengths, ranks=(8, sparse, 16, 70)):
 def exact(world, x, linear, runs):
     """From the factors themselves, in float64."""
     y = F.linear(x.double(), linear.weight.double(), None if linear.bias is None else linear.bias.double())
-    layer, first = divmod(linear.module, len(world.spec.projections))
     lengths = [length for _, _, length, _ in runs]
     for (*_, adapter), inputs, outputs in zip(runs, x.double().split(lengths), y.split(lengths), strict=True):
-        for index, part in enumerate(outputs.split(linear.widths, 1), first):
-            if pair := world.adapters[adapter].factors.get(world.spec.path(layer, world.spec.projections[index].name)):
-                part += inputs @ pair.a.to(inputs).T @ pair.b.to(inputs).T
+        for module, own in enumerate(outputs.split(linear.widths, 1), linear.module):
+            if pair := world.adapters[adapter].factors.get(world.spec.modules[module].name):
+                own += inputs @ pair.a.to(inputs).T @ pair.b[Sharding(world.spec).cut(module).rows].to(inputs).T
     return F.silu(y.chunk(2, 1)[0]) * y.chunk(2, 1)[1] if linear.gated else y
 
 
-def test_the_twin_applies_each_rows_own_factors():
+def test_the_reference_applies_each_rows_own_factors():
     world = World(AWKWARD, torch.float32, "cpu")
     runs = mixed_runs(world, [3, 70, 1, 9, 60])
     for linear in (linear for layer in world.weights.layers for linear in layer.linears):
         x = world.randn(143, linear.inputs)
-        y = Twins().linear(x, linear, world.pool, world.batch(runs))
+        y = ReferenceKernels().linear(x, linear, world.pool, world.batch(runs))
         assert worst_row_error(y, exact(world, x, linear, runs)) < 1e-5
 
 
 @pytest.mark.parametrize(
-    ("lengths", "lora", "library"),
+    ("lengths", "lora", "cublas"),
     [
         ([2, 1, 3, 1, 4], Lora.MANY, False),
         ([2, 1, 3, 1, 4], Lora.FEW, False),
@@ -62,15 +63,15 @@ def test_the_twin_applies_each_rows_own_factors():
         ([70, 9, 30, 2, 20], Lora.NONE, True),
     ],
 )
-def test_linears_match_the_twin(target, lengths, lora, library):
+def test_linears_match_the_reference(target, lengths, lora, cublas):
     world, kernels = target.world(AWKWARD)
     batch, rows = world.batch(mixed_runs(world, lengths), padding=3, lora=lora), sum(lengths)
     for linear in world.weights.layers[1].linears:
         x = world.randn(rows + 3, linear.inputs)
         x[rows:] = torch.nan
-        if library:
-            kernels.library_products.add(product_of(linear, len(x)))
-        got, wanted = (each.linear(x, linear, world.pool, batch)[:rows] for each in (kernels, Twins()))
+        if cublas:
+            kernels.cublas_shapes.add(gemm_shape(linear, len(x)))
+        got, wanted = (each.linear(x, linear, world.pool, batch)[:rows] for each in (kernels, ReferenceKernels()))
         assert worst_row_error(got, wanted) < target.tolerance
     assert not kernels.tickets.any()
 
@@ -83,26 +84,38 @@ def test_packed_weights_give_the_product_of_what_their_codes_mean(target, coding
     world, kernels = target.world(AWKWARD)
     runs, layer = mixed_runs(world, [2, 3], ranks=[24]), world.weights.layers[1]
     batch = world.batch(runs)
-    for dense in (layer.qkv, layer.gate_up):
+    for dense in (*layer.mixer.inputs, *layer.ffn.inputs):
         (linear, meant), x = with_packed_weight(dense, coding, group, shuffled), world.randn(5, dense.inputs)
         wanted = exact(world, x, replace(dense, weight=meant), runs)
-        for each in (kernels, Twins()):
+        for each in (kernels, ReferenceKernels()):
             assert worst_row_error(each.linear(x, linear, world.pool, batch), wanted) < target.tolerance
-        assert torch.equal(unpack.dense(kernels.launch, linear.weight, x.dtype), linear.weight.dense(x.dtype))
+        assert torch.equal(dequantise.dense(kernels.launch, linear.weight, x.dtype), linear.weight.dense(x.dtype))
 
 
 @pytest.mark.parametrize(("rows", "rank"), [(12, 8), (70, 24), (260, 24)])
 def test_other_steps_multiply_by_packed_weights_too(target, rows, rank):
     world, kernels = target.world(AWKWARD)
-    runs, dense = mixed_runs(world, [rows - 3, 3], ranks=[rank]), world.weights.layers[1].out
+    runs, dense = mixed_runs(world, [rows - 3, 3], ranks=[rank]), world.weights.layers[1].mixer.out
     (linear, meant), x = with_packed_weight(dense, "int4", 32, True), world.randn(rows, dense.inputs)
     got = kernels.linear(x, linear, world.pool, world.batch(runs))
     assert worst_row_error(got, exact(world, x, replace(dense, weight=meant), runs)) < target.tolerance
 
 
+@pytest.mark.parametrize("lengths", [[2, 1, 3, 1, 4], [40, 9, 10, 2, 20]])
+def test_each_of_a_delta_nets_six_slices_gets_its_own_factors(ampere, lengths):
+    world, kernels = ampere.world(qwen_spec(hidden=72, value_heads=3, value_size=24))
+    ranks = (8, lambda _, name: {"a": 20}.get(name, 0), lambda _, name: {"z": 3}.get(name, 0), 16)
+    runs, (linear,) = mixed_runs(world, lengths, ranks), world.weights.layers[0].mixer.inputs
+    x = world.randn(sum(lengths), linear.inputs)
+    got, wanted = kernels.linear(x, linear, world.pool, world.batch(runs)), exact(world, x, linear, runs)
+    assert len(linear.widths) == 6
+    for columns in (slice(-6), slice(-6, None)):
+        assert worst_row_error(got[:, columns], wanted[:, columns]) < 2 * ampere.tolerance
+
+
 def test_shrink_gives_the_same_bits_split_or_not(target, monkeypatch):
     world, kernels = target.world(AWKWARD)
-    batch, linear = world.batch(mixed_runs(world, [2, 1, 3, 1, 4])), world.weights.layers[1].down
+    batch, linear = world.batch(mixed_runs(world, [2, 1, 3, 1, 4])), world.weights.layers[1].ffn.out
     x, tiling = world.randn(11, linear.inputs), kernels.tuning.shrink(linear, 11, Lora.MANY)
     results = []
     for split in (True, False):
@@ -113,7 +126,7 @@ def test_shrink_gives_the_same_bits_split_or_not(target, monkeypatch):
 
 def test_a_module_that_no_adapter_targets_is_the_base_models(target):
     world, kernels = target.world(AWKWARD)
-    runs, linear = mixed_runs(world, [2, 5], ranks=[sparse]), world.weights.layers[1].down
+    runs, linear = mixed_runs(world, [2, 5], ranks=[sparse]), world.weights.layers[1].ffn.out
     x = world.randn(7, linear.inputs)
     adapted, plain = (kernels.linear(x, linear, world.pool, world.batch(runs, lora=lora)) for lora in (None, Lora.NONE))
     assert torch.equal(adapted, plain)
@@ -121,7 +134,7 @@ def test_a_module_that_no_adapter_targets_is_the_base_models(target):
 
 def test_a_row_that_overflows_harms_no_other(target):
     world, kernels = target.world(AWKWARD)
-    batch, linear = world.batch(mixed_runs(world, [2, 1, 3, 1, 4])), world.weights.layers[1].qkv
+    batch, linear = world.batch(mixed_runs(world, [2, 1, 3, 1, 4])), world.weights.layers[1].mixer.inputs[0]
     x = world.randn(11, linear.inputs)
     before = kernels.linear(x, linear, world.pool, batch)
     x[4] = torch.inf
@@ -134,16 +147,16 @@ def test_a_row_that_overflows_harms_no_other(target):
 )
 def test_the_check_at_the_start_finds_any_one_tile_that_rounds_differently(interpreter, monkeypatch, packed, odd_rows):
     world, kernels = interpreter.world(llama_spec(hidden=128, mlp=128, heads=2, kv_heads=1, head_size=64))
-    linear = world.weights.layers[0].qkv
+    linear = world.weights.layers[0].mixer.inputs[0]
     if packed:
         linear, _ = with_packed_weight(linear, "int4", 128)
 
-    def own_product(x, weight, bias):
+    def own_gemm(x, weight, bias):
         return x[:, :1] + (len(x) == odd_rows and torch.is_tensor(weight) != packed)
 
-    monkeypatch.setattr(kernels, "own_product", own_product)
+    monkeypatch.setattr(kernels, "own_gemm", own_gemm)
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda: "Cublaslt")
-    kernels.admit_library([linear], [16, 128])
+    kernels.admit_cublas([linear], [16, 128])
     assert kernels.deterministic == (odd_rows is None)
 
 
@@ -151,15 +164,15 @@ def test_the_check_at_the_start_finds_any_one_tile_that_rounds_differently(inter
 def test_a_bias_is_added_last_also_where_one_tile_holds_all_the_inputs(gpu, inputs):
     world, kernels = gpu.world(AWKWARD)
     x, weight, bias = world.randn(128, inputs), world.randn(4000, inputs), world.randn(4000)
-    large = kernels.own_product(x, weight, bias)
-    assert torch.equal(kernels.own_product(x[:64], weight, bias), large[:64])
+    large = kernels.own_gemm(x, weight, bias)
+    assert torch.equal(kernels.own_gemm(x[:64], weight, bias), large[:64])
 
 
 @pytest.mark.parametrize(
     ("spec", "packed"), [(LLAMA_8B, False), (LLAMA_8B, True), (QWEN2_7B, False)], ids=["dense", "int4", "qwen2"]
 )
 def test_a_row_has_the_same_bits_in_any_step(gpu, spec, packed):
-    world, kernels = gpu.world(spec, pages=2000, rows=4096, blocks=256)
+    world, kernels = gpu.world(spec, pages=2000, rows=4096, positions=4096)
     lengths, linears = [700, 900, 300, 1000, 1196], world.weights.layers[1].linears
     runs = mixed_runs(world, lengths, ranks=(8, sparse, 16, 256))
     meant = linears
@@ -180,7 +193,7 @@ def test_a_row_has_the_same_bits_in_any_step(gpu, spec, packed):
     def run(rows, batch):
         return [kernels.linear(x[rows], linear, world.pool, batch) for x, linear in zip(inputs, linears, strict=True)]
 
-    assert not kernels.admit_library(linears, [4096, *(rows for _, rows in windows)]), "the two forms are not compared"
+    assert not kernels.admit_cublas(linears, [4096, *(rows for _, rows in windows)]), "the two forms are not compared"
     whole = (slice(None), world.batch(runs))
     build_stubs(kernels.launch.compile(lambda: [run(*step) for step in (whole, *steps)], lambda *_: None))
 

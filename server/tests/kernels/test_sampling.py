@@ -7,15 +7,15 @@ import pytest
 import torch
 import transformers
 
-from lorax_server.kernels.plan import Chunks
+from lorax_server.layout.plan import Chunks
 from lorax_server.pb import shard_pb2 as pb
-from lorax_server.sampling import twin
+from lorax_server.sampling import reference
 from lorax_server.sampling.choices import Choices, NewRows
 from lorax_server.sampling.draws import DRAW, FIELDS, Stages, Tables
 from lorax_server.sampling.grammars import Grammars
 from lorax_server.sampling.kernels import sample
 
-from .world import llama_spec
+from .specs import llama_spec
 
 VOCAB, COLUMNS = 2500, 4500  # a whole span, a part of one, and one that lies past the vocabulary
 PROMPT, OUTPUT, END_TOKENS = [3, 9, 9, 14, 20], [9, 5, 5, 5, 21], [2, 7]
@@ -58,7 +58,7 @@ class Sampler:
         self.implementation, self.device, self.count = implementation, device, len(settings)
         self.position = len(PROMPT) + len(output)
         self.tables = Tables.new(torch.full((self.count + 1,), -7, device=device).int(), self.count + 1, columns)
-        for table in (self.tables.marks, self.tables.biases, self.tables.masks):
+        for table in (self.tables.token_counts, self.tables.biases, self.tables.masks):
             table.fill_(77)  # what an earlier request left
         self.choices, new_rows = Choices(self.count + 1, Grammars()), NewRows([], [])
         for index, setting in enumerate(settings):
@@ -87,7 +87,7 @@ class Sampler:
 
     def run(self, logits, draws, stages):
         """Adds a padding row, and garbage past the vocabulary."""
-        padded = torch.full((len(draws) + 1, self.tables.marks.shape[1]), torch.nan, device=self.device)
+        padded = torch.full((len(draws) + 1, self.tables.token_counts.shape[1]), torch.nan, device=self.device)
         padded[:, 1::2] = 1e9
         padded[: len(draws), : logits.shape[1]] = logits
         fields = torch.from_numpy(np.append(draws, np.zeros(1, DRAW)).view(np.int32)).view(-1, FIELDS)
@@ -106,9 +106,9 @@ class Sampler:
 
 @pytest.fixture
 def samplers(target):
-    """Makes a `Sampler` on the kernels, and one on the twin."""
+    """Makes a `Sampler` on the kernels, and one on the reference."""
     launch = target.world(llama_spec())[1].launch
-    return [partial(Sampler, each, device=target.device) for each in (partial(sample, launch), twin.sample)]
+    return [partial(Sampler, each, device=target.device) for each in (partial(sample, launch), reference.sample)]
 
 
 def random_logits(rows, vocab=VOCAB):
@@ -129,14 +129,14 @@ def assert_agree(got, wanted, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("stages", Stages, ids=lambda stages: stages.name)
-def test_the_kernels_match_the_twin(samplers, stages):
+def test_the_kernels_match_the_reference(samplers, stages):
     ours, theirs = (sampler(SETTINGS[stages]) for sampler in samplers)
     logits = random_logits(ours.count)
     logits[1] -= 20  # a floor among negative logits
     for _ in range(2 if stages is Stages.SHORTLIST else 1):  # the second draw is penalised for the first
         assert_agree(ours.draw(logits), theirs.draw(logits))
     assert ours.stages is stages
-    assert torch.equal(ours.tables.marks, theirs.tables.marks)
+    assert torch.equal(ours.tables.token_counts, theirs.tables.token_counts)
 
 
 def test_a_row_gets_the_same_bits_in_any_graph_and_place(samplers):
@@ -164,13 +164,13 @@ def random_setting(rng, vocab):
 
 
 @pytest.mark.parametrize("vocab", [128_256, 32_001])
-def test_the_kernels_match_the_twin_on_a_real_vocabulary(gpu, vocab):
+def test_the_kernels_match_the_reference_on_a_real_vocabulary(gpu, vocab):
     launch, rng = gpu.world(llama_spec())[1].launch, random.Random(0)
     settings = [random_setting(rng, vocab) | {"typical_p": 1} for _ in range(56)]
     settings += [{"temperature": 1, "top_k": top_k, "typical_p": 0.6} for top_k in (30, 64, 100, 500)]
     logits = random_logits(60, vocab) * torch.linspace(0.5, 1.5, 60)[:, None]
     ours, theirs = (
-        Sampler(each, settings, "cuda", vocab, vocab + 1024) for each in (partial(sample, launch), twin.sample)
+        Sampler(each, settings, "cuda", vocab, vocab + 1024) for each in (partial(sample, launch), reference.sample)
     )
     # Among so many tokens, rounding may move top-p's cut by one or two, which each hold about 1e-5 of the mass.
     assert_agree(ours.draw(logits), theirs.draw(logits), 2e-4)
@@ -195,7 +195,7 @@ def test_top_p_counts_the_tokens_that_tie_with_the_last_of_top_k(samplers):
 
 def test_a_mask_may_leave_whole_spans_and_most_of_top_k_empty(samplers):
     draws, logits = np.zeros(3, DRAW), random_logits(3)
-    draws["vocab"], draws["mask"], draws["coldness"], draws["alternatives"] = VOCAB, 2, 0.2, 4
+    draws["vocab"], draws["mask"], draws["inverse_temperature"], draws["alternatives"] = VOCAB, 2, 0.2, 4
     draws["top_k"], draws["top_p"] = [0, 9, 99], [0, 0.999, 0]
     results = []
     for sampler in (sampler([{}] * 3) for sampler in samplers):
@@ -256,11 +256,11 @@ def by_transformers(logits, setting, output):
 
 
 @pytest.mark.parametrize("vocab", [30, 400])
-def test_the_twin_gives_the_distribution_that_transformers_gives(vocab):
+def test_the_reference_gives_the_distribution_that_transformers_gives(vocab):
     """With 30 tokens, the alternatives are the whole distribution."""
     rng = random.Random(vocab)
     settings = [random_setting(rng, vocab) for _ in range(100)]
-    sampler, logits = Sampler(twin.sample, settings, vocab=vocab, columns=512), random_logits(100, vocab)
+    sampler, logits = Sampler(reference.sample, settings, vocab=vocab, columns=512), random_logits(100, vocab)
     outputs = [list(OUTPUT) for _ in settings]
     for _ in range(3):
         for drawn, row, setting, output in zip(sampler.draw(logits), logits, settings, outputs, strict=True):
@@ -278,7 +278,7 @@ def test_draws_follow_that_distribution(setting):
     """They differ by seed along the batch, and by position from step to step."""
     logits, seeds, steps = torch.randn(1, 24, generator=torch.Generator().manual_seed(1)), 50, 40
     settings = [setting | {"seed": seed, "alternatives": 0} for seed in range(seeds)]
-    sampler = Sampler(twin.sample, settings, vocab=24, columns=32)
+    sampler = Sampler(reference.sample, settings, vocab=24, columns=32)
     tokens = [drawn.token for _ in range(steps) for drawn in sampler.draw(logits.expand(seeds, -1))]
     expected = by_transformers(logits[0], setting, OUTPUT).exp() * len(tokens)
     assert ((torch.tensor(tokens).bincount(minlength=24) - expected).abs() <= 4 * expected.sqrt()).all()

@@ -76,12 +76,15 @@ def read_factors(path, spec, dtype=torch.float32) -> dict[tuple[int, int], tuple
         data = bytearray(packed.pages * packed.page_bytes)
         for page in range(packed.pages):
             packed.read_page(page, memoryview(data)[page * packed.page_bytes :])
-        directory = packed.directory.strips.reshape(spec.layers, -1, 3).tolist()
+        directory = packed.directory.strips.reshape(len(spec.layers), -1, 3).tolist()
     tiles = torch.frombuffer(data, dtype=dtype).view(-1, 1024)
     factors = {}
     for layer, row in enumerate(directory):
         for index, (a_tile, b_tile, strips) in enumerate(row):
-            across, down = -(-spec.projections[index].inputs // 64), -(-spec.projections[index].outputs // 64)
+            across, down = (
+                -(-spec.layers[0].projections[index].inputs // 64),
+                -(-spec.layers[0].projections[index].outputs // 64),
+            )
             if strips:
                 a = [[tiles[a_tile + s * across + t].view(16, 64) for t in range(across)] for s in range(strips)]
                 b = [[tiles[b_tile + s * down + t].view(16, 64).T for t in range(down)] for s in range(strips)]

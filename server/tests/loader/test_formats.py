@@ -51,7 +51,7 @@ def test_each_module_gets_the_update_that_peft_computes(loader, spec, work, opti
     found = read_factors(loader.resolve(work / "a").packed_path, spec)
     assert len(found) == 14
     for (layer, index), (a, b) in found.items():
-        module = model.get_submodule(PREFIX + spec.path(layer, spec.projections[index].name))
+        module = model.get_submodule(PREFIX + spec.path(layer, spec.layers[0].projections[index].name))
         basis = torch.eye(module.in_features)
         expected = (module(basis) - module.base_layer(basis)).T
         torch.testing.assert_close((b @ a)[: expected.shape[0], : expected.shape[1]], expected)

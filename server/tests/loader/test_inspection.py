@@ -29,7 +29,7 @@ def test_the_report_agrees_with_the_server_and_no_weights_are_downloaded(run, lo
     served = loader.resolve(folder)
     assert (status, report["fits"], report["problem"], report["trained_on"]) == (0, True, None, "x/y")
     assert (report["version"], report["rank"]) == (served.version, 20)
-    assert report["pool_bytes"] == served.pages * spec.page_elements * 4 == 2 * run(folder)[1]["pool_bytes"]
+    assert report["pool_bytes"] == served.pages * spec.pages.page_elements * 4 == 2 * run(folder)[1]["pool_bytes"]
     assert (report["parameters"], report["file_bytes"]) == (24 * 192 + 4 * 128, (folder / WEIGHTS).stat().st_size)
     assert report["targets"] == [
         {"name": "model.layers.*.self_attn.q_proj", "modules": 2, "ranks": [4, 20]},

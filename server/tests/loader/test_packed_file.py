@@ -1,6 +1,5 @@
 import random
 import zlib
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,11 +9,11 @@ from lorax_server.adapters.adapter import Adapter, Factors, Rows
 from lorax_server.adapters.packed_file import FORMAT, DamagedFileError, PackedAdapter
 from lorax_server.adapters.packing import Layout
 from lorax_server.errors import UserError
-from lorax_server.model.parts import Part
-from lorax_server.model.spec import Projection
+from lorax_server.model.layers import Projection
+from lorax_server.model.sharding import Sharding
 from lorax_server.shard.residents import resident_in
 
-from ..kernels.world import llama_spec
+from ..kernels.specs import llama_spec, with_mixers
 from ..packed_files import write_packed_file as write_packed_adapter
 from .support import read_factors
 
@@ -22,17 +21,19 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def write_packed_file(path, spec, factors, dtype, **extras):
-    by_path = {spec.path(layer, spec.projections[index].name): pair for (layer, index), pair in factors.items()}
+    by_path = {
+        spec.path(layer, spec.layers[0].projections[index].name): pair for (layer, index), pair in factors.items()
+    }
     write_packed_adapter(path, spec, Adapter(by_path, spec.vocab, **extras), dtype)
 
 
 def random_factors(spec, dtype=torch.float32):
     rng, generator = random.Random(0), torch.Generator().manual_seed(0)
-    modules = [(layer, index) for layer in range(spec.layers) for index in range(len(spec.projections))]
+    modules = [(layer, index) for layer in range(len(spec.layers)) for index in range(len(spec.layers[0].projections))]
     return {
         module: Factors(
-            torch.randn(rank, spec.projections[module[1]].inputs, generator=generator).to(dtype),
-            torch.randn(spec.projections[module[1]].outputs, rank, generator=generator).to(dtype),
+            torch.randn(rank, spec.layers[0].projections[module[1]].inputs, generator=generator).to(dtype),
+            torch.randn(spec.layers[0].projections[module[1]].outputs, rank, generator=generator).to(dtype),
             rng.uniform(0.1, 3),
         )
         for module, rank in zip(rng.sample(modules, 7), (1, 3, 16, 17, 32, 40, 130), strict=True)
@@ -66,7 +67,7 @@ def test_a_packed_adapter_takes_no_more_pages_than_its_tiles_fill(spec, path):
     tiles = sum(-(-f.rank // 16) * (-(-f.a.shape[1] // 64) - (-len(f.b) // 64)) for f in random_factors(spec).values())
     with PackedAdapter(path) as packed:
         assert (packed.directory.rank, packed.data_bytes) == (130, tiles * 4096)
-        assert (packed.pages - 1) * spec.page_tiles < tiles <= packed.pages * spec.page_tiles
+        assert (packed.pages - 1) * spec.pages.page_tiles < tiles <= packed.pages * spec.pages.page_tiles
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -100,14 +101,14 @@ def test_finding_damage_spares_a_packed_adapter_that_was_rebuilt_meanwhile(spec,
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_factors_that_need_no_padding_are_read_through_their_own_strides(spec, tmp_path, transposed):
-    wide = replace(spec, out=(Projection("self_attn.o_proj", 128, 192),))
+    wide = with_mixers(spec, {"out": Projection("self_attn.o_proj", 128, 192)})
     a, b = torch.randn(33, 256)[1:, ::2], torch.randn(32, 193).T[1:] if transposed else torch.randn(193, 32)[1:]
     write_packed_file(tmp_path / "packed", wide, {(1, 3): Factors(a, b, 0.3)}, torch.float32)
     assert all(map(torch.equal, read_factors(tmp_path / "packed", wide)[1, 3], (a, b * 0.3)))
 
 
-def test_the_parts_of_a_fused_module_share_their_a_and_a_tied_head_shares_its_rows(spec):
-    fused = replace(spec, qkv=(Projection("qkv", 128, 64),) * 3)
+def test_the_slices_of_a_fused_module_share_their_a_and_a_tied_head_shares_its_rows(spec):
+    fused = with_mixers(spec, dict.fromkeys(("query", "key", "value"), Projection("qkv", 128, 64)))
     factors = {"model.layers.0.qkv": Factors(torch.ones(16, 128), torch.ones(192, 16))}
     assert Layout(fused, Adapter(factors, 8)).elements == 16 * (128 + 192)
     rows = dict.fromkeys(["model.embed_tokens", "lm_head"], Rows(torch.arange(8), torch.ones(8, 96)))
@@ -127,20 +128,20 @@ def test_an_adapter_of_a_real_size_takes_little_more_than_its_tensors_whatever_i
     assert 0 < saved <= Layout(spec, Adapter(factors, spec.vocab, gains)).elements <= 1.01 * saved
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_extras_are_refused_just_when_a_step_could_not_list_their_pages(spec, monkeypatch, ranks):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_extras_are_refused_just_when_a_step_could_not_list_their_pages(spec, monkeypatch, shards):
     rows = Rows(torch.arange(900), torch.ones(900, 96))
     adapter = Adapter({}, 900, rows={"model.embed_tokens": rows})
-    packed = Layout(spec, adapter, ranks).pack(torch.float32)
-    pages = range(-(-len(packed.elements) // packed.page_elements) // ranks)
-    listed = len(resident_in(pages, packed.directory, Part(spec, 0, ranks).spec).extras)
+    packed = Layout(spec, adapter, shards).pack(torch.float32)
+    pages = range(-(-len(packed.elements) // packed.page_elements) // shards)
+    listed = len(resident_in(pages, packed.directory, Sharding(spec, 0, shards).spec).extras)
     assert len(pages) > 1
 
     monkeypatch.setattr(packing, "MAX_EXTRAS_INTS", listed)
-    Layout(spec, adapter, ranks)
+    Layout(spec, adapter, shards)
     monkeypatch.setattr(packing, "MAX_EXTRAS_INTS", listed - 1)
     with pytest.raises(UserError, match="too many of this model's pages; merge it into its base"):
-        Layout(spec, adapter, ranks)
+        Layout(spec, adapter, shards)
 
 
 def test_text_files_lie_where_the_header_says(spec, path):
@@ -160,4 +161,4 @@ def test_the_bytes_of_a_packed_adapter_change_only_with_its_format_number(spec, 
         "text": {"chat_template.jinja": b"{{ messages }}"},
     }
     write_packed_file(tmp_path / "packed", spec, {(1, 4): factors}, torch.float32, **extras)
-    assert (FORMAT, zlib.crc32((tmp_path / "packed").read_bytes())) == (5, 900891158)
+    assert (FORMAT, zlib.crc32((tmp_path / "packed").read_bytes())) == (6, 3084008513)

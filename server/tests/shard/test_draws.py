@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from lorax_server.kernels.batch import buckets
-from lorax_server.kernels.plan import Chunks
+from lorax_server.layout.batch import buckets
+from lorax_server.layout.plan import Chunks
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.shard.startup import start
 
@@ -40,6 +40,7 @@ def step(chunks, admissions=(), scorings=()):
     pages = [admission.slot * PAGES + block for admission in admissions for block in range(PAGES)]
     return pb.Step(
         admissions=admissions,
+        block_groups=[0] * len(pages),
         block_slots=[page // PAGES for page in pages],
         block_indices=[page % PAGES for page in pages],
         block_pages=pages,
@@ -65,7 +66,7 @@ def generate(engine, prompt, admissions, count, so_far=()):
     return [[result.tokens[each.slot] for result in results] for each in admissions], results
 
 
-def two_passes(chunks, max_cells):
+def two_passes(chunks, *_):
     return [chunks.between(0, 75), chunks.between(75, chunks.rows)]
 
 

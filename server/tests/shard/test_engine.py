@@ -9,7 +9,7 @@ import torch
 
 from lorax_server.adapters.adapter import Adapter, Factors
 from lorax_server.adapters.packed_file import PackedAdapter
-from lorax_server.kernels.plan import Chunks
+from lorax_server.layout.plan import Chunks
 from lorax_server.model.config import read_spec
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.shard import tiers
@@ -59,6 +59,7 @@ def prefill(adapters):
     return pb.Step(
         id=7,
         admissions=[pb.Admission(slot=slot, adapter=adapters[slot], prompt_tokens=len(PROMPT)) for slot in slots],
+        block_groups=[0] * 2 * len(slots),
         block_slots=[slot for slot in slots for _ in range(2)],
         block_indices=[0, 1] * len(slots),
         block_pages=range(2 * len(slots)),

@@ -9,10 +9,13 @@ from transformers import LlamaForCausalLM
 from lorax_server.errors import UserError
 from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.config import read_spec
-from lorax_server.model.parts import Part
+from lorax_server.model.sharding import Sharding
 from lorax_server.model.weights import Weights
 from lorax_server.pb import shard_pb2 as pb
-from lorax_server.shard.startup import GIB, fit_steps, settle, start
+from lorax_server.shard.memory import fit_steps
+from lorax_server.shard.setup import settle
+from lorax_server.shard.startup import start
+from lorax_server.sizes import GIB
 
 
 def started(folder, events=None, **fields):
@@ -70,6 +73,28 @@ def test_a_gpu_that_the_weights_nearly_fill_gets_smaller_steps_by_default(model,
     assert fit_steps(setup, spare_gib * GIB).limits.rows == rows
 
 
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+@pytest.mark.parametrize(("asked", "rows"), [(16384, 16384), (100, 100), (1 << 20, 64512)])
+def test_the_size_of_a_step_is_honoured_as_far_as_the_kernels_can_address(model, monkeypatch, kind, asked, rows):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    events = []
+    setup = settle(pb.StartRequest(model_path=str(model.folder), max_step_tokens=asked), kind, events.append)
+    assert setup.limits.rows == rows
+    assert any(f"not the {asked}" in event.notice for event in events) == (rows != asked)
+
+
+def test_a_step_above_the_default_size_runs(model):
+    assert started(model.folder, max_step_tokens=16384).max_step_tokens == 16384
+
+
+@pytest.mark.parametrize(("family", "words"), [("qwen3_5_text", "delta nets"), ("gemma4_text", "wider than 256")])
+def test_turing_is_told_at_the_start_which_layers_it_cannot_run(tmp_path, monkeypatch, family, words):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    with pytest.raises(UserError, match=f"{words}, which need a GPU from Ampere on"):
+        settle(pb.StartRequest(model_path=str(tmp_path)), "cuda", print)
+
+
 @pytest.mark.parametrize(
     ("family", "has_bfloat16", "dtype", "warned"),
     [
@@ -84,7 +109,7 @@ def test_a_config_saved_in_float16_is_followed_unless_the_family_overflows_it(
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "torch_dtype": "float16"}))
     events = []
-    assert settle(pb.StartRequest(model_path=str(tmp_path)), "cuda", events.append).dtype == dtype
+    assert settle(pb.StartRequest(model_path=str(tmp_path)), "cuda", events.append).limits.dtype == dtype
     assert any("overflow float16" in event.notice for event in events) == warned
 
 
@@ -151,7 +176,7 @@ def test_a_tied_model_gets_the_head_that_transformers_gives_it(model, tmp_path, 
     }
     edit_tensors(changes.get(saved, {}))(folder)
     spec, theirs = read_spec(folder), LlamaForCausalLM.from_pretrained(folder)
-    weights = Weights(Part(spec), torch.float32, "cpu", Checkpoint(spec, folder))
+    weights = Weights(Sharding(spec), torch.float32, "cpu", 1, Checkpoint(spec, folder))
     weights.load(lambda *_: None)
     assert torch.equal(weights.head.weight, theirs.lm_head.weight)
     assert torch.equal(weights.embedding.table, theirs.model.embed_tokens.weight)

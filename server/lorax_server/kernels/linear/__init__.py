@@ -1,0 +1,1 @@
+"""The base GEMM, for dense and packed weights, and what ends it."""

@@ -1,0 +1,141 @@
+"""Turns packed weights (`packed_weight.py`) into dense ones: a tile at a time inside our GEMM, or whole for cuBLASLt.
+
+Both use `unpack`, so they multiply by the same bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lorax_server.kernels.constants import cdiv, constants
+from lorax_server.kernels.launch import Launcher, await_previous, release_next
+from lorax_server.layout import packed_weight
+from lorax_server.layout.packed_weight import Packed
+
+ZERO_MASK = tl.constexpr(packed_weight.ZERO_MASK)
+ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(1024)
+
+
+class Code(NamedTuple):
+    """All of a `Packed` but its codes, as a kernel argument."""
+
+    words: Tensor
+    FLOATS: tl.constexpr
+    PLANES: tl.constexpr
+    PLANE: tl.constexpr
+    GROUP: tl.constexpr
+    WIDTH: tl.constexpr  # of the codes
+    OUTPUTS: tl.constexpr
+    PAIRED: tl.constexpr  # whether to work on two 16-bit floats at a time, in assembly
+
+
+def code_of(weight: Packed, dtype: torch.dtype) -> Code:
+    paired = weight.coding == "int4" and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
+    layout = constants(
+        weight.coding == "fp8",
+        weight.planes,
+        weight.plane,
+        weight.group,
+        weight.codes.shape[1],
+        len(weight),
+        paired,
+    )
+    return Code(weight.words, *layout)
+
+
+@triton.constexpr_function
+def paired_assembly(bfloat: bool, plane: int) -> str:
+    """Four bits set into the mantissa of a power of two, `magic`, are that number plus the code, with no conversion."""
+    kind, magic, one = ("bf16x2", "4300", "3F80") if bfloat else ("f16x2", "6400", "3C00")
+    return f"""{{
+        .reg .b32 code, one, nothing;
+        mov.b32 one, 0x{one}{one};
+        mov.b32 nothing, 0x80008000;
+        shr.u32 code, $1, {4 * plane};
+        lop3.b32 code, code, 0x000F000F, 0x{magic}{magic}, 0xEA;
+        fma.rn.{kind} code, code, one, $2;
+        fma.rn.{kind} $0, code, $3, nothing;
+    }}"""
+
+
+@triton.jit
+def load_words(code: Code, row: tl.tensor, live: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """The rows' words for each plane of the block of codes that starts at input `k`.
+
+    In one load, since Triton leaves a load with fewer elements than threads to a few threads, in several rounds.
+    """
+    COUNT: tl.constexpr = 2 if code.GROUP % (code.PLANES * code.PLANE // 2) == 0 else 4
+    group = (k + tl.arange(0, COUNT) * (code.PLANES * code.PLANE // COUNT)) // code.GROUP
+    words = tl.load(code.words + group[None, :] * code.OUTPUTS + row[:, None], live[:, None], 0)
+    if COUNT == 4:
+        even, odd = tl.split(tl.reshape(words, (row.shape[0], 2, 2)))
+        even, odd = tl.split(even), tl.split(odd)
+        return even[0], odd[0], even[1], odd[1]
+    elif code.PLANES == 4:
+        first, second = tl.split(words)
+        return first, first, second, second
+    else:
+        return tl.split(words)
+
+
+@triton.jit
+def unpack(codes: tl.tensor, words: tl.tuple, code: Code, P: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """[rows, PLANE] weights: plane P of a block of codes."""
+    word = words[P][:, None]
+    scale, zero = (word & ~ZERO_MASK).to(tl.float32, bitcast=True), word & ZERO_MASK
+    if code.PAIRED:
+        BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
+        offset = (zero + (0xC300 if BFLOAT else 0xE400)).to(tl.int16).to(DTYPE, bitcast=True)  # -(magic + zero)
+        operands = [codes, offset, scale.to(DTYPE)]
+        return tl.inline_asm_elementwise(paired_assembly(BFLOAT, P), "=r,r,r,r", operands, offset.dtype, True, 2)
+    elif code.PLANES == 4:
+        return ((((codes >> 4 * P) & 15) - zero).to(tl.float32) * scale.to(DTYPE).to(tl.float32)).to(DTYPE)
+    elif not code.FLOATS:
+        return ((((codes >> 8 * P) & 255) - zero).to(tl.float32) * scale).to(DTYPE)
+    else:
+        # Moved into a float16's fields, an e4m3 is worth a 256th of itself. Only Ada and later could convert it.
+        high = codes << 8 if P == 0 else codes
+        half = ((high & -0x8000) | ((high & 0x7F00) >> 1)).to(tl.int16).to(tl.float16, bitcast=True)
+        return (half.to(tl.float32) * (scale * 256)).to(DTYPE)
+
+
+@triton.jit
+def dense_kernel(codes: tl.tensor, code: Code, out: tl.tensor, K: tl.constexpr, PDL: tl.constexpr) -> None:
+    row, lane = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, code.PLANE)[None, :]
+    live, at = row < code.OUTPUTS, row.to(tl.int64)[:, None]
+    tile = tl.load(codes + at * code.WIDTH + tl.program_id(0) * code.PLANE + lane, live[:, None], 0)
+    k = tl.program_id(0) * code.PLANES * code.PLANE
+    words = load_words(code, row, live, k)
+    await_previous(PDL)
+    release_next(PDL)
+    for p in tl.static_range(code.PLANES):
+        column = k + p * code.PLANE + lane
+        weights = unpack(tile, words, code, p, out.dtype.element_ty)
+        tl.store(out + at * K + column, weights, live[:, None] & (column < K))
+
+
+def dense(launch: Launcher, weight: Packed, dtype: torch.dtype) -> Tensor:
+    """`Packed.dense`"""
+    out = weight.codes.new_empty(weight.shape, dtype=dtype)
+    grid = (weight.codes.shape[1] // weight.plane, cdiv(len(weight), ROWS.value))
+    launch(dense_kernel, grid, codes=weight.codes, code=code_of(weight, dtype), out=out, K=weight.inputs)
+    return out
+
+
+@triton.jit
+def reorder_kernel(x: tl.tensor, order: tl.tensor, out: tl.tensor, K: tl.constexpr, PDL: tl.constexpr) -> None:
+    start, column = tl.program_id(1) * K, tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    source = tl.load(order + column, column < K, 0)
+    await_previous(PDL)
+    release_next(PDL)
+    tl.store(out + start + column, tl.load(x + start + source), column < K)
+
+
+def reorder(launch: Launcher, x: Tensor, order: Tensor) -> Tensor:
+    """`x[:, order]`"""
+    out = torch.empty_like(x)
+    launch(reorder_kernel, (cdiv(len(order), COLUMNS.value), len(x)), x=x, order=order, out=out, K=len(order))
+    return out

@@ -1,0 +1,213 @@
+"""The base GEMM, with the LoRA term added at its end.
+
+The sum runs through the inputs in order and is never split, so that cuBLASLt can have the same bits. It is
+rounded before anything is added to it. The LoRA term is computed here, as the kernel's tail, or handed in.
+Packed weights are unpacked in registers, a plane at a time.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from lorax_server.kernels.constants import cdiv, constants
+from lorax_server.kernels.interface import Linear
+from lorax_server.kernels.launch import Launcher, await_previous, release_next
+from lorax_server.kernels.linear.dequantise import Code, code_of, load_words, unpack
+from lorax_server.kernels.linear.slices import add_rounded, column_tiles, gate, place_columns
+from lorax_server.kernels.lora.strips import Bands, Walk, dot, expand_bands, find_b, load_b, load_shrunk, tile_bands
+from lorax_server.layout.packed_weight import Packed
+
+GROUP = tl.constexpr(16)
+
+
+class GemmTiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # of a packed weight, its plane
+    stages: int
+    warps: int
+    rows_first: bool
+    tma: bool
+    tail: Walk = Walk(0, 0)
+    early: bool = False  # load the first band's B before the base GEMM
+    registers: int | None = None  # the most for a thread
+
+
+@triton.jit
+def load_tile(
+    matrix: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    k: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    BK: tl.constexpr,
+    TMA: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tl.tensor:
+    """WHOLE says that no tile reaches past K."""
+    if TMA:
+        return matrix.load([first, k])
+    else:
+        row, column = (first + tl.arange(0, ROWS))[:, None], tl.arange(0, BK)[None, :]
+        live = row < end if WHOLE else (row < end) & (k + column < K)
+        return tl.load(matrix + row.to(tl.int64) * K + column + k, live, 0.0)
+
+
+@triton.jit
+def add_last(total: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """A plain add would let the compiler use the bias as the accumulator of a one-step GEMM, which rounds otherwise."""
+    return tl.fma(total, 1.0, bias.to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gemm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    code: Code,
+    bias: tl.tensor,
+    bands: Bands,
+    terms: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    widths: tl.tuple,
+    STRIDE: tl.constexpr,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ROWS_FIRST: tl.constexpr,
+    TMA: tl.constexpr,
+    BANDS: tl.constexpr,
+    BUFFERS: tl.constexpr,
+    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    GATED: tl.constexpr = ACTIVATION is not None
+    SECOND: tl.constexpr = widths[0]  # where a gated linear's second slice starts
+    SHAPE: tl.constexpr = (BM, BN) if ROWS_FIRST else (BN, BM)
+    ROW_AXIS: tl.constexpr = 1 if ROWS_FIRST else 0  # the axis along which a row's value is repeated
+    # Programs that run together cover a block of GROUP row tiles by a few column tiles, which L2 can hold.
+    row_tiles = tl.cdiv(rows, BM)
+    per_group = tl.num_programs(0) // row_tiles * GROUP
+    group, member = tl.program_id(0) // per_group * GROUP, tl.program_id(0) % per_group
+    height = tl.minimum(row_tiles - group, GROUP)
+    first_row = (group + member % height) * BM
+    slice_, offset, width, first_column = place_columns(member // height, widths, BN)
+    row, column = first_row + tl.arange(0, BM), first_column + tl.arange(0, BN)
+
+    # With LoRA, this kernel was released only once shrink had seen `x` ready, so it need not wait until its end.
+    if bands is not None:
+        first, end, own = tile_bands(bands, slice_, first_row, rows, BM, GATED)
+        if EARLY:
+            early_b = load_b(bands, find_b(bands, slice_, first, end, 1), column, width)
+            if GATED:
+                second_early_b = load_b(bands, find_b(bands, 1, first, end, 1), column, width)
+    elif terms is None:
+        await_previous(PDL)
+
+    total, second = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
+    if code is None:
+        for k in tl.range(0, K, BK, num_stages=STAGES):
+            x_tile = load_tile(x, first_row, rows, k, K, BM, BK, TMA, K % BK == 0)
+            w_tile = load_tile(weight, offset + first_column, offset + width, k, K, BN, BK, TMA, K % BK == 0)
+            total = dot(w_tile, x_tile, total, ROWS_FIRST)
+            if GATED:
+                w_tile = load_tile(weight, first_column + SECOND, 2 * SECOND, k, K, BN, BK, TMA, K % BK == 0)
+                second = dot(w_tile, x_tile, second, ROWS_FIRST)
+    else:
+        for block in tl.range(0, code.WIDTH, BK, num_stages=STAGES):
+            k = block * code.PLANES
+            codes = load_tile(weight, offset + first_column, offset + width, block, code.WIDTH, BN, BK, TMA, True)
+            words = load_words(code, offset + column, column < width, k)
+            if GATED:
+                second_words = load_words(code, column + SECOND, column < width, k)
+                second_codes = load_tile(
+                    weight, first_column + SECOND, 2 * SECOND, block, code.WIDTH, BN, BK, TMA, True
+                )
+            for p in tl.static_range(code.PLANES):
+                x_tile = load_tile(x, first_row, rows, k + p * BK, K, BM, BK, TMA, code.WIDTH * code.PLANES == K)
+                w_tile = unpack(codes, words, code, p, x_tile.dtype)
+                total = dot(w_tile, x_tile, total, ROWS_FIRST)
+                if GATED:
+                    w_tile = unpack(second_codes, second_words, code, p, x_tile.dtype)
+                    second = dot(w_tile, x_tile, second, ROWS_FIRST)
+    if bias is not None:
+        total = add_last(total, tl.expand_dims(tl.load(bias + offset + column, column < width), 1 - ROW_AXIS))
+        if GATED:
+            second = add_last(second, tl.expand_dims(tl.load(bias + column + SECOND, column < width), 1 - ROW_AXIS))
+    y, second_y = total.to(out.dtype.element_ty), second.to(out.dtype.element_ty)
+
+    release_next(PDL)
+    if bands is not None:
+        await_previous(PDL)
+        term, second_term = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
+        if EARLY:
+            term = dot(early_b, load_shrunk(bands, slice_, first, end, own, 1), term, ROWS_FIRST)
+            if GATED:
+                second_term = dot(second_early_b, load_shrunk(bands, 1, first, end, own, 1), second_term, ROWS_FIRST)
+            first += 1
+        if first < end:
+            term, second_term = expand_bands(
+                bands, slice_, first, end, own, column, width, term, second_term, GATED, BANDS, BUFFERS, ROWS_FIRST
+            )
+        y, second_y = add_rounded(y, term), add_rounded(second_y, second_term)
+
+    row, column = tl.expand_dims(row, ROW_AXIS), tl.expand_dims(column, 1 - ROW_AXIS)
+    live, at = (row < rows) & (column < width), row * STRIDE + offset + column
+    if terms is not None:
+        await_previous(PDL)
+        y = add_rounded(y, tl.load(terms + at, live))
+    if GATED:
+        y = gate(y, second_y, ACTIVATION)
+    tl.store(out + at, y, live)
+
+
+def gemm(
+    launch: Launcher,
+    x: Tensor,
+    linear: Linear,
+    tiling: GemmTiling,
+    bands: Bands | None = None,
+    terms: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """With `bands` it must directly follow their shrink; with `terms`, of a linear that is not gated, their expand."""
+    rows, inputs = x.shape
+    out = x.new_empty(rows, sum(linear.output_widths)) if out is None else out
+    weight, code = linear.weight, None
+    if isinstance(weight, Packed):
+        code, weight = code_of(weight, x.dtype), weight.codes
+    launch(
+        gemm_kernel,
+        (cdiv(rows, tiling.rows) * column_tiles(linear.output_widths, tiling.columns),),
+        x=TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]) if tiling.tma else x,
+        weight=TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]) if tiling.tma else weight,
+        code=code,
+        bias=linear.bias,
+        bands=bands,
+        terms=terms,
+        out=out,
+        rows=rows,
+        widths=constants(*linear.output_widths),
+        STRIDE=out.stride(0),
+        K=inputs,
+        ACTIVATION=linear.activation,
+        BM=tiling.rows,
+        BN=tiling.columns,
+        BK=tiling.depth,
+        STAGES=tiling.stages,
+        ROWS_FIRST=tiling.rows_first,
+        TMA=tiling.tma,
+        BANDS=tiling.tail.bands,
+        BUFFERS=tiling.tail.buffers,
+        EARLY=tiling.early,
+        num_warps=tiling.warps,
+        maxnreg=tiling.registers,
+    )
+    return out

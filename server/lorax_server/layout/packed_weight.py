@@ -1,0 +1,91 @@
+"""How a quantised weight lies in memory, whatever format it was saved in.
+
+A weight is `(code - zero) * scale`, where a *group* of consecutive inputs shares one zero and one scale.
+
+Codes are 16-bit integers that hold one code from each of 4 or 2 *planes*. A plane is a run of consecutive inputs within
+one group, so a shift and a mask turn a tile of integers into a tile of weights in their own order, and the GEMM
+sums them as it would sum dense weights.
+
+A *word* is a group's scale as a float32 whose lowest 9 bits hold the zero. That leaves 16-bit scales exact.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Final, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Coding = Literal["int4", "int8", "fp8"]
+
+WIDEST_PLANE: Final = 64
+NARROWEST_PLANE: Final = 16  # one step of the tensor cores
+ZERO_MASK: Final = 511
+
+
+@dataclass(frozen=True)
+class Packed:
+    codes: Tensor  # [outputs, padded inputs / planes] int16
+    words: Tensor  # [groups, outputs] int32
+    coding: Coding
+    group: int
+    inputs: int
+    order: Tensor | None = None  # [inputs] int32: the input that each column is for, where groups are not runs of them
+
+    @classmethod
+    def empty(
+        cls, outputs: int, inputs: int, coding: Coding, group: int, order: Tensor | None, device: torch.device
+    ) -> "Packed":
+        """A `group` of 0 is all the inputs."""
+        block = math.gcd(group, WIDEST_PLANE) * planes_of(coding)
+        padded = -(-inputs // block) * block
+        codes = torch.empty(outputs, padded // planes_of(coding), dtype=torch.int16, device=device)
+        words = torch.empty(-(-padded // (group or padded)), outputs, dtype=torch.int32, device=device)
+        return cls(codes, words, coding, group or padded, inputs, None if order is None else order.int().to(device))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self.codes), self.inputs))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.words.nbytes
+
+    @property
+    def planes(self) -> int:
+        return planes_of(self.coding)
+
+    @property
+    def plane(self) -> int:
+        return math.gcd(self.group, WIDEST_PLANE)
+
+    def fill(self, first: int, codes: Tensor, scales: Tensor, zeros: Tensor) -> None:
+        """From output `first` on. `codes` are `[outputs, inputs]` bytes, and the other two `[outputs, groups]`."""
+        rows = slice(first, first + len(codes))
+        padded = F.pad(codes, (0, self.codes.shape[1] * self.planes - self.inputs))
+        planes = padded.reshape(len(codes), -1, self.planes, self.plane)
+        halves = planes[:, :, ::2] | planes[:, :, 1::2] << 4 if self.coding == "int4" else planes
+        self.codes[rows].view(torch.uint8).view(len(codes), -1, self.plane, 2).copy_(halves.transpose(2, 3))
+        words = (scales.float().contiguous().view(torch.int32) + ZERO_MASK // 2) & ~ZERO_MASK | zeros.int()
+        self.words[:, rows] = F.pad(words, (0, len(self.words) - words.shape[1])).T
+
+    def dense(self, dtype: torch.dtype, outputs: slice = slice(None)) -> Tensor:
+        """What the kernels multiply by, with columns in `order`."""
+        halves = self.codes[outputs].view(torch.uint8).unflatten(1, (-1, self.plane, 2)).transpose(2, 3)
+        codes = (torch.stack([halves & 15, halves >> 4], 3) if self.coding == "int4" else halves).flatten(1)
+        words = self.words.T[outputs, torch.arange(self.inputs, device=codes.device) // self.group]
+        scales = (words & ~ZERO_MASK).view(torch.float32)
+        scales = scales.to(dtype).float() if self.coding == "int4" else scales  # it multiplies in `dtype`, for speed
+        return decoded(codes[:, : self.inputs], self.coding, scales, words & ZERO_MASK).to(dtype)
+
+
+def planes_of(coding: Coding) -> int:
+    return 4 if coding == "int4" else 2
+
+
+def decoded(codes: Tensor, coding: Coding, scales: Tensor, zeros: Tensor) -> Tensor:
+    return ((codes.view(torch.float8_e4m3fn) if coding == "fp8" else codes).float() - zeros) * scales

@@ -1,0 +1,49 @@
+"""Each family of models, as a function from its transformers config to a `ModelSpec`, named for its `model_type`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Final
+
+from lorax_server.model.families import gemma, gpt2, llama, qwen3_5
+from lorax_server.model.families.blocks import Config, saved_dtype
+from lorax_server.model.files import unsupported
+from lorax_server.model.spec import ModelSpec
+
+Family = Callable[[Config], ModelSpec]
+
+TEXT_FAMILIES: Final[dict[str, Family]] = {
+    family.__name__: family
+    for family in (
+        *(llama.llama, llama.mistral, llama.ministral, llama.ministral3, llama.qwen2, llama.qwen3, llama.phi3),
+        *(llama.granite, llama.granitemoehybrid, llama.smollm3, llama.olmo3, qwen3_5.qwen3_5_text),
+        *(gemma.gemma2, gemma.gemma3_text, gemma.gemma4_text, gemma.gemma4_unified_text, gemma.muse_glimmer_text),
+        gpt2.gpt2,
+    )
+}
+# Multimodal models, and their modules that text does not pass.
+WRAPPERS: Final = {
+    "gemma3": ("vision_tower.", "multi_modal_projector."),
+    "gemma4": ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."),
+    "gemma4_unified": ("vision_embedder.", "embed_vision.", "embed_audio."),
+    "mistral3": ("vision_tower.", "multi_modal_projector."),
+    "muse_glimmer": ("vision_tower.", "vision_adapter.", "vision_projection."),
+    "qwen3_5": ("visual.",),
+}
+
+
+def wrapped(config: Config) -> ModelSpec:
+    """The language model of a multimodal one."""
+    text = config.text_config
+    if text.model_type not in TEXT_FAMILIES:
+        raise unsupported("text_config model_type", text.model_type, ", ".join(TEXT_FAMILIES))
+    spec = TEXT_FAMILIES[text.model_type](text)
+    return replace(
+        spec,
+        names=replace(spec.names, unused=spec.names.unused + WRAPPERS[config.model_type]),
+        saved_dtype=saved_dtype(config) or spec.saved_dtype,
+        tied_head=spec.tied_head or bool(getattr(config, "tie_word_embeddings", False)),
+        logit_cap=None if config.model_type == "gemma3" else spec.logit_cap,  # its own head has no cap
+    )
+
+
+FAMILIES: Final[dict[str, Family]] = TEXT_FAMILIES | dict.fromkeys(WRAPPERS, wrapped)
