@@ -12,7 +12,7 @@ PACKAGE_SOURCES := pyproject.toml $(SDK)/pyproject.toml constraints.txt Cargo.to
 CHECKERS := integration-tests/heavy/checkers.txt
 HEAVY_TOOLS := $(TOOLS)/minio/bin/minio $(TOOLS)/checkers/.installed $(TOOLS)/lorax-client/.installed chromium \
 	$(TOOLS)/kubernetes/bin/helm $(TOOLS)/prometheus/usr/bin/promtool $(TOOLS)/hadolint/bin/hadolint \
-	$(TOOLS)/quantisers/.installed $(TOOLS)/llama/bin/llama-server $(TOOLS)/gguf/.installed
+	$(TOOLS)/quantisers/.installed $(TOOLS)/llama/bin/llama-server $(TOOLS)/gguf/.installed $(TOOLS)/trl/.installed
 IMAGE ?= lorax-server:$(shell sed -n 's/^appVersion: //p' charts/lorax/Chart.yaml)
 DOCKER ?= docker
 SHOW_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
@@ -116,6 +116,11 @@ $(TOOLS)/quantisers/.installed: | $(BIN)/python
 
 $(TOOLS)/gguf/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) gguf==0.19.0
+	@touch $@
+
+# Only its chat templates, and its descriptions of their outputs, are read.
+$(TOOLS)/trl/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) trl==1.21.0
 	@touch $@
 
 chromium:

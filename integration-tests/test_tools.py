@@ -1,10 +1,14 @@
-"""Forced tool calls through the real grammar, as the `openai` package reads them."""
+"""Tool calls, reasoning and structured outputs through the real grammar, as the `openai` package reads them."""
 
 import json
+import re
+from pathlib import Path
 
 import jsonschema
 import openai
 import pytest
+
+from .text_files import with_files
 
 
 def function(name, item):
@@ -49,7 +53,7 @@ def terse(server):
     """Any token that the grammar allows, but for spaces. The tools' descriptions would fill this model's context."""
     fit = {"truncate_prompt_tokens": 16}
     spaces = [server.http.post("/tokenize", json={"prompt": space}).json()["tokens"][-1] for space in " \n\r\t"]
-    return {"logit_bias": dict.fromkeys(spaces, -100), "temperature": 50, "max_tokens": 150, "extra_body": fit}
+    return {"logit_bias": dict.fromkeys(spaces, -100), "temperature": 50, "max_tokens": 250, "extra_body": fit}
 
 
 @pytest.mark.parametrize("parallel", [False, True])
@@ -80,6 +84,55 @@ def test_with_a_response_format_the_model_either_answers_or_calls(server, terse)
     for content, calls, _ in choices:
         [(name, text)] = calls or [(None, content)]
         jsonschema.validate(json.loads(text), SCHEMAS.get(name, schema))
+
+
+@pytest.fixture(scope="module")
+def thinker(cases, scratch):
+    """Its template opens the thought. The weights are random, so only a budget ends it."""
+    template = Path(__file__).with_name("templates").joinpath("thinking.jinja").read_text()
+    template += "{% if enable_thinking is not false %}<think>{% endif %}"
+    return with_files(cases["rank-1"], scratch / "thinker", {"chat_template.jinja": template})
+
+
+ITEM = function("", {"type": "boolean"})["function"]["parameters"] | {"additionalProperties": False}
+CONSTRAINTS = {
+    "json": (ITEM, r'\{\s*"item"\s*:\s*(true|false)\s*\}'),
+    "regex": (r"^\d{2}/é\w$", r"[0-9]{2}/é[0-9A-Za-z_]"),
+    "choice": (["a.b", "(c)/\n\\d"], r"a\.b|\(c\)/\n\\d"),
+    "grammar": ('root ::= "[" ("x" | "yz") "]"', r"\[(x|yz)\]"),
+}
+
+
+@pytest.mark.parametrize("kind", CONSTRAINTS)
+def test_an_answer_obeys_its_constraint_after_the_thought_and_a_completion_at_once(server, thinker, kind):
+    (constraint, expected), client = CONSTRAINTS[kind], client_of(server)
+    fields = {"model": thinker, "n": 3, "seed": 1, "temperature": 50, "max_tokens": 200}
+    extra = {"structured_outputs": {kind: constraint}, "thinking_token_budget": 7}
+    answer = client.chat.completions.create(messages=[{"role": "user", "content": "Go"}], **fields, extra_body=extra)
+    assert all(choice.message.reasoning and choice.finish_reason == "stop" for choice in answer.choices)
+    # A character that is under way is finished first.
+    assert 3 * 7 <= answer.usage.completion_tokens_details.reasoning_tokens <= 3 * (7 + 3)
+    raw = client.completions.create(prompt="Go", **fields, extra_body={f"guided_{kind}": constraint})
+    for text in [choice.message.content for choice in answer.choices] + [choice.text for choice in raw.choices]:
+        assert re.fullmatch(expected, text)
+
+
+def test_a_required_call_comes_after_the_thought(server, thinker, terse):
+    fields = terse | {"extra_body": terse["extra_body"] | {"thinking_token_budget": 5}, "parallel_tool_calls": False}
+    for content, [(name, arguments)], reason in ask(server, model=thinker, tool_choice="required", n=3, **fields):
+        assert (content, reason) == (None, "tool_calls")
+        jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+
+
+def test_an_output_that_breaks_a_keyword_of_no_grammar_is_an_error(server):
+    def pair_of(*values):
+        schema = {"type": "array", "items": {"enum": values}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+        fields = {"response_format": {"type": "json_schema", "schema": schema}, "max_tokens": 200, "temperature": 50}
+        return [server.http.post("/v1/completions", json=fields | {"prompt": "a", "seed": seed}) for seed in range(6)]
+
+    assert all("`uniqueItems` fails" in answer.json()["error"]["message"] for answer in pair_of(1))
+    passed = [json.loads(it.json()["choices"][0]["text"]) for it in pair_of(1, 2, 3) if it.is_success]
+    assert passed and all(len(set(pair)) == 2 for pair in passed)
 
 
 def test_a_real_model_whose_template_knows_no_tools_makes_a_sensible_call(smol):

@@ -37,3 +37,4 @@ pub use pipeline::Backend;
 pub use rpc::{LoaderClient, ShardClient, connect_loader, connect_shard, ping};
 pub use settings::{AdapterSource, Cors, CorsFlags, KeyFlags, Keys, OperatorAdapter, Secret, Settings};
 pub use text::{RENDER_TEMPLATES, render_templates};
+pub use tools::CallFormat;

@@ -11,6 +11,7 @@ use tracing::Level;
 use super::access::Access;
 use super::adapters::Adapters;
 use super::base_model::BaseModel;
+use super::chat::Chat;
 use super::sharding::Sharding;
 use super::values;
 use crate::config::{self, Config};
@@ -26,6 +27,8 @@ pub struct Flags {
     sharding: Sharding,
     #[command(flatten, next_help_heading = "Adapters")]
     adapters: Adapters,
+    #[command(flatten, next_help_heading = "Chat")]
+    chat: Chat,
     #[command(flatten, next_help_heading = "Limits")]
     limits: Limits,
     #[command(flatten, next_help_heading = "Memory")]
@@ -93,7 +96,7 @@ struct Limits {
     #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = values::size)]
     max_prompt_list_size: u64,
     /// The most `stop` strings in a request
-    #[arg(long, value_name = "N", default_value_t = 4)]
+    #[arg(long, value_name = "N", default_value_t = 64)]
     max_stop_sequences: u32,
     /// The most samples from which a request's `best_of` may choose
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=128))]
@@ -162,7 +165,7 @@ impl Flags {
             notices.push("`--revision` has no effect: `--model-id` is a folder, which is served as it is".to_owned());
         }
         let router = self.router_settings(&id, hub_token.clone(), environment)?;
-        let Self { model, sharding, adapters, limits, memory, server, access } = self;
+        let Self { model, sharding, adapters, limits, memory, server, access, .. } = self;
         let address = config::Address::new(server.hostname, server.port);
         let router = access.apply(router, &address, environment, &mut notices)?;
         if model.download_only && router.operator_adapters().next().is_some() {
@@ -252,7 +255,7 @@ impl Flags {
                  adapter another name with `--lora-modules`"
             ));
         }
-        Ok(settings)
+        self.chat.apply(settings)
     }
 }
 

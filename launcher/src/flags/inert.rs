@@ -61,10 +61,7 @@ pub const NOTICED: &[Group] = &[
         reason: "CUDA graphs are on unless `--eager` is given, for every rank and context length",
     },
     Group { flags: &[Switch("enable-prefix-caching")], reason: "the prefix cache is on by default" },
-    Group {
-        flags: &[Switch("enable-auto-tool-choice"), Value("tool-call-parser")],
-        reason: "tool calls are always read, in the Hermes, Llama 3 and Mistral formats",
-    },
+    Group { flags: &[Switch("enable-auto-tool-choice")], reason: "tool calls are always read" },
     Group {
         flags: &[Value("backend"), Switch("disable-custom-kernels"), Switch("disable-sgmv")],
         reason: "there is one set of kernels",
@@ -90,10 +87,6 @@ pub const NOTICED: &[Group] = &[
 
 pub const REFUSED: &[Group] = &[
     Group { flags: &[Switch("no-enable-prefix-caching")], reason: "pass `--prefix-caching false` in its place" },
-    Group {
-        flags: &[Value("chat-template")],
-        reason: "put the template in a JSON file as `chat_template`, and give that to `--tokenizer-config-path`",
-    },
     Group { flags: &[Value("embedding-dim")], reason: "embedding models are not supported; remove it" },
     Group {
         flags: &[Switch("ngrok"), Value("ngrok-authtoken"), Value("ngrok-edge")],

@@ -6,6 +6,7 @@
 mod access;
 mod adapters;
 mod base_model;
+mod chat;
 mod doctor;
 mod honoured;
 mod inert;

@@ -58,6 +58,10 @@ impl pb::shard_server::Shard for IdleShard {
         unused()
     }
 
+    async fn check_json(&self, _: Request<pb::JsonText>) -> Result<Response<pb::Verdict>, Status> {
+        unused()
+    }
+
     async fn add_grammar(&self, _: Request<pb::Grammar>) -> Result<Response<pb::Added>, Status> {
         unused()
     }

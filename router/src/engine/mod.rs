@@ -19,7 +19,6 @@ use lorax_scheduler::{
     AdapterHandle, AdapterStatus, CacheSalt, Config, Counters, Failure, FinishReason, Gauges, Refusal, RequestId,
     Sampling, Scored,
 };
-use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
 use self::copies::CopyTotals;
@@ -38,6 +37,7 @@ use crate::caller::Tenant;
 use crate::error::{Error, Kind, Result};
 use crate::fairness::{Memory, Party};
 use crate::text::Text;
+use crate::tools::grammar::Source;
 
 pub struct Submission {
     pub tenant: Tenant,
@@ -134,9 +134,14 @@ impl Engine {
         self.log.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The grammar of the JSON that `schema` allows, or why there can be none. Recent ones are cached.
-    pub async fn compile(&self, party: Party, text: Arc<Text>, schema: &Value) -> Result<Arc<Grammar>> {
-        self.unless_ended(self.grammars.compile(party, text, schema)).await
+    /// The grammar, or why it cannot be compiled. Recent ones are cached.
+    pub async fn compile(&self, party: Party, text: Arc<Text>, source: Source) -> Result<Arc<Grammar>> {
+        self.unless_ended(self.grammars.compile(party, text, source)).await
+    }
+
+    /// What is wrong with `text`, if it does not obey the schema.
+    pub async fn check(&self, party: Party, json_schema: String, text: String) -> Result<Option<String>> {
+        self.unless_ended(self.grammars.check(party, json_schema, text)).await
     }
 
     /// Updates that have not been read count against `memory`.

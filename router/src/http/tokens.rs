@@ -105,7 +105,7 @@ async fn tokens_of(app: &App, mut call: Call, body: Body, api: Api) -> Result<Re
     let (headers, text) = text_of(&mut call, adapter).await?;
     let mut input = match input {
         Source::Text(input) => Input::raw(input, false),
-        Source::Chat(chat) => call.service.renderer.render(call.caller.tenant, &text, *chat).await?,
+        Source::Chat(chat) => call.service.renderer.render(call.caller.tenant, &text, *chat).await?.0,
     };
     input.add_special_tokens = add_special_tokens;
     if input.text.len() > MAX_TEXT_BYTES {

@@ -9,10 +9,12 @@ use lorax_scheduler::{CopyError, Failure, FinishReason, Refusal, Scored};
 use super::Service;
 use super::prompts::empty_prompt;
 use super::request::Request;
+use super::structure::Structure;
 use crate::adapters;
 use crate::engine::{Submission, Ticket, Update};
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::text::{Read, Reader};
+use crate::tools::Part;
 
 /// About what one takes in an answer that is built in memory.
 pub const BYTES_PER_LOGPROB: usize = 100;
@@ -28,6 +30,8 @@ pub struct Token {
     pub piece: String,
     /// What the output gains: the pieces, less special tokens and whatever the stop strings cut or hold back.
     pub text: String,
+    /// What the message gains, in a chat.
+    pub parts: Vec<Part>,
     /// Set on the last token.
     pub finish: Option<Finish>,
     /// Set on the first token, if asked for: every token of the prompt but its first.
@@ -44,7 +48,8 @@ impl Token {
 
     /// The memory that it takes until it is written, and then as part of an answer.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + 2 * (self.piece.len() + self.text.len()) + (self.entries() - 1) * BYTES_PER_LOGPROB
+        let parts = self.parts.capacity() * size_of::<Part>() + self.parts.len() * self.text.len();
+        size_of::<Self>() + parts + 2 * (self.piece.len() + self.text.len()) + (self.entries() - 1) * BYTES_PER_LOGPROB
     }
 
     /// How many logprobs it holds.
@@ -58,9 +63,20 @@ impl Token {
 pub struct Finish {
     /// `None` if the model would have gone on.
     pub reason: Option<FinishReason>,
-    pub at_stop_string: bool,
+    /// The place, in the request's list, of the stop string that ended it.
+    pub stop_string: Option<usize>,
+    /// There are calls, and none of them broke off.
+    pub has_whole_calls: bool,
+    pub reasoning_tokens: usize,
     pub generated_tokens: usize,
     pub times: Times,
+}
+
+impl Finish {
+    /// Whether the limit on its tokens cut the output short.
+    pub fn is_at_limit(&self) -> bool {
+        self.reason == Some(FinishReason::Length) && self.stop_string.is_none()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -77,6 +93,7 @@ pub struct Generation {
     request: Request,
     ticket: Ticket,
     reader: Reader,
+    structure: Structure,
     times: Times,
     cached_tokens: usize,
     /// Until the first token takes them.
@@ -98,6 +115,7 @@ impl Generation {
             ticket: submit(&service, &request),
             reader: Reader::new(request.text.tokenizer.clone(), request.stop.clone(), request.specials)
                 .after(if request.begins_text { &[] } else { &request.prompt }),
+            structure: Structure::new(&request),
             times: Times { queued: now, started: now, first_token: now, last_token: now },
             prompt_scores: None,
             cached_tokens: 0,
@@ -132,7 +150,11 @@ impl Generation {
                 Update::Token { scored, finish, at } => {
                     self.received += 1;
                     match self.generated.get(self.received - 1) {
-                        None => return Ok(self.accept(finite(scored), finish, at)),
+                        None => {
+                            let token = self.accept(finite(scored), finish, at);
+                            self.structure.check(&token, &self.request, &self.service).await?;
+                            return Ok(token);
+                        }
                         Some(&sent) if sent == scored.token => {}
                         Some(_) => return Err(self.load_failed("the answer changed when its packed file was rebuilt")),
                     }
@@ -167,9 +189,12 @@ impl Generation {
             }
             _ => (reason, self.read(id, reason)),
         };
-        let finish = (reason.is_some() || stopped).then_some(Finish {
+        let parts = self.structure.parse(&text, reason.is_some() || stopped);
+        let finish = (reason.is_some() || stopped || self.structure.is_complete(&self.request)).then(|| Finish {
             reason,
-            at_stop_string: stopped,
+            stop_string: self.reader.stop_string().filter(|_| stopped),
+            has_whole_calls: self.structure.has_whole_calls(),
+            reasoning_tokens: self.structure.reasoning_tokens(),
             generated_tokens: self.generated.len(),
             times: self.times,
         });
@@ -180,6 +205,7 @@ impl Generation {
             special,
             piece,
             text,
+            parts,
             finish,
             prompt_scores: self.prompt_scores.take(),
             cached_tokens: self.cached_tokens,

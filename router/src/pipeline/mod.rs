@@ -10,5 +10,6 @@ mod model_service;
 pub mod prompts;
 pub mod request;
 pub mod request_log;
+mod structure;
 
 pub use self::model_service::{Backend, Service};

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use lorax_scheduler::Config;
-use serde_json::Value;
 
 use crate::adapters::{AdapterChoice, Adapters, Lease, Reference, Store};
 use crate::blocking::{self, Workers};
@@ -13,7 +12,8 @@ use crate::caller::{Caller, Tenant};
 use crate::engine::{CostModel, Engine, Grammar};
 use crate::error::{Error, Kind, Quoted, Result};
 use crate::fairness::{Line, Party};
-use crate::text::{Base, Fault, Renderer, Text, Texts};
+use crate::text::{Base, ChatDefaults, Fault, Renderer, Text, Texts};
+use crate::tools::grammar::Source;
 use crate::{LoaderClient, OperatorAdapter, Secret, Settings, ShardClient, pb};
 
 /// Enough to overlap the waits for the Hub and for buckets.
@@ -67,8 +67,10 @@ impl Service {
             ));
         }
         let (folder, config_path) = (PathBuf::from(&model.path), settings.tokenizer_config_path.clone());
+        let template = settings.chat_template.clone();
         let built = model.tokenizer.take().unwrap_or_default();
-        let base = blocking::run(move || Base::read(&folder, built, config_path.as_deref(), info.vocab_size)).await?;
+        let base = blocking::run(move || Base::read(&folder, built, config_path.as_deref(), template, info.vocab_size))
+            .await?;
         base.announce();
 
         let adapters = Adapters::new(settings.clone(), loader, info.clone(), store);
@@ -76,7 +78,9 @@ impl Service {
         let (retiring, watched) = (engine.clone(), engine.clone());
         let tidy = adapters.clone().keep_tidy(move |adapter| retiring.retire(adapter));
         tokio::spawn(async move { watched.unless_ended(tidy.map(Ok)).await });
-        let (texts, renderer) = (Texts::new(base, workers.clone()), Renderer::new(workers.clone()));
+        let defaults =
+            ChatDefaults { variables: settings.chat_template_kwargs.clone(), call_format: settings.call_format };
+        let (texts, renderer) = (Texts::new(base, workers.clone()), Renderer::new(workers.clone(), defaults));
         Ok(Self {
             settings,
             model,
@@ -138,11 +142,11 @@ impl Service {
         tenant: Tenant,
         adapter: Option<&Lease>,
         text: &Arc<Text>,
-        schema: Option<Value>,
+        source: Option<Source>,
     ) -> Result<Option<Arc<Grammar>>> {
         let party = Party::new(tenant, adapter.map(|lease| &lease.packed.version.hash));
-        match schema {
-            Some(schema) => self.engine.compile(party, text.clone(), &schema).await.map(Some),
+        match source {
+            Some(source) => self.engine.compile(party, text.clone(), source).await.map(Some),
             None => Ok(None),
         }
     }

@@ -12,6 +12,7 @@ use crate::engine::Grammar;
 use crate::error::{Error, Result};
 use crate::fairness::Memory;
 use crate::text::{GenerationDefaults, Input, Specials, StopStrings, StopText, Text};
+use crate::tools::Expect;
 
 const MAX_STOP_BYTES: usize = 4096;
 /// Values are clamped to these ranges. That changes no outcome, and keeps the logits from overflowing or vanishing.
@@ -27,6 +28,8 @@ pub struct Request {
     pub max_new_tokens: Option<u32>,
     pub sampling: Sampling,
     pub grammar: Option<Arc<Grammar>>,
+    /// How the output divides into reasoning, content and calls. `None` leaves it raw.
+    pub expect: Option<Arc<Expect>>,
     /// Asks for the prompt's logprobs, with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
     pub cache_salt: Option<CacheSalt>,
@@ -54,6 +57,7 @@ impl Request {
             max_new_tokens: None,
             sampling: Sampling::default(),
             grammar: None,
+            expect: None,
             prompt_logprobs: None,
             cache_salt: None,
             end_tokens: text.end_tokens.as_slice().into(),

@@ -26,6 +26,12 @@ pub struct Settings {
     pub served_model_names: Vec<String>,
     /// A tokenizer_config.json whose chat template and special tokens replace the base model's.
     pub tokenizer_config_path: Option<PathBuf>,
+    /// The text of a chat template that replaces both of those.
+    pub chat_template: Option<String>,
+    /// For the template's variables that a request leaves out.
+    pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
+    /// For a template that shows no known format of calls.
+    pub call_format: Option<crate::tools::CallFormat>,
 
     /// Requests in the server at once, running or waiting. Beyond it, the longest queue gets a 429.
     pub max_concurrent_requests: usize,
@@ -80,11 +86,14 @@ impl Settings {
             model_id: model_id.into(),
             served_model_names: Vec::new(),
             tokenizer_config_path: None,
+            chat_template: None,
+            chat_template_kwargs: serde_json::Map::new(),
+            call_format: None,
             max_concurrent_requests: 1024,
             request_memory_bytes: None,
             max_input_length: None,
             max_prompt_list_bytes: 1 << 20,
-            max_stop_sequences: 4,
+            max_stop_sequences: 64,
             max_best_of: 2,
             client_timeout: CLIENT_TIMEOUT,
             max_kv_tokens: None,

@@ -23,11 +23,12 @@ pub struct Base {
 }
 
 impl Base {
-    /// `config_path` is `--tokenizer-config-path`. Blocks.
+    /// `config_path` is `--tokenizer-config-path`, and `template` the text of `--chat-template`. Blocks.
     pub fn read(
         folder: &Path,
         built: pb::BuiltTokenizer,
         config_path: Option<&Path>,
+        template: Option<String>,
         vocab_size: u32,
     ) -> Result<Self, String> {
         let broken = |error: BrokenFile| {
@@ -36,7 +37,11 @@ impl Base {
         };
         let mut shipped = read_files(folder).map_err(broken)?;
         shipped.named_tokens.extend(built.named_tokens.into_iter().map(|(role, token)| (role, Some(token))));
-        let replacement = config_path.map(read_replacement).transpose()?.unwrap_or_default();
+        let mut replacement = config_path.map(read_replacement).transpose()?.unwrap_or_default();
+        if template.is_some() {
+            replacement.templates =
+                Some(TemplateSources { file: "`--chat-template`", default: template, tool_use: None });
+        }
         let files = shipped.under(&replacement);
         let tokenizer = if built.json.is_empty() {
             extended(read_tokenizer(&folder.join(TOKENIZER))?, &files)

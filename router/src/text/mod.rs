@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub use self::base::Base;
 pub use self::cache::{Fault, Texts};
-pub use self::chat::{Chat, RENDER_TEMPLATES, Renderer, render_templates};
+pub use self::chat::{Chat, ChatDefaults, RENDER_TEMPLATES, Renderer, render_templates};
 use self::chat::{NamedTokens, Templates};
 use self::detokenizer::Detokenizer;
 use self::files::Files;

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use super::stop::StopMatcher;
 use super::{Detokenizer, StopStrings, StopText, Tokenizer};
+use crate::tools::Markers;
 
 /// Which special tokens are written into the output by name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Specials {
     Skip,
     Keep,
-    Only(&'static [&'static str]),
+    Only(Markers),
 }
 
 pub struct Reader {
@@ -55,6 +56,11 @@ impl Reader {
         self.stop.armed = armed;
     }
 
+    /// Once the output has stopped, the place of the stop string in the request's list.
+    pub fn stop_string(&self) -> Option<usize> {
+        self.stop.complete_string()
+    }
+
     /// Ends the output at a token whose own text is left out.
     pub fn end_at(&mut self, id: u32) -> Read {
         let (piece, special) = self.piece(id);
@@ -67,7 +73,9 @@ impl Reader {
         let released = match self.specials {
             _ if !special => self.stop.push(&piece, is_last),
             Specials::Skip => self.stop.push_hidden(&piece, is_last),
-            Specials::Only(names) if !names.contains(&piece.as_str()) => self.stop.push_hidden(&piece, is_last),
+            Specials::Only(markers) if markers.names().all(|name| name != piece) => {
+                self.stop.push_hidden(&piece, is_last)
+            }
             _ => self.stop.push(&(self.detokenizer.flush() + &piece), is_last),
         };
         Read { special, piece, text: released.text, stopped: released.stopped }

@@ -104,6 +104,13 @@ impl StopMatcher {
         }
     }
 
+    /// The place of the longest string that the text now ends with.
+    pub fn complete_string(&self) -> Option<usize> {
+        let lengths = self.strings.patterns.iter().map(|pattern| pattern.bytes.len()).enumerate();
+        let complete = lengths.filter(|&(place, length)| self.matched[place].0.max(self.matched[place].1) == length);
+        complete.max_by_key(|&(_, length)| length).map(|(place, _)| place)
+    }
+
     /// The length of the longest stop string that ends at this byte.
     fn advance_shown(&mut self, byte: u8) -> Option<usize> {
         let mut complete = None;

@@ -1,114 +1,95 @@
-//! Tool calls: the grammars that force them, and the parsers that find them in an output.
-//!
-//! Both parsers take one character at a time, so what they find cannot depend on how the text was cut into tokens.
+//! Reasoning and tool calls: how each family writes them, the parser that reads them, and the grammars that force them.
 
-mod forced;
-mod free;
-mod scanner;
+pub mod formats;
+pub mod grammar;
+mod parser;
 pub mod schema;
 #[cfg(test)]
 mod tests;
+mod writer;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
-use self::forced::Forced;
-use self::free::Free;
-pub use self::free::MARKERS;
+use serde::{Deserialize, Serialize};
 
-/// What an output is expected to hold.
-#[derive(Clone)]
-pub enum Expect {
-    Text,
-    /// Text, and calls of these functions in any known format.
-    Either {
-        names: Arc<HashSet<String>>,
-        parallel: bool,
-    },
-    /// What `schema::calls` allows.
-    Calls {
-        parallel: bool,
-    },
-    /// The arguments of this function.
-    Arguments(Arc<str>),
+pub use self::formats::{CallFormat, Markers, ThoughtFormat};
+pub use self::parser::{Parser, Part};
+use self::schema::Function;
+pub use self::writer::write_calls;
+
+/// What a prompt says about the output that follows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Dialect {
+    /// `None` if the template writes calls in a format that is not described here.
+    pub calls: Option<CallFormat>,
+    pub thought: ThoughtFormat,
+    pub start: Start,
+    /// Whether a grammar for the answer must let a thought come first.
+    pub may_think: bool,
 }
 
-/// What a piece of text adds to a message.
-#[derive(Debug, Default, PartialEq)]
-pub struct Found {
-    pub content: String,
-    pub calls: Vec<CallPiece>,
-    /// In the whole output so far.
-    begun: usize,
+/// Where the prompt leaves off.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Start {
+    /// At the start of the assistant's turn, or after a thought that the template closed.
+    #[default]
+    Turn,
+    Thought,
+    /// In the middle of an answer.
+    Answer,
 }
 
-#[derive(Debug, PartialEq)]
-pub struct CallPiece {
-    pub index: usize,
-    /// Only in a call's first piece.
-    pub name: Option<String>,
-    pub arguments: String,
+/// The form that a request demands of the answer's text.
+#[derive(Clone, Debug)]
+pub enum Constraint {
+    Json(serde_json::Value),
+    Regex(String),
+    Choice(Vec<String>),
+    /// In Lark or GBNF.
+    Grammar(String),
 }
 
-impl Found {
-    fn begin_call(&mut self, name: String, arguments: String) {
-        self.calls.push(CallPiece { index: self.begun, name: Some(name), arguments });
-        self.begun += 1;
+/// What a request allows its output to hold.
+#[derive(Clone, Debug, Default)]
+pub struct Expect {
+    pub dialect: Dialect,
+    /// Those that may be called.
+    pub functions: Vec<Arc<Function>>,
+    /// The prompt shows other functions too, which a grammar must keep the model from calling.
+    pub is_subset: bool,
+    pub must_call: bool,
+    pub parallel: bool,
+    pub answer: Option<Constraint>,
+    /// The most tokens in a thought.
+    pub thinking_budget: Option<u32>,
+}
+
+impl Expect {
+    pub fn markers(&self) -> Markers {
+        Markers { thought: self.dialect.thought, calls: (!self.functions.is_empty()).then(|| self.call_format()) }
     }
 
-    fn add_to_arguments(&mut self, letter: char) {
-        match self.calls.last_mut() {
-            Some(call) => call.arguments.push(letter),
-            None => self.calls.push(CallPiece { index: self.begun - 1, name: None, arguments: letter.into() }),
-        }
-    }
-}
-
-pub struct Parser {
-    kind: Kind,
-    begun: usize,
-}
-
-enum Kind {
-    Text,
-    Free(Free),
-    Forced(Forced),
-}
-
-impl Parser {
-    pub fn new(expect: Expect) -> Self {
-        let kind = match expect {
-            Expect::Text => Kind::Text,
-            Expect::Either { names, parallel } => Kind::Free(Free::new(names, parallel)),
-            Expect::Calls { parallel } => Kind::Forced(Forced::of_calls(parallel)),
-            Expect::Arguments(name) => Kind::Forced(Forced::of_arguments(name)),
-        };
-        Self { kind, begun: 0 }
+    /// Whether a call's arguments are promised to obey this function's schema.
+    pub fn is_strict(&self, function: &Function) -> bool {
+        function.strict || !self.is_free()
     }
 
-    /// The last piece releases whatever was held.
-    pub fn push(&mut self, text: &str, is_last: bool) -> Found {
-        let mut found = Found { begun: self.begun, ..Found::default() };
-        match &mut self.kind {
-            Kind::Text => found.content += text,
-            Kind::Forced(parser) => text.chars().for_each(|letter| parser.push(letter, &mut found)),
-            Kind::Free(parser) => {
-                text.chars().for_each(|letter| parser.push(letter, &mut found));
-                if is_last {
-                    parser.finish(&mut found);
-                }
-            }
-        }
-        self.begun = found.begun;
-        found
+    fn call_format(&self) -> CallFormat {
+        self.dialect.calls.unwrap_or_default()
     }
 
-    pub fn has_calls(&self) -> bool {
-        self.begun > 0
+    /// Whether the answer may be any text.
+    fn is_free(&self) -> bool {
+        !self.must_call && self.answer.is_none()
     }
 
-    /// Whether there are calls, and none of them broke off.
-    pub fn has_whole_calls(&self) -> bool {
-        self.has_calls() && !matches!(&self.kind, Kind::Forced(parser) if parser.is_in_arguments())
+    /// Whether a grammar takes over where free text opens a call.
+    fn guards_calls(&self) -> bool {
+        (self.is_subset && !self.functions.is_empty()) || self.functions.iter().any(|function| function.strict)
+    }
+
+    /// An adapter may have learnt to think though its template shows no sign of it, so free text always may.
+    fn may_think(&self) -> bool {
+        self.dialect.may_think || self.is_free()
     }
 }

@@ -1,4 +1,4 @@
-//! The JSON Schemas under which an output is a call.
+//! A function's JSON Schema, and what the parser and the grammars need to know of its parts.
 
 use serde_json::{Map, Value, json};
 
@@ -9,89 +9,134 @@ const BY_NAME: [&str; 5] = ["$defs", "definitions", "dependentSchemas", "pattern
 /// Keywords by which an object may have more properties than its `properties` lists.
 const OPENING: [&str; 7] =
     ["$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties", "unevaluatedProperties"];
+/// Past this many references and choices, a schema is taken to allow anything. References may form a cycle.
+const MAX_CHOICES: usize = 256;
+pub const TYPES: [&str; 7] = ["string", "number", "integer", "boolean", "null", "array", "object"];
+pub static ANYTHING: Value = Value::Bool(true);
 
+#[derive(Debug)]
 pub struct Function {
     pub name: String,
-    pub parameters: Option<Map<String, Value>>,
+    /// Of the arguments.
+    pub schema: Value,
+    pub strict: bool,
 }
 
-/// An object, and one with no argument that the function does not list.
-pub fn arguments(function: &Function) -> Value {
-    let Some(mut schema) = function.parameters.clone().filter(|schema| !schema.is_empty()) else {
-        return json!({"type": "object", "additionalProperties": false});
-    };
-    schema.insert("type".to_owned(), "object".into());
-    let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
-    let lists_all = schema.get("properties").is_some_and(|listed| required.all(|name| listed.get(name).is_some()));
-    if lists_all && !OPENING.iter().any(|&keyword| schema.contains_key(keyword)) {
-        schema.insert("additionalProperties".to_owned(), false.into());
+impl Function {
+    /// The arguments are an object, and one with no argument that the function does not list.
+    pub fn new(name: String, parameters: Option<Map<String, Value>>, strict: bool) -> Self {
+        let Some(mut schema) = parameters.filter(|schema| !schema.is_empty()) else {
+            return Self { name, schema: json!({"type": "object", "additionalProperties": false}), strict };
+        };
+        schema.entry("type").or_insert("object".into());
+        let lists_all =
+            schema.get("properties").is_some_and(|listed| required(&schema).all(|name| listed.get(name).is_some()));
+        if lists_all && !OPENING.iter().any(|&keyword| schema.contains_key(keyword)) {
+            schema.insert("additionalProperties".to_owned(), false.into());
+        }
+        Self { name, schema: schema.into(), strict }
     }
-    schema.into()
+
+    /// The schemas of which a value of `part` obeys one, with references followed and `anyOf` opened.
+    pub fn choices<'a>(&'a self, part: &'a Value) -> Vec<&'a Value> {
+        let (mut waiting, mut choices) = (vec![part], Vec::new());
+        for _ in 0..MAX_CHOICES {
+            let Some(schema) = waiting.pop() else { return choices };
+            let listed = ["anyOf", "oneOf"].iter().find_map(|&keyword| schema[keyword].as_array());
+            let only = schema["allOf"].as_array().filter(|all| all.len() == 1);
+            match (schema["$ref"].as_str(), listed.or(only)) {
+                _ if schema.get("properties").is_some() => choices.push(schema),
+                (Some(target), _) => {
+                    let place = target.split_once('#').and_then(|(_, pointer)| self.schema.pointer(pointer));
+                    waiting.push(place.unwrap_or(&ANYTHING));
+                }
+                (None, Some(listed)) => waiting.extend(listed.iter().take(MAX_CHOICES).rev()),
+                (None, None) if *schema == false => {}
+                (None, None) => choices.push(schema),
+            }
+        }
+        vec![&ANYTHING]
+    }
+
+    /// The types that an argument may have.
+    pub fn types_of(&self, key: &str) -> Vec<&'static str> {
+        let objects = self.choices(&self.schema).into_iter();
+        let listed = objects.clone().find_map(|object| object["properties"].get(key));
+        let other = || objects.into_iter().map(|object| &object["additionalProperties"]).find(|it| it.is_object());
+        let choices = self.choices(listed.or_else(other).unwrap_or(&ANYTHING));
+        TYPES.into_iter().filter(|kind| choices.iter().any(|choice| allows(choice, kind))).collect()
+    }
+
+    /// A part of the schema as a document of its own, which has all that the part refers to.
+    pub fn document(&self, part: &Value) -> Value {
+        const ROOT: &str = "#/$defs/arguments";
+        let (mut part, id) = (part.clone(), self.schema["$id"].as_str().unwrap_or(""));
+        part.as_object_mut().map(|keywords| keywords.shift_remove("$id"));
+        if redirect(&mut part, id, ROOT) {
+            let mut whole = self.schema.clone();
+            whole.as_object_mut().map(|keywords| keywords.shift_remove("$id"));
+            redirect(&mut whole, id, ROOT);
+            return json!({"allOf": [part], "$defs": {"arguments": whole}});
+        }
+        part
+    }
 }
 
-/// `{"name": ..., "arguments": ...}`, or if `parallel` a list of at least one such.
-pub fn calls(functions: &[Function], parallel: bool) -> Value {
-    let mut parts = Map::new();
-    let call = json!({"anyOf": each_call(functions, &mut parts)});
-    let mut schema = if parallel { json!({"type": "array", "minItems": 1, "items": call}) } else { call };
-    schema["$defs"] = parts.into();
-    schema
+pub fn required(schema: &Map<String, Value>) -> impl Iterator<Item = &str> {
+    schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
 }
 
-/// One call, or an answer that obeys `answer`.
-pub fn call_or(functions: &[Function], answer: Value) -> Value {
-    let mut parts = Map::new();
-    let mut choices = each_call(functions, &mut parts);
-    choices.push(embed(answer, "answer".to_owned(), &mut parts));
-    json!({"anyOf": choices, "$defs": parts})
+/// The values that a schema lists, if it allows no others.
+pub fn listed_values(schema: &Value) -> Option<&[Value]> {
+    schema.get("const").map(std::slice::from_ref).or_else(|| schema["enum"].as_array().map(Vec::as_slice))
 }
 
-fn each_call(functions: &[Function], parts: &mut Map<String, Value>) -> Vec<Value> {
-    let call = |(index, function): (usize, &Function)| {
-        let arguments = embed(arguments(function), format!("tool{index}"), parts);
-        json!({
-            "type": "object",
-            "properties": {"name": {"const": function.name}, "arguments": arguments},
-            "required": ["name", "arguments"],
-            "additionalProperties": false,
-        })
-    };
-    functions.iter().enumerate().map(call).collect()
+/// Whether one of `Function::choices` allows values of this type. A type that JSON Schema lacks rules out none.
+pub fn allows(choice: &Value, kind: &str) -> bool {
+    match (&choice["type"], listed_values(choice)) {
+        (_, Some(values)) => values.iter().any(|value| type_of(value) == kind),
+        (Value::String(only), _) if TYPES.contains(&only.as_str()) => only == kind,
+        (Value::Array(kinds), _) => kinds.iter().any(|listed| listed == kind),
+        _ => true,
+    }
 }
 
-/// Moves a schema under `$defs`, where its own definitions can meet no other's, and gives a reference to it.
-fn embed(mut schema: Value, name: String, parts: &mut Map<String, Value>) -> Value {
-    let root = format!("#/$defs/{name}");
-    let id = schema.as_object_mut().and_then(|keywords| {
-        keywords.shift_remove("$schema");
-        keywords.shift_remove("$id")
-    });
-    redirect(&mut schema, id.as_ref().and_then(Value::as_str).unwrap_or(""), &root);
-    parts.insert(name, schema);
-    json!({"$ref": root})
+pub fn type_of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.is_f64() => "number",
+        Value::Number(_) => "integer",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
 }
 
-/// Points each reference into the document called `id` at the same place under `root`.
-fn redirect(schema: &mut Value, id: &str, root: &str) {
+/// Points each reference into the document called `id` at the same place under `root`. Says whether there was one.
+fn redirect(schema: &mut Value, id: &str, root: &str) -> bool {
+    let each = |found: bool, schema: &mut Value| redirect(schema, id, root) | found;
     let keywords = match schema {
-        Value::Array(schemas) => return schemas.iter_mut().for_each(|schema| redirect(schema, id, root)),
+        Value::Array(schemas) => return schemas.iter_mut().fold(false, each),
         // With an id, it is a document of its own.
         Value::Object(keywords) if !keywords.get("$id").is_some_and(Value::is_string) => keywords,
-        _ => return,
+        _ => return false,
     };
+    let mut found = false;
     for (keyword, value) in keywords {
         match (keyword.as_str(), value) {
             ("$ref", Value::String(target)) => {
                 let (document, place) = target.split_once('#').unwrap_or((target, ""));
                 if (document.is_empty() || document == id) && (place.is_empty() || place.starts_with('/')) {
-                    *target = format!("{root}{place}");
+                    (*target, found) = (format!("{root}{place}"), true);
                 }
             }
             (keyword, _) if DATA.contains(&keyword) => {}
             (keyword, Value::Object(schemas)) if BY_NAME.contains(&keyword) => {
-                schemas.values_mut().for_each(|schema| redirect(schema, id, root));
+                found = schemas.values_mut().fold(found, each);
             }
-            (_, value) => redirect(value, id, root),
+            (_, value) => found = each(found, value),
         }
     }
+    found
 }

@@ -64,7 +64,7 @@ async fn a_value_out_of_range_or_of_the_wrong_type_names_its_field() {
         ("seed", json!(-1)),
         ("stop", json!("x")),
         ("stop", json!([""])),
-        ("stop", json!(["a", "b", "c", "d", "e"])),
+        ("stop", json!(vec!["a"; 65])),
         ("truncate", json!(0)),
         ("truncate", json!(256)),
         ("details", json!(1)),

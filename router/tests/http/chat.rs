@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 
 use crate::harness::{BOS, EOS, Harness};
 
-const PATH: &str = "/v1/chat/completions";
-const LAST_MESSAGE: &str = "{{ bos_token }}{{ messages[-1].content }}{# reads neither tools nor tool_calls #}";
+pub const PATH: &str = "/v1/chat/completions";
+pub const LAST_MESSAGE: &str = "{{ bos_token }}{{ messages[-1].content }}";
 const MARKERS: [&str; 5] = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"];
 
-async fn with_template(template: &str) -> Harness {
+pub async fn with_template(template: &str) -> Harness {
     let mut harness = Harness::unattached(|_, info| (info.max_total_tokens, info.device_pages) = (1024, 1024)).await;
     let added = (EOS + 1..).zip(MARKERS).map(|(id, it)| (id.to_string(), json!({"content": it, "special": true})));
     let config =
@@ -18,19 +18,19 @@ async fn with_template(template: &str) -> Harness {
     harness
 }
 
-fn saying(answer: &str, mut body: Value) -> Value {
+pub fn saying(answer: &str, mut body: Value) -> Value {
     body["messages"] = json!([{"role": "user", "content": format!("{answer}</s>")}]);
     body["split_special_tokens"] = false.into();
     body
 }
 
-fn tools() -> Value {
+pub fn tools() -> Value {
     let add = json!({"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}});
     json!([{"type": "function", "function": add}, {"type": "function", "function": {"name": "now"}}])
 }
 
 /// Content, calls and finish reason, which a stream must add up to as well.
-async fn message(harness: &Harness, mut body: Value) -> Value {
+pub async fn message(harness: &Harness, mut body: Value) -> Value {
     let reply = harness.post(PATH, body.clone()).await;
     assert_eq!(reply.status, 200, "{}", reply.body);
     let choice = &reply.body["choices"][0];
@@ -63,7 +63,12 @@ fn add_calls(calls: &mut Vec<(String, String)>, message: &Value) {
     }
 }
 
-async fn prompt_of(harness: &Harness, body: Value) -> String {
+pub fn last_grammar(harness: &Harness) -> lorax_router::pb::Grammar {
+    let handle = harness.shard.admissions().last().unwrap().grammar.unwrap();
+    harness.shard.state.lock().unwrap().grammars[&handle].clone()
+}
+
+pub async fn prompt_of(harness: &Harness, body: Value) -> String {
     let tokens = harness.post("/tokenize", body).await;
     assert_eq!(tokens.status, 200, "{}", tokens.body);
     let text = harness.post("/detokenize", json!({"tokens": tokens.body["tokens"]})).await;
@@ -86,7 +91,7 @@ async fn an_answer_has_openais_shape_and_one_bos() {
     let expected = json!({
         "id": null, "created": null, "object": "chat.completion", "model": "org/Q", "choices": [choice(0), choice(1)],
         "usage": {"prompt_tokens": 5, "completion_tokens": 8, "total_tokens": 13,
-                  "prompt_tokens_details": {"cached_tokens": 0}},
+                  "prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0}},
         "prompt_token_ids": [BOS, b'*', 0xc3, 0xa9, EOS],
     });
     assert_eq!(answer, expected);
@@ -135,53 +140,79 @@ async fn calls_are_found_though_their_markers_are_special_tokens() {
 #[tokio::test]
 async fn a_forced_call_runs_under_a_grammar_and_says_when_it_was_cut() {
     let harness = with_template(LAST_MESSAGE).await;
-    let last_schema = || {
-        let handle = harness.shard.admissions().last().unwrap().grammar.unwrap();
-        serde_json::from_str::<Value>(&harness.shard.state.lock().unwrap().grammars[&handle].json_schema).unwrap()
-    };
-    let both = r#"[{"name": "now", "arguments": {}}, {"name": "add", "arguments": {"a": 1}}]"#;
-    let found = message(&harness, saying(both, json!({"tools": tools(), "tool_choice": "required"}))).await;
+    let add = r#"<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>"#;
+    let both = format!(r#"<tool_call>{{"name": "now", "arguments": {{}}}}</tool_call>{add}"#);
+    let found = message(&harness, saying(&both, json!({"tools": tools(), "tool_choice": "required"}))).await;
     assert_eq!(found, json!([null, [["now", "{}"], ["add", r#"{"a": 1}"#]], "tool_calls"]));
-    assert_eq!(last_schema()["type"], "array");
+    assert!(last_grammar(&harness).grammars.contains("now"));
 
-    for choice in [json!("add"), json!({"type": "function", "function": {"name": "add"}})] {
-        let mut body = saying(r#"{"a": 1}"#, json!({"tools": tools(), "tool_choice": choice}));
+    let named = json!({"type": "function", "function": {"name": "add"}});
+    let allowed = json!({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}});
+    for choice in [json!("add"), named, allowed] {
+        let mut body = saying(add, json!({"tools": tools(), "tool_choice": choice}));
         assert_eq!(message(&harness, body.clone()).await, json!([null, [["add", r#"{"a": 1}"#]], "tool_calls"]));
-        assert_eq!(last_schema()["properties"], json!({"a": {"type": "integer"}}));
-        body["max_tokens"] = 4.into();
-        assert_eq!(message(&harness, body).await, json!([null, [["add", r#"{"a""#]], "length"]));
+        let grammars = last_grammar(&harness).grammars;
+        assert!(grammars.contains(r#"{"a":{"type":"integer"}}"#) && !grammars.contains("now"));
+        body["max_tokens"] = 35.into();
+        assert_eq!(message(&harness, body).await, json!([null, [["add", r#"{"a":"#]], "length"]));
     }
 }
 
 #[tokio::test]
-async fn history_reaches_the_template_as_templates_expect_it() {
-    let harness = with_template("{{ messages | tojson }} {{ tools | length }} {{ mood }} {# tool_calls #}").await;
-    let call = |arguments: Value| json!({"id": "1", "function": {"name": "add", "arguments": arguments}});
-    let history = |role: &str, question: Value, arguments: [Value; 3]| json!([{"role": role, "content": question, "name": "me"}, {"role": "assistant", "tool_calls": arguments.map(call)}]);
-    let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
-    let mut sent = history("developer", parts, [r#"{"b": 1, "a": 2}"#, "", r#"{"cut"#].map(Value::from));
-    (sent[0]["tool_calls"], sent[1]["content"]) = (json!([]), Value::Null);
-    let body = json!({"messages": sent, "tools": tools(), "chat_template_kwargs": {"mood": "calm"}});
-    let prompt = prompt_of(&harness, body).await;
-    let seen: Value = serde_json::from_str(prompt.strip_suffix(" 2 calm ").unwrap()).unwrap();
-    let expected = history("system", "a\nb".into(), [json!({"b": 1, "a": 2}), json!({}), r#"{"cut"#.into()]);
-    assert_eq!(seen.to_string(), expected.to_string());
+async fn without_parallel_calls_the_generation_ends_with_the_first() {
+    let harness = with_template(LAST_MESSAGE).await;
+    let call = r#"<tool_call>{"name": "now"}</tool_call>"#;
+    let body = saying(&call.repeat(2), json!({"tools": tools(), "parallel_tool_calls": false}));
+    assert_eq!(message(&harness, body.clone()).await, json!([null, [["now", "{}"]], "tool_calls"]));
+    assert_eq!(harness.post(PATH, body).await.body["usage"]["completion_tokens"], 17);
 }
 
 #[tokio::test]
-async fn a_template_that_knows_no_tools_has_them_written_into_its_messages() {
-    let harness = with_template("{% for it in messages %}{{ it.role + ': ' + it.content }}|{% endfor %}").await;
-    let messages = json!([
-        {"role": "user", "content": "When?"},
-        {"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "now", "arguments": "{}"}}]},
-        {"role": "tool", "content": null},
-    ]);
-    let body = json!({"messages": messages, "tools": [tools()[1]], "tool_prompt": "Use these:"});
-    assert_eq!(
-        prompt_of(&harness, body).await,
-        "user: When?\n\nUse these:\n{\"name\": \"now\"}|\
-         assistant: <tool_call>{\"name\": \"now\", \"arguments\": {}}</tool_call>|tool: |"
-    );
+async fn a_strict_tool_brings_a_grammar_under_auto_and_its_calls_are_checked() {
+    let harness = with_template(LAST_MESSAGE).await;
+    let mut tools = tools();
+    tools[0]["function"]["strict"] = true.into();
+    let calling = |name, list| saying(&format!(r#"<function={name}>{{"a": {list}}}"#), json!({"tools": tools}));
+    assert_eq!(message(&harness, calling("add", "[1, 2]")).await[2], "tool_calls");
+    assert!(last_grammar(&harness).grammars.contains("[lazy]"));
+    assert_eq!(message(&harness, calling("now", "[1, 1]")).await[2], "tool_calls");
+    harness.post(PATH, calling("add", "[1, 1]")).await.assert_error(400, "the call of `add` that the model wrote");
+}
+
+#[tokio::test]
+async fn a_breach_of_what_no_grammar_holds_is_an_error_on_every_route() {
+    let harness = with_template(LAST_MESSAGE).await;
+    let format = json!({"type": "json_schema", "schema": {"uniqueItems": true}});
+    let ask = async |text: &str| {
+        let prompt = format!("{text}</s>");
+        let fields =
+            json!({"response_format": format, "skip_special_tokens": false, "include_stop_str_in_output": true});
+        let mut completion = fields.clone();
+        completion["prompt"] = prompt.as_str().into();
+        [
+            harness.post(PATH, saying(text, fields)).await,
+            harness.post("/v1/completions", completion).await,
+            harness.generate(&prompt, json!({"response_format": format})).await,
+        ]
+    };
+    assert_eq!(ask("[1, 2]").await.map(|reply| reply.status), [200; 3]);
+    assert_eq!(harness.shard.state.lock().unwrap().checked, ["[1, 2]"; 3]);
+    for (reply, status) in ask("[1, 1]").await.iter().zip([400, 400, 422]) {
+        reply.assert_error(status, "does not obey its JSON Schema: it repeats an item");
+    }
+    let chunks =
+        harness.stream(PATH, saying("[1, 1]", json!({"response_format": format, "stream": true}))).await.rest().await;
+    assert_eq!(chunks.last().unwrap()["error"]["code"], 400);
+    assert!(chunks.iter().all(|chunk| chunk["choices"][0]["finish_reason"].is_null()));
+    let cut = saying("[1, 1]", json!({"response_format": format, "max_tokens": 6}));
+    assert_eq!(message(&harness, cut).await, json!(["[1, 1]", [], "length"]));
+}
+
+#[tokio::test]
+async fn five_stop_strings_are_within_the_default_limit() {
+    let stop = ["\nclass", "\ndef", "\n#", "\nif", "\nprint"];
+    let harness = with_template(LAST_MESSAGE).await;
+    assert_eq!(message(&harness, saying("pass\nprint", json!({"stop": stop}))).await, json!(["pass", [], "stop"]));
 }
 
 #[tokio::test]
@@ -245,6 +276,12 @@ async fn a_bad_field_is_refused_by_its_name() {
         (json!({"tool_choice": "required"}), "`tools` must be"),
         (json!({"tools": tools(), "tool_choice": "other"}), "`other`, which is not in `tools`"),
         (json!({"tools": tools(), "tool_choice": 1}), "`tool_choice` must be"),
+        (json!({"tools": tools(), "tool_choice": {"allowed_tools": {"tools": []}}}), "allowed_tools.mode` must be"),
+        (json!({"thinking_token_budget": -1}), "`thinking_token_budget` must be"),
+        (json!({"structured_outputs": {"regx": "a"}}), "did you mean `structured_outputs.regex`"),
+        (json!({"structured_outputs": {"choice": []}}), "`structured_outputs.choice` must be"),
+        (json!({"guided_json": "{"}), "`guided_json` must be"),
+        (json!({"guided_regex": "a", "response_format": {"type": "json_object"}}), "exclude each other"),
         (json!({"top_logprobs": 1}), "`logprobs` must be true"),
         (json!({"max_completion_tokens": 0}), "`max_completion_tokens`"),
         (json!({"continue_final_message": true, "add_generation_prompt": true}), "`add_generation_prompt`"),

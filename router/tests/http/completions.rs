@@ -136,7 +136,7 @@ async fn what_would_change_the_output_or_name_an_adapter_is_refused() {
     let harness = Harness::ready().await;
     for (mut body, words) in [
         (json!({"suffix": "b"}), "`suffix` is not supported"),
-        (json!({"guided_json": {}}), "`guided_json` is not supported"),
+        (json!({"structural_tag": {}}), "`structural_tag` is not supported"),
         (json!({"max_tokens": 0}), "unless `echo`"),
         (json!({"min_tokens": 17}), "`min_tokens` must be at most `max_tokens`"),
         (json!({"logprobs": 33}), "`logprobs` must be a whole number from 0 to 32"),

@@ -168,18 +168,50 @@ class Vocabulary(_message.Message):
     def __init__(self, handle: _Optional[int] = ..., spellings: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Grammar(_message.Message):
-    __slots__ = ("handle", "vocabulary", "json_schema")
+    __slots__ = ("handle", "vocabulary", "json_schema", "grammars", "budget")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    GRAMMARS_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_FIELD_NUMBER: _ClassVar[int]
     handle: int
     vocabulary: int
     json_schema: str
-    def __init__(self, handle: _Optional[int] = ..., vocabulary: _Optional[int] = ..., json_schema: _Optional[str] = ...) -> None: ...
+    grammars: str
+    budget: ThinkingBudget
+    def __init__(self, handle: _Optional[int] = ..., vocabulary: _Optional[int] = ..., json_schema: _Optional[str] = ..., grammars: _Optional[str] = ..., budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ...) -> None: ...
+
+class ThinkingBudget(_message.Message):
+    __slots__ = ("tokens", "opener", "closer", "closing_tokens")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OPENER_FIELD_NUMBER: _ClassVar[int]
+    CLOSER_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    opener: bytes
+    closer: bytes
+    closing_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[int] = ..., opener: _Optional[bytes] = ..., closer: _Optional[bytes] = ..., closing_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Added(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("needs_check",)
+    NEEDS_CHECK_FIELD_NUMBER: _ClassVar[int]
+    needs_check: bool
+    def __init__(self, needs_check: bool = ...) -> None: ...
+
+class JsonText(_message.Message):
+    __slots__ = ("json_schema", "text")
+    JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    json_schema: str
+    text: str
+    def __init__(self, json_schema: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("breach",)
+    BREACH_FIELD_NUMBER: _ClassVar[int]
+    breach: str
+    def __init__(self, breach: _Optional[str] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("step", "stage", "upload", "evict", "poison", "forget")

@@ -39,6 +39,11 @@ class ShardStub(object):
                 request_serializer=shard__pb2.Grammar.SerializeToString,
                 response_deserializer=shard__pb2.Added.FromString,
                 )
+        self.CheckJson = channel.unary_unary(
+                '/lorax.Shard/CheckJson',
+                request_serializer=shard__pb2.JsonText.SerializeToString,
+                response_deserializer=shard__pb2.Verdict.FromString,
+                )
 
 
 class ShardServicer(object):
@@ -73,7 +78,14 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def AddGrammar(self, request, context):
-        """Fails with INVALID_ARGUMENT and the reason if the schema cannot be compiled.
+        """Fails with INVALID_ARGUMENT and the reason if the grammar cannot be compiled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckJson(self, request, context):
+        """Checks a finished output against its whole schema, beside the steps. Any one rank can answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -106,6 +118,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.AddGrammar,
                     request_deserializer=shard__pb2.Grammar.FromString,
                     response_serializer=shard__pb2.Added.SerializeToString,
+            ),
+            'CheckJson': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckJson,
+                    request_deserializer=shard__pb2.JsonText.FromString,
+                    response_serializer=shard__pb2.Verdict.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -199,5 +216,22 @@ class Shard(object):
         return grpc.experimental.unary_unary(request, target, '/lorax.Shard/AddGrammar',
             shard__pb2.Grammar.SerializeToString,
             shard__pb2.Added.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CheckJson(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lorax.Shard/CheckJson',
+            shard__pb2.JsonText.SerializeToString,
+            shard__pb2.Verdict.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -15,7 +15,7 @@ from typing import Any
 MESSAGE_CHARACTERS = 500
 PLAINER = {
     "NoExtensionBias": "no text that the model can spell fits it",
-    "oneOf constraints": "`oneOf` is supported only where its choices plainly exclude each other; use `anyOf`",
+    "oneOf constraints": "`oneOf` beside `anyOf` is supported only where its choices plainly exclude each other",
 }
 
 
@@ -107,11 +107,12 @@ class Tokenizer:
         if self.pointer:
             self.library.llg_free_tokenizer(self.pointer)
 
-    def compile(self, json_schema: bytes) -> "Matcher":
+    def compile(self, grammars: bytes) -> "Matcher":
+        """Takes llguidance's own form: JSON with a list of `grammars`."""
         init = MatcherInit()
         self.library.llg_constraint_init_set_defaults(ctypes.byref(init), self.pointer)
         init.log_buffer_level = init.log_stderr_level = 0
-        matcher = Matcher(self, self.library.llg_new_matcher(ctypes.byref(init), b"json_schema", json_schema))
+        matcher = Matcher(self, self.library.llg_new_matcher(ctypes.byref(init), b"llguidance", grammars))
         matcher.check()
         matcher.mask()  # some faults show only here
         return matcher

@@ -1,5 +1,6 @@
-"""Which of JSON Schema a grammar enforces. The rest is refused: an answer must never break the schema it was given."""
+"""Divides a JSON Schema into what a grammar enforces and what is left to a check of the finished output."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,41 +9,99 @@ from lorax_server.sampling.guidance import GrammarError
 # Enough to indent deep nesting, and few enough that a model cannot pad for ever.
 WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 
-# Every keyword, of any draft, that would restrict a value and is not enforced.
-UNSUPPORTED = {
-    *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends"),
+CHECKED = {
+    *("not", "if", "then", "else", "$dynamicRef"),
     *("contains", "minContains", "maxContains", "uniqueItems", "unevaluatedItems"),
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    "x-guidance",  # llguidance's options, by which a schema could have keywords ignored
 }
-# Values with which some of them restrict nothing.
+# Values with which some of those restrict nothing.
 IDLE: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
-HOLD_SCHEMAS = ("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties")
-NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+# Keywords of abandoned drafts, and llguidance's options, by which a schema could have keywords ignored.
+REFUSED = {"$recursiveRef", "divisibleBy", "disallow", "extends", "x-guidance"}
+COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")  # which may be 8.0
+FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
+# Pydantic's `UUID4` and its kin.
+VERSIONED_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+# Look-around, back-references and word boundaries, which a lexer cannot follow.
+IRREGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\(\?P=|\\[1-9bB])")
+HOLD_SCHEMAS = (
+    *("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties"),
+    *("not", "if", "then", "else", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+)
+NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
-def prepare(schema: Any) -> dict[str, Any]:
-    """Checks a schema, and adds llguidance's options."""
+def prepare(schema: Any) -> tuple[dict[str, Any], bool]:
+    """The schema for llguidance, and whether that allows more than `schema` did. Changes `schema`."""
     if schema is True:
         schema = {}
     if not isinstance(schema, dict):
         raise GrammarError("it must be an object")
+    is_looser = False
     for path, part in parts_of(schema, "#"):
+        if refused := REFUSED.intersection(part):
+            raise GrammarError(f"`{min(refused)}`, at {path[:200]}, is not supported; take it out")
         # llguidance would pass over keywords that are newer than the draft which this names.
         part.pop("$schema", None)
-        for keyword in [keyword for keyword in part if keyword in UNSUPPORTED]:
-            if part.pop(keyword) not in IDLE.get(keyword, ()):
-                raise GrammarError(f"`{keyword}`, at {path[:200]}, is not supported; take it out")
-        # A grammar cannot keep a model from repeating a key of its own choosing, so it cannot count such keys.
-        least, required = part.get("minProperties"), part.get("required")
-        if isinstance(least, int | float) and least > 1 + (len(required) if isinstance(required, list) else 0):
-            raise GrammarError(
-                f"`minProperties`, at {path[:200]}, is supported only up to one more than are `required`; lower it"
-            )
-    return schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}}
+        for keyword in COUNTS:
+            if isinstance(part.get(keyword), float) and part[keyword].is_integer():
+                part[keyword] = int(part[keyword])
+        read_format(part)
+        list_property_names(part, schema)
+        is_looser |= loosen(part, path)
+    return schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}}, is_looser
+
+
+def read_format(part: dict[str, Any]) -> None:
+    """An unknown format is an annotation."""
+    if part.get("format") not in (None, *FORMATS) and (uuid := re.fullmatch("uuid([1-8])", str(part.pop("format")))):
+        part.setdefault("pattern", VERSIONED_UUID.replace("VERSION", uuid[1]))
+
+
+def list_property_names(part: dict[str, Any], root: dict[str, Any]) -> None:
+    """Where `propertyNames` is an enum, as for a `dict[Enum, int]`, a grammar can hold it as `properties`."""
+    names = part.get("propertyNames")
+    if isinstance(names, dict) and names.keys() == {"$ref"}:
+        steps, names = str(names["$ref"]).split("/"), {"#": root}
+        for step in steps:
+            names = names.get(step) if isinstance(names, dict) else None
+    if not isinstance(names, dict) or part.get("properties") or "patternProperties" in part:
+        return
+    if isinstance(listed := names.get("enum", [names["const"]] if "const" in names else None), list):
+        values = part.get("additionalProperties", True)
+        # A key is a string, so the enum of a `dict[IntEnum, int]` allows none, and its output fails the check.
+        part["properties"] = {name: values for name in listed if isinstance(name, str)}
+        part["additionalProperties"] = False
+
+
+def loosen(part: dict[str, Any], path: str) -> bool:
+    """Takes out what no grammar can hold. Returns whether there was any."""
+    if part.get("not") in ({}, True):
+        part["anyOf"] = [False]
+    unheld = [keyword for keyword in part if keyword in CHECKED]
+    if isinstance(regex := part.get("pattern"), str) and IRREGULAR.search(regex):
+        try:
+            re.compile(regex)
+        except re.error as error:
+            raise GrammarError(f"the `pattern` at {path[:200]} cannot be read: {error}") from None
+        unheld.append("pattern")
+    # A grammar cannot count optional keys, nor keep a model from repeating a key of its own choosing.
+    required, named = (part.get(keyword) for keyword in ("required", "properties"))
+    required = required if isinstance(required, list) else []
+    has_optional = isinstance(named, dict) and any(name not in required for name in named)
+    if isinstance(least := part.get("minProperties"), int | float) and (has_optional or least > 1 + len(required)):
+        unheld.append("minProperties")
+    if has_optional and "maxProperties" in part:
+        unheld.append("maxProperties")
+    restricting = [keyword for keyword in unheld if part.pop(keyword) not in IDLE.get(keyword, ())]
+    if "oneOf" in part and "anyOf" not in part:
+        part["anyOf"] = part.pop("oneOf")
+        return True
+    return bool(restricting)
 
 
 def parts_of(schema: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A part may be changed before the walk goes into it."""
     if isinstance(schema, list):
         for index, item in enumerate(schema):
             yield from parts_of(item, f"{path}/{index}")

@@ -13,4 +13,4 @@ if __name__ == "__main__":
 
     # A step passes through several threads. At the default of 5 ms, each hand-over could cost most of a step.
     sys.setswitchinterval(0.0002)
-    rpc.serve(lambda server: add_ShardServicer_to_server(ShardService(), server), threads=4)
+    rpc.serve(lambda server: add_ShardServicer_to_server(ShardService(), server), threads=6)

@@ -11,6 +11,7 @@ import grpc
 
 from lorax_server.errors import UserError
 from lorax_server.pb import shard_pb2 as pb
+from lorax_server.sampling.checker import Checker
 from lorax_server.sampling.guidance import GrammarError
 from lorax_server.shard.engine import Engine
 from lorax_server.shard.probe import probe
@@ -25,6 +26,7 @@ class ShardService:
     def __init__(self) -> None:
         self.device: pb.Device | None = None
         self.engine: Engine | None = None
+        self.checker = Checker()
 
     def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.Device:
         try:
@@ -59,13 +61,16 @@ class ShardService:
         assert self.engine is not None, "Start comes first"
         return add(partial(self.engine.grammars.add_grammar, is_wanted=context.is_active), request, context)
 
+    def CheckJson(self, request: pb.JsonText, context: grpc.ServicerContext) -> pb.Verdict:
+        return pb.Verdict(breach=self.checker.breach(request.json_schema, request.text))
 
-def add(work: Callable[[Message], None], request: Message, context: grpc.ServicerContext) -> pb.Added:
+
+def add(work: Callable[[Message], pb.Added], request: Message, context: grpc.ServicerContext) -> pb.Added:
     try:
-        work(request)
+        added = work(request)
     except GrammarError as error:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-    return pb.Added()
+    return added
 
 
 def stream(

@@ -1,14 +1,20 @@
+import decimal
+import enum
 import itertools
 import json
+import pathlib
 import signal
 import subprocess
 import threading
+import uuid
 
 import numpy as np
+import pydantic
 import pytest
 
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sampling import guidance
+from lorax_server.sampling.checker import Checker
 from lorax_server.sampling.grammars import Grammars, Guide
 from lorax_server.sampling.guidance import GrammarError
 
@@ -59,15 +65,11 @@ def chain(length):
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        ({"properties": {"a": {"anyOf": [{"uniqueItems": True}]}}}, "`uniqueItems`, at #/properties/a/anyOf/0,"),
-        ({"$schema": "http://json-schema.org/draft-04/schema#", "contains": {}}, "`contains`"),
-        ({"type": "object", "minProperties": 2}, "`minProperties`"),  # one key, twice, would pass for two
+        ({"properties": {"a": {"anyOf": [{"divisibleBy": 2}]}}}, "`divisibleBy`, at #/properties/a/anyOf/0,"),
         ({"x-guidance": {"lenient": True}}, "`x-guidance`"),
         ({"$ref": "#/elsewhere", "elsewhere": {"not": {}}}, "not"),
         ({"$ref": "other.json"}, "does not fetch"),
-        ({"type": "string", "format": "colour"}, "Unknown format: colour"),
-        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
-        ({"oneOf": [{"type": "string"}, {"maxLength": 3}]}, "use `anyOf`"),
+        ({"type": "string", "pattern": "(?=a"}, "the `pattern` at # cannot be read"),
         ({"type": "integer", "minimum": 5, "maximum": 2}, "Unsatisfiable"),
         ({"$ref": "#"}, "no text"),
         ([], "must be an object"),
@@ -103,7 +105,7 @@ def test_nothing_is_kept_of_a_call_that_its_forget_overtook():
     grammars.forget(1)
     for handle in (1, 2):
         grammars.add_grammar(pb.Grammar(handle=handle, json_schema="{}"))
-    assert list(grammars.matchers) == [2]
+    assert list(grammars.compiled) == [2]
 
 
 def test_what_restricts_nothing_is_accepted(allowed):
@@ -111,6 +113,96 @@ def test_what_restricts_nothing_is_accepted(allowed):
     schema = {"type": "object", "properties": properties, "required": ["not"], "propertyNames": {"type": "string"}}
     assert allowed(schema, '{"not":[]}') == set(ENDS)
     assert allowed(True, "null") == set(ENDS)
+
+
+def compiled(**fields):
+    grammars = Grammars()
+    grammars.add_vocabulary(vocabulary(SPELLINGS))
+    return grammars.add_grammar(pb.Grammar(handle=1, **fields)).needs_check, grammars[1]
+
+
+def allowed_after(grammar, text):
+    guide, mask = Guide(grammar, list(text)), np.zeros(12, np.uint32)
+    assert guide.write(mask), guide.error
+    return set(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist())
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Pydantics(pydantic.BaseModel):
+    tags: set[int]
+    path: pathlib.Path
+    data: bytes
+    id: pydantic.UUID4
+    secret: pydantic.SecretStr
+    counts: dict[Colour, int]
+    price: decimal.Decimal
+
+
+@pytest.fixture(scope="module")
+def checker():
+    return Checker()
+
+
+def test_pydantics_types_are_served(checker):
+    schema = json.dumps(Pydantics.model_json_schema())
+    needs_check, grammar = compiled(json_schema=schema)
+    value = {"tags": [1, 2], "path": "/a", "data": "b", "id": str(uuid.UUID(int=1, version=4)), "secret": "c"}
+    text = json.dumps(value | {"counts": {"blue": 1}, "price": "1.5"})
+    assert needs_check and allowed_after(grammar, text.encode()) == set(ENDS)
+    assert checker.breach(schema, text) == "" and Pydantics.model_validate_json(text)
+    assert allowed_after(grammar, text.partition("blue")[0].encode()) == set(b"rb")
+    assert allowed_after(grammar, text.partition("4000")[0].encode()) == set(b"4")
+    assert checker.breach(schema, text.replace("[1, 2]", "[1, 1]")).startswith("`uniqueItems` fails at $.tags")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "contains": {"const": 1}}, "[2, 1]", "[2]"),
+        ({"type": "object", "minProperties": 2}, '{"a": 1, "b": 1}', '{"a": 1, "a": 1}'),
+        ({"properties": {"a": {}, "b": {}}, "maxProperties": 1}, '{"a": 1}', '{"a": 1, "b": 1}'),
+        ({"type": "string", "pattern": "^(?!a)", "maxLength": 8.0}, '"b"', '"a"'),
+        ({"oneOf": [{"type": "string"}, {"maxLength": 3}]}, '"long"', '"a"'),
+        ({"multipleOf": 0.1, "not": {"const": 0.2}}, "0.3", "0.2"),
+        ({"dependencies": {"a": ["b"]}, "if": False, "then": False}, '{"a": 1, "b": 1}', '{"a": 1}'),
+    ],
+)
+def test_what_no_grammar_can_hold_is_left_to_the_check(checker, schema, good, bad):
+    needs_check, grammar = compiled(json_schema=json.dumps(schema))
+    assert needs_check and all(set(ENDS) <= allowed_after(grammar, text.encode()) for text in (good, bad))
+    assert checker.breach(json.dumps(schema), good) == ""
+    assert "fails at" in checker.breach(json.dumps(schema), bad)
+
+
+def test_an_unknown_format_is_an_annotation():
+    needs_check, grammar = compiled(json_schema='{"type": "string", "format": "colour"}')
+    assert not needs_check and allowed_after(grammar, b'"any"') == set(ENDS)
+
+
+def test_a_check_that_cannot_end_is_a_breach_and_the_next_one_works(checker):
+    assert "too much time" in checker.breach('{"pattern": "^(a+)+$"}', json.dumps("a" * 99 + "b"))
+    assert "cannot be checked" in checker.breach('{"$ref": "#"}', "1")
+    assert "cannot be checked" in checker.breach('{"$ref": "urn:elsewhere"}', "1")
+    assert checker.breach("{}", "1") == ""
+
+
+@pytest.mark.parametrize("own", ['start: "a" "b"+', 'root ::= "a" "b"+'])
+def test_a_grammar_may_be_lark_or_gbnf(own):
+    grammars = {"grammars": [{"lark_grammar": "start: @own"}, {"name": "own", "lark_grammar": own}]}
+    assert allowed_after(compiled(grammars=json.dumps(grammars))[1], b"ab") == {ord("b"), *ENDS}
+
+
+def test_a_budget_forces_the_closer_only_on_a_thought_that_has_used_it_up():
+    budget = pb.ThinkingBudget(tokens=3, opener=b"<t>", closer=b"</t>", closing_tokens=b"</t>")
+    _, grammar = compiled(grammars=json.dumps({"grammars": [{"lark_grammar": "start: /(?s:.*)/"}]}), budget=budget)
+    for text, forced in [(b" <t>abc", "<"), (b"<t>abc</", "t"), ("<t>abé".encode(), "<"), (b"<t>ab<", "<")]:
+        assert allowed_after(grammar, text) == {ord(forced)}
+    for text in [b"<t>ab", b"<t>abc</t>", b"abcdefg", b"a<t>abc", b"<t>ab\xc3"]:
+        assert len(allowed_after(grammar, text)) > 60
 
 
 def test_a_keyword_newer_than_the_named_draft_is_enforced(allowed):

@@ -24,6 +24,7 @@ use crate::pipeline::generation::{Generation, Token};
 use crate::pipeline::prompts::Encoder;
 use crate::pipeline::request::{Prompt, Request, check_best_of, check_stop_strings};
 use crate::text::{Chat, Input, StopText};
+use crate::tools::grammar::Source;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Route {
@@ -120,7 +121,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
     let text = service.text(tenant, &mut adapter).await?;
     let prompt = Prompt::Text(if body.apply_chat_template {
         let chat = Chat { trusts_special_tokens: body.trusts_special_tokens, ..Chat::of_user(&body.inputs) };
-        service.renderer.render(tenant, &text, chat).await?
+        service.renderer.render(tenant, &text, chat).await?.0
     } else {
         Input::raw(body.inputs, true)
     });
@@ -130,7 +131,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
         prompt: encoder.one(prompt).await?,
         max_new_tokens,
         sampling: Sampling { alternatives: body.alternatives, ..body.sampling.check(&text)? },
-        grammar: service.grammar(tenant, adapter.as_ref(), &text, body.schema).await?,
+        grammar: service.grammar(tenant, adapter.as_ref(), &text, body.schema.map(Source::of_schema)).await?,
         prompt_logprobs: body.decoder_input_details.then_some(0),
         end_tokens: if body.ignore_eos_token { Arc::default() } else { text.end_tokens.as_slice().into() },
         stop,

@@ -5,15 +5,16 @@ use std::collections::BTreeMap;
 use lorax_scheduler::CacheSalt;
 use serde_json::{Value, json};
 
+use super::constraint;
 pub use super::leftovers::refuse_leftovers;
 use crate::adapters::AdapterChoice;
 use crate::error::Result;
 use crate::http::choices::MAX_N;
-use crate::http::failure::Api;
 use crate::http::schema::common_fields;
 use crate::http::schema::fields::Fields;
 use crate::pipeline::request::SamplingOptions;
 use crate::text::{Specials, StopText};
+use crate::tools::Constraint;
 
 /// The scheduler looks through them at every token.
 const MAX_STOP_TOKENS: usize = 1024;
@@ -25,8 +26,7 @@ pub struct Common {
     pub adapter: AdapterChoice,
     pub n: usize,
     pub sampling: SamplingOptions,
-    /// The JSON Schema that the output must obey.
-    pub schema: Option<Value>,
+    pub constraint: Option<Constraint>,
     pub stop: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub stop_text: StopText,
@@ -65,7 +65,7 @@ impl Common {
             adapter: model(fields)?,
             n: fields.whole("n", 1..=MAX_N, "Choices for each prompt. 1 by default.")?.unwrap_or(1) as usize,
             sampling: sampling(fields)?,
-            schema: common_fields::response_format(fields, Api::OpenAi)?,
+            constraint: constraint::parse(fields)?,
             stop: stop(fields)?,
             stop_tokens: stop_tokens(fields)?,
             stop_text: if keeps_stop { StopText::Keep } else { StopText::Drop },

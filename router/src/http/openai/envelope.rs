@@ -8,7 +8,6 @@ use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use lorax_scheduler::FinishReason;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -34,6 +33,7 @@ pub trait Writer: Send + 'static {
     const CHUNK_OBJECT: &'static str;
     /// Whether `prompt_token_ids` is the envelope's to write. There is then only one prompt.
     const PROMPT_IDS_ON_TOP: bool;
+    const COUNTS_REASONING: bool = false;
 
     fn whole(self, tokens: Vec<Token>) -> Self::Whole;
     /// Every token has a chunk, also one that adds nothing, so that clients can time tokens.
@@ -41,10 +41,7 @@ pub trait Writer: Send + 'static {
 }
 
 pub fn finish_reason(finish: &Finish) -> &'static str {
-    match finish.reason {
-        Some(FinishReason::Length) if !finish.at_stop_string => "length",
-        _ => "stop",
-    }
+    if finish.is_at_limit() { "length" } else { "stop" }
 }
 
 pub fn check_entries(entries: usize) -> Result<()> {
@@ -69,6 +66,7 @@ pub struct Envelope<W> {
     completion_tokens: usize,
     /// Of each prompt's first sample. The others find that one's blocks in the cache.
     cached_tokens: usize,
+    reasoning_tokens: usize,
     /// Until they have been sent.
     prompt_ids: Option<Arc<[u32]>>,
     /// The choices that are being streamed, and how many tokens each has had.
@@ -90,6 +88,7 @@ impl<W: Writer> Envelope<W> {
             new_writer: Box::new(new_writer),
             completion_tokens: 0,
             cached_tokens: 0,
+            reasoning_tokens: 0,
             open: HashMap::new(),
             model,
             prompts,
@@ -114,6 +113,7 @@ impl<W: Writer> Envelope<W> {
             if token.finish.is_some() && index.is_multiple_of(best_of) {
                 self.cached_tokens += token.cached_tokens;
             }
+            self.reasoning_tokens += token.finish.map_or(0, |finish| finish.reasoning_tokens);
             let prompt = index / best_of;
             let (samples, ended) = running.entry(prompt).or_insert_with(|| (vec![Vec::new(); best_of], 0));
             *ended += usize::from(token.finish.is_some());
@@ -164,6 +164,7 @@ impl<W: Writer> Envelope<W> {
         let generated = usize::from(!token.is_placeholder());
         *count += generated;
         self.completion_tokens += generated;
+        self.reasoning_tokens += token.finish.map_or(0, |finish| finish.reasoning_tokens);
         if is_last && index.is_multiple_of(self.n) {
             self.cached_tokens += token.cached_tokens;
         }
@@ -183,7 +184,10 @@ impl<W: Writer> Envelope<W> {
     }
 
     fn usage(&self) -> Usage {
-        Usage::new(self.prompts.iter().map(|prompt| prompt.len()).sum(), self.cached_tokens, self.completion_tokens)
+        let prompt_tokens = self.prompts.iter().map(|prompt| prompt.len()).sum();
+        let details = CompletionTokensDetails { reasoning_tokens: self.reasoning_tokens };
+        let completion_tokens_details = W::COUNTS_REASONING.then_some(details);
+        Usage { completion_tokens_details, ..Usage::new(prompt_tokens, self.cached_tokens, self.completion_tokens) }
     }
 
     fn body<'a, C>(&'a self, object: &'static str, choices: &'a [C], usage: Option<Usage>) -> Completion<'a, C> {
@@ -224,6 +228,14 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptTokensDetails,
+    /// In chat, for the whole answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_tokens_details: Option<CompletionTokensDetails>,
+}
+
+#[derive(Clone, Copy, Serialize, JsonSchema)]
+struct CompletionTokensDetails {
+    reasoning_tokens: usize,
 }
 
 #[derive(Clone, Copy, Serialize, JsonSchema)]
@@ -239,6 +251,7 @@ impl Usage {
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
             prompt_tokens_details: PromptTokensDetails { cached_tokens },
+            completion_tokens_details: None,
         }
     }
 }

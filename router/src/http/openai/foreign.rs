@@ -65,10 +65,6 @@ pub const FOREIGN: &[(&str, Neutral, Ours)] = &[
     // vLLM.
     ("allowed_token_ids", Absent, Missing),
     ("bad_words", Empty, Missing),
-    ("guided_choice", Absent, Missing),
-    ("guided_grammar", Absent, Missing),
-    ("guided_json", Absent, Missing),
-    ("guided_regex", Absent, Missing),
     ("guided_whitespace_pattern", Absent, Missing),
     ("include_reasoning", Bool(true), Missing),
     ("length_penalty", Number(1.0), Missing),
@@ -80,7 +76,6 @@ pub const FOREIGN: &[(&str, Neutral, Ours)] = &[
     ("return_tokens_as_token_ids", Bool(false), Missing),
     ("split_special_tokens", Bool(false), Missing),
     ("structural_tag", Absent, Missing),
-    ("structured_outputs", Absent, Missing),
     ("thinking_token_budget", Absent, Missing),
     ("truncation_side", Word("left"), Missing),
     ("use_beam_search", Bool(false), Missing),

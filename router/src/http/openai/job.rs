@@ -17,6 +17,7 @@ use crate::pipeline::backlog::Share;
 use crate::pipeline::prompts::Encoder;
 use crate::pipeline::request::{Request, check_stop_strings, check_token_ids};
 use crate::text::StopText;
+use crate::tools::grammar::Source;
 
 /// The route sets what only it knows, such as `request.max_new_tokens`, before it calls `encoder`.
 pub struct Job {
@@ -49,9 +50,10 @@ impl Common {
         check_token_ids("`stop_token_ids`", &self.stop_tokens, &text)?;
         let own_end_tokens = text.end_tokens.iter().copied().filter(|_| !self.ignore_eos);
         let is_seeded = self.sampling.seed.is_some();
+        let source = self.constraint.map(Source::raw).transpose()?;
         let request = Request {
             sampling: Sampling { raw_logprobs: true, ..self.sampling.or(text.generation).check(&text)? },
-            grammar: service.grammar(call.caller.tenant, adapter.as_ref(), &text, self.schema).await?,
+            grammar: service.grammar(call.caller.tenant, adapter.as_ref(), &text, source).await?,
             end_tokens: own_end_tokens.chain(self.stop_tokens).collect(),
             drop_end_token: self.stop_text == StopText::Drop,
             cache_salt: self.cache_salt,

@@ -6,11 +6,11 @@
 mod chat;
 mod common;
 mod completions;
+mod constraint;
 mod envelope;
 mod foreign;
 mod job;
 mod leftovers;
-mod misnamed;
 
 pub use self::chat::conversation;
 pub use self::common::{model, refuse_leftovers};

@@ -3,18 +3,20 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::fitting::Fitter;
 use super::jinja::Compiled;
-use super::{Failure, NamedTokens, dump};
+use super::probes::{CallsAs, Profile};
+use super::{Failure, NamedTokens};
+use crate::tools::formats::Thought;
+use crate::tools::{CallFormat, Dialect, Start};
 
 /// Marks where the last message ends. transformers uses the same words, so templates that look for them still work.
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
-const TOOL_PROMPT: &str = "You can call the functions below. To call one, answer with \
-                           <tool_call>{\"name\": NAME, \"arguments\": ARGUMENTS}</tool_call>.";
 
 pub type Message = Map<String, Value>;
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Chat {
     /// Each `content` is a string or absent, and no field is null.
     pub messages: Vec<Message>,
@@ -27,6 +29,15 @@ pub struct Chat {
     pub trusts_special_tokens: bool,
     /// Anything else that the template may read.
     pub variables: Map<String, Value>,
+}
+
+/// What the operator's flags say of every conversation.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ChatDefaults {
+    /// For the variables that a request leaves out.
+    pub variables: Map<String, Value>,
+    /// For a template that shows no known format.
+    pub call_format: Option<CallFormat>,
 }
 
 impl Chat {
@@ -51,71 +62,125 @@ impl Chat {
         values.chain(self.tools.iter().flatten()).try_fold(0, add).unwrap_or(usize::MAX)
     }
 
-    pub(super) fn render(mut self, template: &Compiled, tokens: &NamedTokens) -> Result<String, Failure> {
-        self.fit_to(template);
+    pub(super) fn render(
+        mut self,
+        template: &Compiled,
+        tokens: &NamedTokens,
+        defaults: &ChatDefaults,
+    ) -> Result<(String, Dialect), Failure> {
+        let profile = template.profile();
+        self.set_variables(profile, &defaults.variables);
         self.messages.iter_mut().for_each(alias_reasoning);
-        if !self.continue_final_message {
-            return self.render_leniently(template, tokens);
+        let taught = (profile.calls == CallsAs::Text).then(CallFormat::default);
+        let calls = profile.call_format.or(defaults.call_format).or(taught);
+        let mut chat = Fitter { template, tokens, profile, format: calls.unwrap_or_default() }.fit(self)?;
+
+        let format = profile.thought.unwrap_or_default();
+        let thought = format.thought();
+        let (mut prompt, mut start) = if chat.continue_final_message {
+            chat.render_continued(template, tokens, thought)?
+        } else {
+            let prompt = chat.render_as_is(template, tokens, profile.wants_parts)?;
+            let start = if prompt.trim_end().ends_with(&thought.opener()) { Start::Thought } else { Start::Turn };
+            (prompt, start)
+        };
+        let is_closed = prompt.trim_end().ends_with(thought.closer()) && thought.channels.is_none();
+        let mut may_think = !is_closed && (profile.thought.is_some() || prompt.contains(&thought.opener()));
+        if chat.add_generation_prompt && chat.is_told_not_to_think() {
+            // Where the template has no way to say so, the model is given a thought that is already over.
+            let has_no_way = profile.thought.is_some() && profile.switches.is_empty() && !profile.knows_no_effort;
+            if start == Start::Thought {
+                prompt += &thought.ending();
+            } else if may_think && has_no_way {
+                prompt += &(thought.opening() + &thought.ending());
+            }
+            (start, may_think) = (Start::Turn, false);
         }
+        Ok((prompt, Dialect { calls, thought: format, start, may_think }))
+    }
+
+    /// The request's own variables come first, then what its `reasoning_effort` implies, then the operator's.
+    fn set_variables(&mut self, profile: &Profile, defaults: &Map<String, Value>) {
+        for more in [&Map::new(), defaults] {
+            for (name, value) in more {
+                self.variables.entry(name).or_insert_with(|| value.clone());
+            }
+            if let Some(thinks) = self.variables.get("reasoning_effort").map(|effort| effort != "none") {
+                for &name in &profile.switches {
+                    self.variables.entry(name).or_insert(thinks.into());
+                }
+            }
+        }
+    }
+
+    fn is_told_not_to_think(&self) -> bool {
+        let is = |name, value: Value| self.variables.get(name) == Some(&value);
+        is("reasoning_effort", "none".into()) && !is("enable_thinking", true.into())
+    }
+
+    fn render_continued(
+        &mut self,
+        template: &Compiled,
+        tokens: &NamedTokens,
+        thought: &Thought,
+    ) -> Result<(String, Start), Failure> {
         let lost = || Failure::Failed("it leaves out the text that `continue_final_message` is to continue".to_owned());
         let Some(Value::String(last)) = self.messages.last_mut().and_then(|it| it.get_mut("content")) else {
             return Err(lost());
         };
-        let start = last.trim().to_owned();
+        let text = last.trim().to_owned();
         *last += CONTINUE_HERE;
-        let prompt = self.render_leniently(template, tokens)?;
-        let end = prompt.rfind(CONTINUE_HERE.trim_end()).filter(|_| prompt.contains(&start)).ok_or_else(lost)?;
+        let prompt = self.render_as_is(template, tokens, template.profile().wants_parts)?;
+        let end = prompt.rfind(CONTINUE_HERE.trim_end()).filter(|_| prompt.contains(&text)).ok_or_else(lost)?;
         let was_trimmed = !prompt[end..].starts_with(CONTINUE_HERE);
-        Ok(if was_trimmed { prompt[..end].trim_end() } else { &prompt[..end] }.to_owned())
+        let prompt = if was_trimmed { prompt[..end].trim_end() } else { &prompt[..end] };
+        let before = prompt.trim_end().strip_suffix(&text).unwrap_or("").trim_end();
+        let is_opened = text.starts_with(&thought.opener()) || before.ends_with(&thought.opener());
+        let start = match (is_opened, text.split_once(thought.closer())) {
+            (true, None) => Start::Thought,
+            (_, Some((_, ""))) => Start::Turn,
+            _ if text.is_empty() && thought.channels.is_none() => Start::Turn,
+            _ => Start::Answer,
+        };
+        Ok((prompt.to_owned(), start))
     }
 
     /// A message that only calls tools has no content, which some templates test for and others trip over.
-    fn render_leniently(&mut self, template: &Compiled, tokens: &NamedTokens) -> Result<String, Failure> {
-        match template.render(self, tokens) {
-            Err(Failure::Failed(_)) if self.messages.iter().any(|message| !message.contains_key("content")) => {
-                self.messages.iter_mut().for_each(|message| append(message, ""));
-                template.render(self, tokens)
-            }
-            rendered => rendered,
-        }
-    }
-
-    /// Writes into the messages whatever the template would drop in silence.
-    fn fit_to(&mut self, template: &Compiled) {
-        let (knows_developer, knows_calls) = (template.mentions("developer"), template.mentions("tool_calls"));
-        for message in &mut self.messages {
-            if !knows_developer && message["role"] == "developer" {
-                message["role"] = "system".into();
-            }
-            if !knows_calls && let Some(Value::Array(calls)) = message.shift_remove("tool_calls") {
-                for call in calls {
-                    let call = json!({"name": call["function"]["name"], "arguments": call["function"]["arguments"]});
-                    append(message, &format!("<tool_call>{}</tool_call>", dump::plain_json(&call)));
-                }
+    pub(super) fn render_as_is(
+        &self,
+        template: &Compiled,
+        tokens: &NamedTokens,
+        wants_parts: bool,
+    ) -> Result<String, Failure> {
+        let lacks_content = self.messages.iter().any(|message| !message.contains_key("content"));
+        if !wants_parts {
+            match template.render(self, tokens) {
+                Err(Failure::Failed(_)) if lacks_content => {}
+                rendered => return rendered,
             }
         }
-
-        let Some(tools) = &self.tools else { return };
-        let note = if template.mentions("tools") {
-            let Some(prompt) = &self.tool_prompt else { return };
-            prompt.clone()
-        } else {
-            let functions: Vec<_> = tools.iter().map(|tool| dump::plain_json(&tool["function"])).collect();
-            format!("{}\n{}", self.tool_prompt.as_deref().unwrap_or(TOOL_PROMPT), functions.join("\n"))
-        };
-        match self.messages.iter_mut().rfind(|message| message["role"] == "user") {
-            Some(question) => append(question, &note),
-            None => self.messages.insert(0, message("system", &note)),
+        let mut chat = self.clone();
+        for message in &mut chat.messages {
+            append(message, "");
+            if wants_parts {
+                message["content"] = json!([{"type": "text", "text": message["content"]}]);
+            }
         }
+        template.render(&chat, tokens)
     }
 }
 
-fn message(role: &str, content: &str) -> Message {
+pub(super) fn message(role: &str, content: &str) -> Message {
     [("role".to_owned(), role.into()), ("content".to_owned(), content.into())].into_iter().collect()
 }
 
+/// Each is an object whose `function` has a `name`.
+pub(super) fn calls_of(message: &mut Message) -> &mut [Value] {
+    message.get_mut("tool_calls").and_then(Value::as_array_mut).map_or(&mut [], Vec::as_mut_slice)
+}
+
 /// Adds a paragraph.
-fn append(message: &mut Message, text: &str) {
+pub(super) fn append(message: &mut Message, text: &str) {
     if let Value::String(content) = message.entry("content").or_insert("".into()) {
         *content += if content.is_empty() || text.is_empty() { "" } else { "\n\n" };
         *content += text;
@@ -127,6 +192,7 @@ fn alias_reasoning(message: &mut Message) {
     if let Some(reasoning) = REASONING_FIELDS.iter().find_map(|&name| message.get(name)).cloned() {
         let thinking = message.shift_remove("thinking").unwrap_or_else(|| reasoning.clone());
         message.shift_insert(0, "thinking".to_owned(), thinking);
-        message.insert("reasoning_content".to_owned(), reasoning);
+        message.insert("reasoning_content".to_owned(), reasoning.clone());
+        message.insert("reasoning".to_owned(), reasoning);
     }
 }

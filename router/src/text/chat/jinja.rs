@@ -1,12 +1,14 @@
 //! minijinja, set up as transformers sets up Jinja.
 
 use std::ffi::CString;
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
+use super::probes::Profile;
 use super::{Chat, Failure, NamedTokens, dump, methods};
 
 const NAME: &str = "template";
@@ -19,7 +21,7 @@ const MAX_MESSAGE_LETTERS: usize = 1000;
 
 pub struct Compiled {
     environment: Environment<'static>,
-    source: String,
+    profile: OnceLock<Profile>,
 }
 
 /// Tells the template's own refusal from its faults.
@@ -35,12 +37,12 @@ impl Compiled {
         // Jinja reads every kind of line ending as a newline.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
         let mut environment = environment();
-        environment.add_template_owned(NAME, source.clone()).map_err(|error| Failure::Syntax(describe(&error)))?;
-        Ok(Self { environment, source })
+        environment.add_template_owned(NAME, source).map_err(|error| Failure::Syntax(describe(&error)))?;
+        Ok(Self { environment, profile: OnceLock::new() })
     }
 
-    pub fn mentions(&self, word: &str) -> bool {
-        self.source.contains(word)
+    pub fn profile(&self) -> &Profile {
+        self.profile.get_or_init(|| Profile::of(self))
     }
 
     pub fn render(&self, chat: &Chat, tokens: &NamedTokens) -> Result<String, Failure> {

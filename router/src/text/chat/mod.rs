@@ -5,18 +5,20 @@
 
 mod conversation;
 mod dump;
+mod fitting;
 mod forgery;
 mod jinja;
 mod methods;
+mod probes;
+mod rewrites;
 mod sandbox;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
 
-pub use self::conversation::Chat;
+pub use self::conversation::{Chat, ChatDefaults};
 use self::forgery::Suspect;
 use self::jinja::Compiled;
 use self::sandbox::Sandbox;
@@ -26,7 +28,8 @@ use super::{Input, Text};
 use crate::blocking::Workers;
 use crate::caller::Tenant;
 use crate::error::{Error, Kind, Result};
-use crate::fairness::Party;
+use crate::fairness::{Line, Party};
+use crate::tools::Dialect;
 
 /// Of the sandbox's processes, so that one slow template cannot take them all.
 const PROCESSES_PER_TEMPLATE: usize = 2;
@@ -48,15 +51,17 @@ struct Template {
 
 enum Runs {
     Here(Arc<OnceLock<Result<Compiled, Failure>>>),
-    InSandbox(Semaphore),
+    InSandbox(Line),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Failure {
     Syntax(String),
     /// By `raise_exception`.
     Refused(String),
     Failed(String),
+    /// This part of the conversation would not be in the prompt.
+    Drops(String),
     OverLimit,
     /// Its process crashed, or ran out of time.
     Died,
@@ -68,7 +73,7 @@ impl Templates {
     }
 
     pub fn of_adapter(sources: &TemplateSources) -> Self {
-        Self::new(sources, || Runs::InSandbox(Semaphore::new(PROCESSES_PER_TEMPLATE)))
+        Self::new(sources, || Runs::InSandbox(Line::new(PROCESSES_PER_TEMPLATE)))
     }
 
     fn new(sources: &TemplateSources, runs: fn() -> Runs) -> Self {
@@ -88,49 +93,53 @@ impl Templates {
 pub struct Renderer {
     workers: Workers,
     sandbox: Sandbox,
+    defaults: Arc<ChatDefaults>,
 }
 
 impl Renderer {
-    pub fn new(workers: Workers) -> Self {
-        Self { workers, sandbox: Sandbox::new() }
+    pub fn new(workers: Workers, defaults: ChatDefaults) -> Self {
+        Self { workers, sandbox: Sandbox::new(), defaults: Arc::new(defaults) }
     }
 
     /// The prompt has whatever special tokens it needs, so the tokenizer is to add none. Users and tools cannot write
     /// one: see `forgery`.
-    pub async fn render(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<Input> {
+    pub async fn render(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<(Input, Dialect)> {
         let (party, size) = (Party::new(tenant, text.tokenizer.key()), chat.rough_size());
         let tokenizer = text.tokenizer.clone();
         let (suspect, chat) = self.workers.run(party, size, move || (Suspect::of(&chat, tokenizer), chat)).await;
-        let prompt = self.render_text(tenant, text, chat).await?;
-        let Some(suspect) = suspect else { return Ok(Input::raw(prompt, false)) };
+        let (prompt, dialect) = self.render_text(tenant, text, chat).await?;
+        let Some(suspect) = suspect else { return Ok((Input::raw(prompt, false), dialect)) };
         let (masked_chat, comparison) = self.workers.run(party, size, move || suspect.mask(prompt)).await?;
-        let masked_prompt = self.render_text(tenant, text, masked_chat).await?;
-        Ok(self.workers.run(party, masked_prompt.len(), move || comparison.finish(&masked_prompt)).await)
+        let (masked_prompt, _) = self.render_text(tenant, text, masked_chat).await?;
+        Ok((self.workers.run(party, masked_prompt.len(), move || comparison.finish(&masked_prompt)).await, dialect))
     }
 
-    async fn render_text(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<String> {
+    async fn render_text(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<(String, Dialect)> {
         let Some(template) = text.templates.choose(&chat) else {
             return Err(Error::invalid(
-                "the model has no chat template; give it one with `--tokenizer-config-path`, save one with the \
+                "the model has no chat template; give it one with `--chat-template`, save one with the \
                  adapter as chat_template.jinja, or send a prompt to `/v1/completions`",
             ));
         };
         let (size, tokens, shared) = (chat.rough_size(), text.named_tokens.clone(), template.clone());
         let party = Party::new(tenant, Arc::as_ptr(&template));
+        let defaults = self.defaults.clone();
         let rendered = match &template.runs {
             Runs::Here(compiled) => {
                 let compiled = compiled.clone();
                 let render = move || match compiled.get_or_init(|| Compiled::new(&shared.source)) {
-                    Ok(compiled) => chat.render(compiled, &tokens),
+                    Ok(compiled) => chat.render(compiled, &tokens, &defaults),
                     Err(failure) => Err(failure.clone()),
                 };
                 self.workers.run(party, size, render).await
             }
             Runs::InSandbox(turns) => {
-                let _turn = turns.acquire().await;
-                let job =
-                    self.workers.run(party, size, move || sandbox::write_job(&shared.source, &tokens, &chat)).await;
-                match self.sandbox.exchange(&job).await {
+                let _turn = turns.turn(party).await;
+                let job = self
+                    .workers
+                    .run(party, size, move || sandbox::write_job(&shared.source, &tokens, &chat, &defaults))
+                    .await;
+                match self.sandbox.exchange(party, &job).await {
                     Some(reply) => self.workers.run(party, reply.len(), move || sandbox::read_reply(&reply)).await,
                     None => Err(Failure::Died),
                 }
@@ -143,7 +152,7 @@ impl Renderer {
 impl Template {
     fn explain(&self, failure: Failure) -> Error {
         let (owner, broken, remedy) = match self.runs {
-            Runs::Here(_) => ("model", Kind::Invalid, "replace it with `--tokenizer-config-path`"),
+            Runs::Here(_) => ("model", Kind::Invalid, "replace it with `--chat-template`"),
             Runs::InSandbox(_) => ("adapter", Kind::AdapterFailed, "repair it, or remove it to use the base model's"),
         };
         let (kind, what) = match failure {
@@ -151,6 +160,9 @@ impl Template {
             Failure::Died => (broken, format!("passed the limits on its time and memory; {remedy}")),
             Failure::Refused(cause) => (Kind::Invalid, format!("refuses these messages: {cause}")),
             Failure::Failed(cause) => (Kind::Invalid, format!("fails on these messages: {cause}")),
+            Failure::Drops(part) => {
+                (Kind::Invalid, format!("leaves {part} out of the prompt; put its text in a `user` message"))
+            }
             Failure::OverLimit => {
                 (Kind::Invalid, format!("passed the limits on its time and memory; send less, or {remedy}"))
             }

@@ -16,10 +16,11 @@ use lru::LruCache;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
-use tokio::sync::Semaphore;
 
 use super::jinja::Compiled;
-use super::{Chat, Failure, NamedTokens};
+use super::{Chat, ChatDefaults, Failure, NamedTokens};
+use crate::fairness::{Line, Party};
+use crate::tools::Dialect;
 
 /// The argument with which a program that embeds the router is to call `render_templates`.
 pub const RENDER_TEMPLATES: &str = "render-templates";
@@ -33,7 +34,7 @@ const CPU_SECONDS: u64 = 120;
 const COMPILED_TEMPLATES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
 pub struct Sandbox {
-    turns: Semaphore,
+    turns: Line,
     idle: Mutex<Vec<Process>>,
 }
 
@@ -45,12 +46,12 @@ struct Process {
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self { turns: Semaphore::new(PROCESSES), idle: Mutex::default() }
+        Self { turns: Line::new(PROCESSES), idle: Mutex::default() }
     }
 
     /// `None` if the job killed its process, or ran out of time.
-    pub async fn exchange(&self, job: &[u8]) -> Option<Vec<u8>> {
-        let _turn = self.turns.acquire().await;
+    pub async fn exchange(&self, party: Party, job: &[u8]) -> Option<Vec<u8>> {
+        let _turn = self.turns.turn(party).await;
         let attempts = async {
             // A used process may die of what earlier jobs did to it.
             let used = self.idle.lock().unwrap().pop();
@@ -93,11 +94,11 @@ impl Sandbox {
     }
 }
 
-pub fn write_job(source: &str, tokens: &NamedTokens, chat: &Chat) -> Vec<u8> {
-    line(&(source, tokens, chat))
+pub fn write_job(source: &str, tokens: &NamedTokens, chat: &Chat, defaults: &ChatDefaults) -> Vec<u8> {
+    line(&(source, tokens, chat, defaults))
 }
 
-pub fn read_reply(reply: &[u8]) -> Result<String, Failure> {
+pub fn read_reply(reply: &[u8]) -> Result<(String, Dialect), Failure> {
     serde_json::from_slice(reply).unwrap_or(Err(Failure::Died))
 }
 
@@ -116,9 +117,10 @@ pub fn render_templates() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut templates = LruCache::new(COMPILED_TEMPLATES);
     for job in io::BufReader::new(&socket).lines() {
-        let (source, tokens, chat): (String, NamedTokens, Chat) = serde_json::from_str(&job?)?;
+        let (source, tokens, chat, defaults): (String, NamedTokens, Chat, ChatDefaults) = serde_json::from_str(&job?)?;
         let compiled = templates.get_or_insert_ref(&source, || Compiled::new(&source));
-        let reply = compiled.as_ref().map_err(Clone::clone).and_then(|template| chat.render(template, &tokens));
+        let reply =
+            compiled.as_ref().map_err(Clone::clone).and_then(|template| chat.render(template, &tokens, &defaults));
         (&socket).write_all(&line(&reply))?;
     }
     Ok(())

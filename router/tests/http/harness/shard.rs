@@ -9,7 +9,7 @@
 //! The first cache group must be full, with one page to a block. Of the others, only snapshots are checked.
 //!
 //! Grammars are recorded and not obeyed. A schema with `"not"` in it cannot be compiled, and under a grammar `~` is
-//! where it gives up.
+//! where it gives up. A schema with `uniqueItems` needs a check, which fails on `[1, 1]`.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -51,6 +51,8 @@ pub struct State {
     /// By handle, until they are forgotten.
     pub vocabularies: HashMap<u64, pb::Vocabulary>,
     pub grammars: HashMap<u64, pb::Grammar>,
+    /// The texts that it was asked to check.
+    pub checked: Vec<String>,
     slots: HashMap<u32, Slot>,
     kv: HashMap<(u32, u32), u32>,
     letters: HashMap<(u64, pb::Tier), u8>,
@@ -214,7 +216,7 @@ impl pb::shard_server::Shard for FakeShard {
     async fn add_vocabulary(&self, request: Request<pb::Vocabulary>) -> Result<Response<pb::Added>, Status> {
         let vocabulary = request.into_inner();
         self.state.lock().unwrap().vocabularies.insert(vocabulary.handle, vocabulary);
-        Ok(Response::new(pb::Added {}))
+        Ok(Response::new(pb::Added::default()))
     }
 
     async fn add_grammar(&self, request: Request<pb::Grammar>) -> Result<Response<pb::Added>, Status> {
@@ -227,8 +229,16 @@ impl pb::shard_server::Shard for FakeShard {
         if grammar.json_schema.contains("\"not\"") {
             return Err(Status::invalid_argument("Unimplemented keys: [\"not\"]"));
         }
+        let needs_check = [&grammar.json_schema, &grammar.grammars].iter().any(|text| text.contains("uniqueItems"));
         state.grammars.insert(grammar.handle, grammar);
-        Ok(Response::new(pb::Added {}))
+        Ok(Response::new(pb::Added { needs_check }))
+    }
+
+    async fn check_json(&self, request: Request<pb::JsonText>) -> Result<Response<pb::Verdict>, Status> {
+        let text = request.into_inner().text;
+        let breach = if text.contains("[1, 1]") { "it repeats an item" } else { "" }.to_owned();
+        self.state.lock().unwrap().checked.push(text);
+        Ok(Response::new(pb::Verdict { breach }))
     }
 
     async fn run(&self, commands: Request<Streaming<pb::Command>>) -> Result<Response<Self::RunStream>, Status> {

@@ -2,12 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
-use super::tools;
+use super::tools::{self, Functions};
 use crate::error::{Error, Quoted, Result};
 use crate::http::schema::fields::{Fields, Neutral};
 use crate::http::transport::json;
 use crate::text::Chat;
-use crate::tools::schema::Function;
 
 pub const MESSAGES: &str = "a list of at least one message";
 const SPLIT_SPECIAL_TOKENS: &str =
@@ -20,7 +19,7 @@ pub fn conversation(fields: &mut Fields) -> Result<Option<Chat>> {
     Ok(conversation_and_functions(fields)?.map(|(chat, _)| chat))
 }
 
-pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, Vec<Function>)>> {
+pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, Functions)>> {
     let messages = fields.take_value("messages", "The conversation so far.", messages_schema);
     let (tools, functions) = tools::parse(fields)?;
     let tool_prompt = fields.take::<String>("tool_prompt", "With tools, this is added to the last user message.")?;
@@ -66,8 +65,9 @@ fn variables(fields: &mut Fields) -> Result<Map<String, Value>> {
     if let Some(name) = ["messages", "tools", "chat_template"].into_iter().find(|&name| variables.contains_key(name)) {
         return Err(fields.must_be(&format!("chat_template_kwargs.{name}"), "left out"));
     }
-    for name in ["guideline", "reasoning_effort"] {
-        let text = fields.take::<String>(name, "A variable for the template.")?;
+    let effort = "A variable for the template. `none` also turns thinking off, and any other value turns it on.";
+    for (name, about) in [("guideline", "A variable for the template."), ("reasoning_effort", effort)] {
+        let text = fields.take::<String>(name, about)?;
         variables.extend(text.map(|text| (name.to_owned(), text.into())));
     }
     let schema = || json!({"type": "array", "items": {"type": "object"}});
@@ -146,6 +146,7 @@ fn messages_schema() -> Value {
     let properties = json!({
         "role": {"type": "string", "minLength": 1, "examples": ["system", "user", "assistant", "tool"]},
         "content": {"type": ["string", "array", "null"], "items": part, "description": "Parts are joined by newlines."},
+        "reasoning": {"description": "What the assistant thought. `reasoning_content` is the same."},
         "tool_calls": {"type": ["array", "null"], "items": call},
         "tool_call_id": {"description": "The call that a `tool` message answers."},
     });

@@ -16,13 +16,16 @@ pub use self::conversation::conversation;
 use self::output::{Choice, ChoiceDelta, Output};
 use self::parse::{Body, parse};
 use super::envelope::Completion;
-use crate::error::Result;
+use super::job::Job;
+use crate::error::{Error, Result};
+use crate::fairness::Party;
 use crate::http::App;
 use crate::http::call::{self, Answer, Call};
 use crate::http::schema::openapi::{Operation, Routes};
 use crate::pipeline::request::Prompt;
 use crate::text::Specials;
-use crate::tools::{Expect, MARKERS};
+use crate::tools::Expect;
+use crate::tools::grammar::Source;
 
 pub fn routes(routes: &mut Routes) {
     let example = json!({"messages": [{"role": "user", "content": "Why do birds sing?"}], "max_tokens": 20});
@@ -38,21 +41,44 @@ async fn chat(State(app): State<Arc<App>>, request: extract::Request) -> Respons
 }
 
 async fn answer(call: Call, body: Body) -> Result<Answer> {
-    let Body { common, chat, expect, max_tokens, logprobs } = body;
+    let (may_call, shows_reasoning, logprobs) =
+        (!body.expect.functions.is_empty(), body.shows_reasoning, body.logprobs);
+    let (job, prompt) = prepare(call, body).await?;
+    let (tokenizer, token_ids) = (logprobs.map(|_| job.request.text.tokenizer.clone()), job.shape.token_ids);
+    let output = move |index, _: &_| Output::new(index, may_call, shows_reasoning, tokenizer.clone(), token_ids);
+    job.answer(vec![prompt], output).await
+}
+
+/// Renders and tokenises the prompt, and then compiles a grammar for the dialect that the prompt has set up.
+async fn prepare(call: Call, body: Body) -> Result<(Job, Arc<[u32]>)> {
+    let Body { common, chat, expect, max_tokens, logprobs, .. } = body;
     // The template writes BOS itself, if the model wants one.
     let add_special_tokens = common.add_special_tokens.unwrap_or(false);
     let mut job = common.prepare(call).await?;
     job.request.max_new_tokens = max_tokens;
     job.request.sampling.alternatives = logprobs.unwrap_or(0);
-    if matches!(expect, Expect::Either { .. }) && job.request.specials == Specials::Skip {
-        job.request.specials = Specials::Only(MARKERS);
-    }
-
     job.request.begins_text = !chat.continue_final_message;
-    let mut input = job.service.renderer.render(job.request.caller.tenant, &job.request.text, chat).await?;
+
+    let (service, tenant) = (job.service.clone(), job.request.caller.tenant);
+    let (mut input, dialect) = service.renderer.render(tenant, &job.request.text, chat).await?;
     input.add_special_tokens = add_special_tokens;
+    if dialect.calls.is_none() && !expect.functions.is_empty() && !expect.must_call {
+        return Err(Error::invalid(
+            "the chat template writes calls in a format that this server cannot read, so `tools` would come back as \
+             text; set `tool_choice` to `required` or a function, or name a format with `--tool-call-parser`",
+        ));
+    }
+    let size = input.text.len();
     let prompt = job.encoder()?.one(Prompt::Text(input)).await?;
-    let (tokenizer, token_ids) = (job.request.text.tokenizer.clone(), job.shape.token_ids);
-    let logprobs = logprobs.map(|_| tokenizer);
-    job.answer(vec![prompt], move |index, _| Output::new(index, expect.clone(), logprobs.clone(), token_ids)).await
+
+    let expect = Arc::new(Expect { dialect, ..expect });
+    if job.request.specials == Specials::Skip {
+        job.request.specials = Specials::Only(expect.markers());
+    }
+    job.request.expect = Some(expect.clone());
+    // The prompt shows the tools, so its size bounds theirs.
+    let size = if expect.functions.is_empty() { 0 } else { size };
+    let source = service.workers.run(Party::new(tenant, "grammar"), size, move || Source::of(&expect)).await?;
+    job.request.grammar = service.grammar(tenant, job.request.adapter.as_ref(), &job.request.text, source).await?;
+    Ok((job, prompt))
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::http::openai::envelope::{Writer, finish_reason};
 use crate::pipeline::generation::Token;
 use crate::text::Tokenizer;
-use crate::tools::{CallPiece, Expect, Parser};
+use crate::tools::Part;
 
 const ROLE: &str = "assistant";
 /// Mistral's templates refuse any id but nine letters and digits.
@@ -16,12 +16,14 @@ const CALL_ID_LETTERS: usize = 9;
 
 pub struct Output {
     index: usize,
-    parser: Parser,
     may_call: bool,
+    shows_reasoning: bool,
     /// If logprobs are asked for.
     tokenizer: Option<Arc<Tokenizer>>,
     token_ids: bool,
     has_begun: bool,
+    is_thinking: bool,
+    calls: usize,
 }
 
 impl Writer for Output {
@@ -31,39 +33,71 @@ impl Writer for Output {
     const OBJECT: &'static str = "chat.completion";
     const CHUNK_OBJECT: &'static str = "chat.completion.chunk";
     const PROMPT_IDS_ON_TOP: bool = true;
+    const COUNTS_REASONING: bool = true;
 
-    fn whole(mut self, tokens: Vec<Token>) -> Choice {
-        let found = self.parser.push(&tokens.iter().map(|token| token.text.as_str()).collect::<String>(), true);
+    fn whole(mut self, mut tokens: Vec<Token>) -> Choice {
+        let Added { reasoning, content, calls } = self.add(tokens.iter_mut().flat_map(|token| token.parts.drain(..)));
         let message = Message {
             role: ROLE,
-            content: Some(found.content).filter(|content| !content.is_empty() || found.calls.is_empty()),
-            tool_calls: found.calls.into_iter().map(ToolCall::from).collect(),
+            content: Some(content).filter(|content| !content.is_empty() || calls.is_empty()),
+            reasoning: Reasoning::new(reasoning),
+            tool_calls: calls.into_iter().map(|piece| piece.call).collect(),
         };
         Choice { index: self.index, message, rest: self.rest(&tokens) }
     }
 
-    fn delta(&mut self, token: Token) -> ChoiceDelta {
-        let is_last = token.finish.is_some();
-        let found = self.parser.push(&token.text, is_last);
+    fn delta(&mut self, mut token: Token) -> ChoiceDelta {
+        let Added { reasoning, content, calls } = self.add(token.parts.drain(..));
         // A client that adds up the deltas is to get null, not "", beside calls.
-        let is_text = !self.may_call || (is_last && !self.parser.has_calls());
-        let call = |piece: CallPiece| ToolCallDelta { index: piece.index, call: piece.into() };
+        let is_text = if token.finish.is_some() { self.calls == 0 } else { !self.may_call && !self.is_thinking };
         let delta = Delta {
             role: (!std::mem::replace(&mut self.has_begun, true)).then_some(ROLE),
-            content: Some(found.content).filter(|content| !content.is_empty() || is_text),
-            tool_calls: found.calls.into_iter().map(call).collect(),
+            content: Some(content).filter(|content| !content.is_empty() || is_text),
+            reasoning: Reasoning::new(reasoning),
+            tool_calls: calls,
         };
         ChoiceDelta { index: self.index, delta, rest: self.rest(&[token]) }
     }
 }
 
+/// What some tokens add to the message.
+#[derive(Default)]
+struct Added {
+    reasoning: String,
+    content: String,
+    calls: Vec<ToolCallDelta>,
+}
+
 impl Output {
-    pub fn new(index: usize, expect: Expect, tokenizer: Option<Arc<Tokenizer>>, token_ids: bool) -> Self {
-        let may_call = !matches!(expect, Expect::Text);
-        Self { index, parser: Parser::new(expect), may_call, tokenizer, token_ids, has_begun: false }
+    pub fn new(
+        index: usize,
+        may_call: bool,
+        shows_reasoning: bool,
+        tokenizer: Option<Arc<Tokenizer>>,
+        token_ids: bool,
+    ) -> Self {
+        Self { index, may_call, shows_reasoning, tokenizer, token_ids, has_begun: false, is_thinking: false, calls: 0 }
     }
 
-    /// After the parser has read these tokens.
+    fn add(&mut self, parts: impl Iterator<Item = Part>) -> Added {
+        let mut added = Added::default();
+        for part in parts {
+            self.is_thinking = matches!(part, Part::Reasoning(_));
+            match (part, added.calls.last_mut()) {
+                (Part::Reasoning(text), _) if self.shows_reasoning => added.reasoning += &text,
+                (Part::Content(text), _) => added.content += &text,
+                (Part::Call(name), _) => {
+                    added.calls.push(ToolCallDelta::new(self.calls, Some(name), String::new()));
+                    self.calls += 1;
+                }
+                (Part::Arguments(json), Some(piece)) => piece.call.function.arguments += &json,
+                (Part::Arguments(json), None) => added.calls.push(ToolCallDelta::new(self.calls - 1, None, json)),
+                (Part::Reasoning(_) | Part::CallEnd, _) => {}
+            }
+        }
+        added
+    }
+
     fn rest(&self, tokens: &[Token]) -> Rest {
         let logprobs = |tokenizer: &Tokenizer| {
             let entry = |token: &Token| Entry {
@@ -74,10 +108,12 @@ impl Output {
         };
         Rest {
             logprobs: self.tokenizer.as_deref().map(logprobs),
-            finish_reason: match tokens.last().and_then(|token| token.finish.as_ref()).map(finish_reason) {
-                Some("stop") if self.parser.has_whole_calls() => Some("tool_calls"),
-                reason => reason,
-            },
+            finish_reason: tokens.last().and_then(|token| token.finish.as_ref()).map(|finish| {
+                match finish_reason(finish) {
+                    "stop" if finish.has_whole_calls => "tool_calls",
+                    reason => reason,
+                }
+            }),
             token_ids: self.token_ids.then(|| tokens.iter().map(|token| token.id).collect()),
         }
     }
@@ -116,6 +152,8 @@ struct Message {
     role: &'static str,
     /// Null if there are only calls.
     content: Option<String>,
+    #[serde(flatten)]
+    reasoning: Reasoning,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<ToolCall>,
 }
@@ -128,8 +166,27 @@ struct Delta {
     role: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     content: Option<String>,
+    #[serde(flatten)]
+    reasoning: Reasoning,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<ToolCallDelta>,
+}
+
+/// Clients know it by one name or the other.
+#[derive(Serialize, JsonSchema)]
+struct Reasoning {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    /// The same text as `reasoning`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+}
+
+impl Reasoning {
+    fn new(text: String) -> Self {
+        let reasoning = Some(text).filter(|text| !text.is_empty());
+        Self { reasoning_content: reasoning.clone(), reasoning }
+    }
 }
 
 /// In a stream, only a call's first piece has `id`, `type` and `name`.
@@ -157,11 +214,15 @@ struct FunctionCall {
     arguments: String,
 }
 
-impl From<CallPiece> for ToolCall {
-    fn from(CallPiece { name, arguments, .. }: CallPiece) -> Self {
-        let id = name.is_some().then(|| (0..CALL_ID_LETTERS).map(|_| fastrand::alphanumeric()).collect());
-        Self { id, kind: name.is_some().then_some("function"), function: FunctionCall { name, arguments } }
+impl ToolCallDelta {
+    fn new(index: usize, name: Option<String>, arguments: String) -> Self {
+        let (id, kind) = name.as_ref().map(|_| (call_id(), "function")).unzip();
+        Self { index, call: ToolCall { id, kind, function: FunctionCall { name, arguments } } }
     }
+}
+
+pub fn call_id() -> String {
+    (0..CALL_ID_LETTERS).map(|_| fastrand::alphanumeric()).collect()
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -7,7 +7,6 @@ use super::conversation::{MESSAGES, conversation_and_functions};
 use super::tools;
 use crate::error::Result;
 use crate::http::openai::common::{Common, refuse_leftovers};
-use crate::http::openai::misnamed::{Misnamed, refuse_misnamed};
 use crate::http::schema::fields::{Fields, Neutral};
 use crate::text::Chat;
 use crate::tools::Expect;
@@ -21,12 +20,13 @@ const UNSUPPORTED: &[(&str, Neutral)] = &[
     ("return_full_text", Neutral::Bool(false)),
     ("web_search_options", Neutral::Absent),
 ];
-const MISNAMED: &[Misnamed] = &[("max_new_tokens", Neutral::Absent, &["max_completion_tokens", "max_tokens"])];
 
 pub struct Body {
     pub common: Common,
     pub chat: Chat,
+    /// Its dialect is known only once the prompt is rendered.
     pub expect: Expect,
+    pub shows_reasoning: bool,
     /// `None`: as many as fit.
     pub max_tokens: Option<u32>,
     /// How many alternatives go with each token's logprob.
@@ -34,24 +34,31 @@ pub struct Body {
 }
 
 pub fn parse(mut fields: Fields) -> Result<Body> {
-    refuse_misnamed(&fields, MISNAMED)?;
     let conversation = conversation_and_functions(&mut fields)?;
     let (mut chat, functions) = fields.required("messages", conversation, MESSAGES)?;
     let newer = fields.count("max_completion_tokens", "By default, as many as fit.")?;
     let max_tokens = newer.or(fields.count("max_tokens", "The older name of `max_completion_tokens`, which wins.")?);
     let logprobs = logprobs(&mut fields)?;
     let mut common = Common::parse(&mut fields)?;
-    let expect = tools::choose(&mut fields, &functions, &mut common.schema)?;
-    if matches!(expect, Expect::Text) {
+    let about = "A thought is ended after this many tokens. By default, the model ends it.";
+    let expect = Expect {
+        answer: common.constraint.take(),
+        thinking_budget: fields.whole("thinking_token_budget", 0..=u32::MAX, about)?,
+        ..tools::choose(&mut fields, functions)?
+    };
+    tools::check_take_objects(&expect)?;
+    if expect.functions.is_empty() {
         chat.tools = None;
     }
+    let shows_reasoning =
+        fields.take("include_reasoning", "If false, the reasoning is left out of the answer.")?.unwrap_or(true);
     let only_text = || json!({"enum": [["text"]]});
     if fields.take_value("modalities", "Only text is generated.", only_text).is_some_and(|it| it != json!(["text"])) {
         return Err(fields.must_be("modalities", "`[\"text\"]`"));
     }
     fields.refuse_unsupported(UNSUPPORTED)?;
     refuse_leftovers(&fields)?;
-    Ok(Body { common, chat, expect, max_tokens, logprobs })
+    Ok(Body { common, chat, expect, shows_reasoning, max_tokens, logprobs })
 }
 
 fn logprobs(fields: &mut Fields) -> Result<Option<u32>> {
