@@ -1,13 +1,13 @@
 //! Times a few steps on a shard that has just started.
 
 use futures_util::StreamExt;
-use lorax_scheduler::{Admission, Costs, Layout, Sampling, Step};
+use lorax_scheduler::{Admission, Costs, Layout, Step};
 use tokio::sync::mpsc::UnboundedSender;
 use tonic::Status;
 
-use super::CostModel;
 use super::shards;
 use super::wire::{self, Reports};
+use super::{CostModel, Sampling};
 use crate::pb::command::Command;
 use crate::pb::report::Report;
 use crate::{ShardClient, pb};

@@ -7,6 +7,7 @@ mod driver;
 mod grammars;
 mod log;
 mod outbox;
+mod sampling;
 mod shards;
 mod slowness;
 mod step_stats;
@@ -17,7 +18,7 @@ use std::time::Instant;
 
 use lorax_scheduler::{
     AdapterHandle, AdapterStatus, CacheSalt, Config, Counters, Failure, FinishReason, Gauges, Refusal, RequestId,
-    Sampling, Scored,
+    Scored,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -27,6 +28,7 @@ pub use self::grammars::Grammar;
 use self::grammars::Grammars;
 use self::log::Log;
 use self::outbox::{Counted, Outbox};
+pub use self::sampling::Sampling;
 pub use self::slowness::Slowness;
 pub use self::step_stats::Method;
 use self::step_stats::StepTotals;

@@ -2,12 +2,13 @@
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use lorax_scheduler::{
-    AdapterHandle, Admission, CacheGroup, Config, CopyError, Event, Layout, RequestId, Sampling, Scored, Scoring,
-    Snapshot, Step, Tier,
+    AdapterHandle, Admission, CacheGroup, Config, CopyError, Event, Layout, RequestId, Scored, Scoring, Snapshot, Step,
+    Tier,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
+use super::Sampling;
 use crate::pb::command::Command;
 use crate::{ShardClient, pb};
 

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lorax_scheduler::{CacheSalt, Sampling};
+use lorax_scheduler::CacheSalt;
 
 use super::request_log::RequestLog;
 use crate::adapters::Lease;
 use crate::caller::Caller;
-use crate::engine::Grammar;
+use crate::engine::{Grammar, Sampling};
 use crate::error::{Error, Result};
 use crate::fairness::Memory;
 use crate::text::{GenerationDefaults, Input, Specials, StopStrings, StopText, Text};

@@ -11,13 +11,13 @@ use axum::extract::{self, State};
 use axum::http::Method;
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, TryStreamExt};
-use lorax_scheduler::Sampling;
 
 use self::output::{Output, StreamEvent, Whole};
 use self::parse::{Body, example, parse};
 use super::call::{self, Answer, Call};
 use super::schema::openapi::{Operation, Routes};
 use super::{choices, headers};
+use crate::engine::Sampling;
 use crate::error::{Error, Result};
 use crate::http::App;
 use crate::pipeline::generation::{Generation, Token};

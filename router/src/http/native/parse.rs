@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use lorax_scheduler::{CacheSalt, Sampling};
+use lorax_scheduler::CacheSalt;
 use serde_json::{Value, json};
 
 use super::merge::parse_merge;
 use crate::adapters::AdapterChoice;
+use crate::engine::Sampling;
 use crate::error::Result;
 use crate::http::choices::MAX_N;
 use crate::http::failure::Api;

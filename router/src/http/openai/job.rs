@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use axum::response::IntoResponse;
-use lorax_scheduler::Sampling;
 
 use super::common::{Common, Shape, Truncate};
 use super::envelope::{Envelope, Writer};
 use crate::adapters::{AdapterChoice, BASE_MODEL, Lease};
+use crate::engine::Sampling;
 use crate::error::{Error, Result};
 use crate::fairness::Memory;
 use crate::http::call::{Answer, Call};

@@ -1,10 +1,10 @@
 //! The body of `/v1/chat/completions`.
 
-use lorax_scheduler::Sampling;
 use serde_json::json;
 
 use super::conversation::{MESSAGES, conversation_and_functions};
 use super::tools;
+use crate::engine::Sampling;
 use crate::error::Result;
 use crate::http::openai::common::{Common, refuse_leftovers};
 use crate::http::schema::fields::{Fields, Neutral};

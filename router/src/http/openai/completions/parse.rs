@@ -1,8 +1,8 @@
 //! The body of `/v1/completions`.
 
-use lorax_scheduler::Sampling;
 use serde_json::{Value, json};
 
+use crate::engine::Sampling;
 use crate::error::{Error, Result};
 use crate::http::choices::MAX_N;
 use crate::http::openai::common::{Common, refuse_leftovers};
