@@ -1,6 +1,7 @@
 """Chat templates against transformers' `apply_chat_template`. Ours are adapters' own, on the tiny base."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
 
@@ -115,8 +116,21 @@ def smol_tokenizer():
     return transformers.AutoTokenizer.from_pretrained(SMOL)
 
 
-@pytest.mark.parametrize("conversation", CONVERSATIONS)
-@pytest.mark.parametrize("template", ["headers", "thinking", "brackets", "turns"])
+# The first refuses a second call, and the second drops the text beside a call.
+HELPED = [("headers", "two-calls"), ("brackets", "two-calls")]
+PAIRS = itertools.product(["headers", "thinking", "brackets", "turns"], CONVERSATIONS)
+
+
+@pytest.mark.parametrize(("template", "conversation"), HELPED)
+def test_what_a_template_would_refuse_or_drop_still_reaches_the_prompt(server, saved, template, conversation):
+    tokenizer, adapter = saved[template]
+    request = as_clients_send(CONVERSATIONS[conversation]) | {"model": adapter}
+    request["messages"][1]["content"] = "Wait."
+    prompt = tokenizer.decode(server.http.post("/tokenize", json=request).json()["tokens"])
+    assert "Wait." in prompt and prompt.count("21.5") == 2
+
+
+@pytest.mark.parametrize(("template", "conversation"), [pair for pair in PAIRS if pair not in HELPED])
 def test_a_template_renders_or_refuses_as_in_transformers(server, saved, template, conversation):
     tokenizer, adapter = saved[template]
     assert_renders_as(tokenizer, server, adapter, CONVERSATIONS[conversation])

@@ -79,7 +79,7 @@ def test_a_named_function_is_called_once(server, terse):
 def test_with_a_response_format_the_model_either_answers_or_calls(server, terse):
     schema = function("", {"type": "boolean"})["function"]["parameters"] | {"additionalProperties": False}
     answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    choices = ask(server, response_format=answer, n=12, **terse)
+    choices = ask(server, response_format=answer, parallel_tool_calls=False, n=12, **terse)
     assert {reason for *_, reason in choices} == {"stop", "tool_calls"}
     for content, calls, _ in choices:
         [(name, text)] = calls or [(None, content)]
