@@ -326,6 +326,7 @@ def test_a_kill_in_mid_write_leaves_the_old_version_whole(roomy, small, versions
 
     with replica(cases, home, "new cache", "--pool-memory", "16MiB", "--host-cache-size", "16MiB") as restarted:
         entry = {"id": "policy", "version": old, "rank": 8, "bytes": ADAPTER_PAGES * PAGE_BYTES, "tier": "disk"}
+        entry["base_model_name"] = json.loads(versions.config)["base_model_name_or_path"]
         assert listed(restarted) == {"policy": entry}
         version, answer = ask(restarted, "policy")
         assert version == old and versions.error(1, answer) < 1e-3
