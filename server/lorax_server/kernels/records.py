@@ -15,7 +15,7 @@ from lorax_server.layout import batch
 def offsets(kind: np.dtype[np.void]) -> Any:
     """A constant with each field's offset, and the record's length as `ints`. Triton's cache key covers them all."""
     found = {name: batch.field_offset(kind, name) for name in kind.names or ()} | {"ints": batch.ints_in(kind)}
-    constant = tl.constexpr(namedtuple("Offsets", found)(**found))  # type: ignore[misc]
+    constant = tl.constexpr(namedtuple("Offsets", found)(**found))
     vars(constant).update(found)  # the compiler reads attributes of the value, and the interpreter of the constant
     return constant
 

@@ -46,7 +46,8 @@ class StateShape(NamedTuple):
     tail: int
 
 
-class StatePages(NamedTuple):
+@dataclass(frozen=True)
+class StatePages:
     """How many matrices or tails a page holds, and how the state's pages divide between them."""
 
     matrices_per_page: int

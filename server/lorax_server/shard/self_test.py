@@ -123,7 +123,8 @@ class Bench:
             for table, width in zip(self.slots.pages, widths, strict=False):
                 table[slots, :width] = list(islice(pages, width))
 
-        self.residents, contents = [Resident.base(limits.modules, spec.vocab)], {}
+        self.residents = [Resident.base(limits.modules, spec.vocab)]
+        contents: dict[int, Tensor] = {}
         for rank in RANKS.values():
             packed = Layout(spec, random_adapter(spec, self.layers, rank, generator)).pack(limits.dtype)
             own = {next(pages): piece for piece in packed.finish().split(limits.pages.page_elements)}
@@ -134,8 +135,8 @@ class Bench:
         for page, piece in contents.items():
             pool.pages[page, : len(piece)] = piece
         self.state, self.buffer = replace(runner.state, pool=pool), torch.zeros_like(runner.batch_buffer)
-        tokens = range(spec.vocab)[self.weights.sharding.tokens]
-        self.tokens = np.random.default_rng(0).integers(tokens.start, tokens.stop, max(self.filler, self.prompt + 1))
+        held = range(spec.vocab)[self.weights.sharding.tokens]
+        self.tokens = np.random.default_rng(0).integers(held.start, held.stop, max(self.filler, self.prompt + 1))
 
     def probe(self, kernels: Kernels, limit_alone: Callable[[int], None] | None = None) -> list[Tensor]:
         """The hidden states of its prompt and of its generated row, and that row's logits.

@@ -134,7 +134,6 @@ def delta_solve_kernel(
     bias_site: tl.tensor,
     PDL: tl.constexpr,
 ) -> None:
-    SOLVING: tl.constexpr = prepared.solved.dtype.element_ty
     head, count = tl.program_id(0), tl.load(counts + COUNTS.scan_tiles)
     m, k, key_head = tl.arange(0, ROWS), tl.arange(0, net.PADDED_KEY)[None, :], head // (net.HEADS // net.KEY_HEADS)
     await_previous(PDL)
@@ -156,8 +155,9 @@ def delta_solve_kernel(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * decay
         tl.store(prepared.scores + own * ROWS + m[None, :], scores, live[:, None])
         overlaps = tl.dot(key, tl.trans(key), input_precision="ieee") * decay * beta[:, None]
-        solved = inverse(tl.where(m[:, None] > m[None, :], overlaps, 0.0), SOLVING) * beta[None, :]
-        tl.store(prepared.solved + own * ROWS + m[None, :], solved, live[:, None])
+        at = prepared.solved + own * ROWS + m[None, :]
+        solved = inverse(tl.where(m[:, None] > m[None, :], overlaps, 0.0), at.dtype.element_ty) * beta[None, :]
+        tl.store(at, solved, live[:, None])
 
 
 @triton.jit(do_not_specialize=["first_head"])
@@ -175,7 +175,7 @@ def delta_scan_kernel(
 ) -> None:
     """S, U and O are held transposed, so that the left operand of every dot is one that is in registers already."""
     BLOCKS: tl.constexpr = net.PADDED_VALUE // VALUES
-    DTYPE: tl.constexpr = net.qkvz.dtype.element_ty
+    DTYPE: tl.constexpr = out.dtype.element_ty
     head, v = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * VALUES + tl.arange(0, VALUES)
     m, k, count = tl.arange(0, ROWS), tl.arange(0, net.PADDED_KEY), tl.load(counts + COUNTS.scans)
     cell, in_matrix = k[None, :] * net.VALUE + v[:, None], (k < net.KEY)[None, :] & (v < net.VALUE)[:, None]
