@@ -123,6 +123,11 @@ FORMATS = {
         lambda it: {"weight": it.codes, "weight_scale": it.scales[0, 0], "input_scale": torch.tensor(0.1)},
         round=to_floats,
     ),
+    "fp8-mistral": Format(
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        lambda it: {"weight": it.codes, "weight_scale_inv": it.scales[0, 0], "activation_scale": torch.tensor(0.1)},
+        round=to_floats,
+    ),
     "fp8-channels": Format(
         compressed("float-quantized", type="float", num_bits=8, strategy="channel"),
         lambda it: {"weight": it.codes, "weight_scale": it.scales},
@@ -149,8 +154,8 @@ def save_quantised(model, folder, choose):
     tensors = load_file(folder / "model.safetensors")
     for path, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and (chosen := choose(path)):
-            rounded, parts = chosen.tensors(tensors.pop(f"{path}.weight"))
-            tensors |= {f"{path}.{name}": tensor for name, tensor in parts.items()}
+            rounded, written = chosen.tensors(tensors.pop(f"{path}.weight"))
+            tensors |= {f"{path}.{name}": tensor for name, tensor in written.items()}
             module.weight.data, described = rounded.weight, chosen.config
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "quantised")
     (folder / "quantised").replace(folder / "model.safetensors")

@@ -1,4 +1,4 @@
-"""Bases whose answers need more than a case can hold: a real checkpoint, and angles that change with the length."""
+"""Bases whose answers need more than a case can hold: a real checkpoint, and RoPE that changes with the length."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What each rank holds of a checkpoint: quantised in any format, or saved under other names."""
+"""What each shard holds of a checkpoint: quantised in any format, or saved under other names."""
 
 import json
 from types import SimpleNamespace
@@ -59,7 +59,7 @@ def test_each_format_stays_packed_and_means_its_dequantised_weights_on_any_shard
     saved_model(tmp_path, layers_only(name), family)
     assert len(load_and_compare(tmp_path).packed) == 8
     for shard in [(1, 2), (0, 4), (3, 4)]:
-        # An order runs through all the inputs, so a rank that has only some of them has ragged groups.
+        # An order runs through all the inputs, so a shard that has only some of them has ragged groups.
         assert len(load_and_compare(tmp_path, *shard).packed) == (4 if "act-order" in name else 8)
 
 
@@ -73,7 +73,7 @@ def test_modules_may_differ_in_bits_or_be_left_out(tmp_path):
     weights = load_and_compare(tmp_path)
     assert [weight.coding for weight in weights.packed] == ["int4"] * 4 + ["int8"] * 2
     assert weights.expanded == ["model.layers.1.self_attn.q_proj", "model.layers.1.self_attn.v_proj"]
-    assert weights.samples(1) == [0, 1]
+    assert weights.samples() == [0, 1]
 
 
 def edited(folder, **changes):

@@ -31,7 +31,7 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 NOT_TEXT = r".*(visual|vision|projector).*"
-NEVER_QUANTISED = ("lm_head", "in_proj_a", "in_proj_b")
+NEVER_QUANTISED = rf"lm_head|.*in_proj_[ab]|{NOT_TEXT}"
 SLIDING, FULL, DELTA = "sliding_attention", "full_attention", "linear_attention"
 Options = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
@@ -267,5 +267,5 @@ def build_base(base: Base, folder: Path) -> Any:
     model, report = auto.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
     assert not report["missing_keys"], f"{folder.name}: {report}"
     if base.quantised:
-        save_quantised(model, folder, lambda path: not path.endswith(NEVER_QUANTISED) and FORMATS[base.quantised])
+        save_quantised(model, folder, lambda path: not re.fullmatch(NEVER_QUANTISED, path) and FORMATS[base.quantised])
     return model

@@ -9,6 +9,7 @@ from lorax_server.errors import UserError
 from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.config import read_spec
 from lorax_server.model.files import TEXT_FILES, TOKENIZER, weight_files
+from lorax_server.model.spec import ModelSpec
 
 
 class Base:
@@ -18,7 +19,7 @@ class Base:
         `tokenizer` is the `tokenizer.json` that transformers built, if it could.
         """
         self.spec, self.shards = read_spec(folder), shards
-        self._weights, self._stamps = weights, _stamps(weights) if weights else []
+        self._weights, self._stamps = weights, _stamps(weights, self.spec) if weights else []
         self.text = {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
         self.tokenizer = BaseTokenizer(tokenizer, self.text.get(TOKENIZER, b""))
         self._tokenizer_hash = hashlib.sha256(tokenizer).digest()
@@ -34,11 +35,11 @@ class Base:
         """Opened for each adapter that needs it, so that what was read does not stay in the loader's memory."""
         if self._weights is None:
             return None
-        if _stamps(self._weights) != self._stamps:
+        if _stamps(self._weights, self.spec) != self._stamps:
             raise UserError("it needs the base model's files, which have changed since the start; restart the server")
         return Checkpoint(self.spec, self._weights)
 
 
-def _stamps(weights: Path) -> list[tuple[str, int, int]]:
-    found = [(str(file.resolve()), file.stat()) for file in weight_files(weights) if file.is_file()]
+def _stamps(weights: Path, spec: ModelSpec) -> list[tuple[str, int, int]]:
+    found = [(str(file.resolve()), file.stat()) for file in weight_files(weights, spec.names.needs) if file.is_file()]
     return [(path, status.st_size, status.st_mtime_ns) for path, status in found]

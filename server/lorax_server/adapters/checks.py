@@ -35,7 +35,7 @@ Module = dict[Role, Saved]
 
 
 def by_module(tensors: Mapping[str, Tensor], base: Base) -> dict[str, Module]:
-    """Without those that nothing would read."""
+    """Groups the tensors by module, and leaves out those that serving never reads."""
     modules: dict[str, Module] = {}
     adapters = set()
     for name, tensor in tensors.items():

@@ -56,7 +56,7 @@ class Fitting:
         self.vocab = self._vocab()
 
     def _share_table(self) -> None:
-        """PEFT saves only the targeted layer's table. Unlike a copy of `modules_to_save`, it is the other's too."""
+        """Of two tied layers, PEFT saves only the table under the LoRA, which both use. `modules_to_save` unties it."""
         for path, other in permutations(self.vocabulary_layers):
             if (saved := self._saved(path, Role.WEIGHT)) and "base_layer" in saved.name.split("."):
                 self.modules.setdefault(other, {}).setdefault(Role.WEIGHT, saved)
@@ -71,7 +71,7 @@ class Fitting:
         return self.spec.tied_head and (not self._checkpoint or self._checkpoint.is_tied())
 
     def _base_tensor(self, path: str, role: Role) -> Tensor:
-        """Where there are no weights, a stand-in that every saved tensor differs from."""
+        """Without the base's weights, it returns a stand-in that differs from every saved tensor."""
         if self._checkpoint:
             return self._checkpoint.bias(path) if role is Role.BIAS else self._checkpoint.weight(path)
         return torch.tensor(torch.pi).expand(self.spec.shapes[path][: 1 if role is Role.BIAS else None])
@@ -80,7 +80,7 @@ class Fitting:
         return self.modules.get(path, {}).get(role)
 
     def _replacement(self, path: str, role: Role) -> Tensor | None:
-        """`None` also if it is the base's own, as a trainer that loaded it in that type would save it."""
+        """The saved tensor, or `None` if there is none or it equals the base's once that is cast to its type."""
         if not (saved := self._saved(path, role)):
             return None
         own = self._base_tensor(path, role)
@@ -153,9 +153,8 @@ class Fitting:
             if trained:
                 rows = _overlaid(rows, self._trained_rows(trained))
             if rows and path == self.spec.names.embedding and (eps := self.spec.embedding_norm_eps) is not None:
-                rows = Rows(
-                    rows.ids, F.rms_norm(rows.values.float(), (self.spec.hidden,), eps=eps)
-                )  # as the base's are
+                # The base's rows are normed as they load, so the kernels expect the same of these.
+                rows = Rows(rows.ids, F.rms_norm(rows.values.float(), (self.spec.hidden,), eps=eps))
             if rows and len(rows.ids):
                 same = (
                     it for it in found.values() if all(map(torch.equal, (it.ids, it.values), (rows.ids, rows.values)))

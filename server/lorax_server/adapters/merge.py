@@ -23,7 +23,7 @@ from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
 
 STRATEGIES: Final = ("linear", "ties", "dare_linear", "dare_ties", "cat")
-FORMULAS: Final = 1  # part of every merge's version: raise it with any change to a result
+FORMULAS: Final = 1  # hashed into every merge's version: raise it with any change to a result
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ import re
 from enum import Enum
 from typing import Final, NamedTuple
 
-from lorax_server.model.checkpoint import text_name
+from lorax_server.model.spec import Names
+from lorax_server.model.tensor_names import text_name
 
 
 class Role(Enum):
@@ -48,6 +49,7 @@ _ENDING: Final = re.compile(r"\.(?:" + "|".join(f"(?P<{role.name}>{end})" for ro
 _FACTOR_OF: Final = re.compile(r"\.lora_[AB]\.([^.]+)\.weight")
 # With `bias="all"`, the biases inside a saved block are written a second time, under the name of its trained copy.
 _SAVED_BLOCK: Final = re.compile(r"\.modules_to_save\.[^.]+(?=\.[^.]+\.)")
+_TINKER_HEAD: Final = "model.unembed_tokens"
 _WRAPPERS: Final = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
 
@@ -61,5 +63,6 @@ def normalise(name: str) -> TensorName:
     if ending is None or ending.lastgroup is None:
         return TensorName(Role.UNKNOWN, name, name)
     trained_as = name[: ending.start()]
-    named = _FACTOR_OF.fullmatch(ending[0])
-    return TensorName(Role[ending.lastgroup], text_name(trained_as), trained_as, named[1] if named else None)
+    named, module = _FACTOR_OF.fullmatch(ending[0]), text_name(trained_as)
+    module = Names.head if module == _TINKER_HEAD else module
+    return TensorName(Role[ending.lastgroup], module, trained_as, named[1] if named else None)

@@ -66,8 +66,8 @@ def _view(name: str, entry: dict[str, Any], data: memoryview, aligned: bool) -> 
         raise _unreadable(f"the bytes of {name!r:.200} do not match its shape")
     if start == end:
         return torch.empty(shape, dtype=dtype)
-    part = data[start:end] if aligned and start % dtype.itemsize == 0 else bytearray(data[start:end])
-    return torch.frombuffer(part, dtype=dtype).view(shape)
+    own = data[start:end] if aligned and start % dtype.itemsize == 0 else bytearray(data[start:end])
+    return torch.frombuffer(own, dtype=dtype).view(shape)
 
 
 def _parse_pickle(content: memoryview) -> dict[str, Tensor]:

@@ -16,13 +16,17 @@ from lorax_server.model.config import read_spec
 from lorax_server.model.files import (
     INDEX,
     MODEL_CONFIG,
+    MODELOPT_CONFIG,
     TEXT_FILES,
     TOKENIZER,
     VOCABULARY_FILES,
     WEIGHTS,
-    indexed_names,
+    indexed_files,
+    read_index,
     refuse_lfs_pointer,
 )
+from lorax_server.model.spec import ModelSpec
+from lorax_server.model.tensor_names import check_index
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.pb.shard_pb2 import Progress
 
@@ -38,11 +42,12 @@ def fetch_model(request: pb.FetchModelRequest, with_weights: bool = True) -> Ite
     if request.weights_override:
         with_weights = False
         override = _existing_folder(request.weights_override, "--weights-cache-override")
-        _check_weights(override)
+        _require_weights(override, _in(override))
         if not _in(override)(MODEL_CONFIG):  # the shard reads both from one folder
             raise UserError(
                 f"--weights-cache-override {override} has no {MODEL_CONFIG}; copy the model's {MODEL_CONFIG} there"
             )
+        _check_weights(override, read_spec(override))
     if os.path.isdir(request.model_id) or request.model_id.startswith(("/", ".", "~")):
         folder = _existing_folder(request.model_id, "--model-id")
         _check_folder(folder, with_weights)
@@ -53,7 +58,7 @@ def fetch_model(request: pb.FetchModelRequest, with_weights: bool = True) -> Ite
 
 def has_weights(folder: Path) -> bool:
     try:
-        _check_weights(folder)
+        _check_weights(folder, read_spec(folder))
     except UserError:
         return False
     return True
@@ -96,11 +101,14 @@ def _fetch_remote(repo: Remote, with_weights: bool) -> Iterator[pb.FetchModelEve
 def _download(repo: Remote, commit: Commit, with_weights: bool) -> Iterator[tuple[int, int]]:
     exists, folder = commit.sizes.__contains__, repo.snapshot(commit)
     _require_config(repo.id, exists)
-    for _ in repo.download(commit, [MODEL_CONFIG, *filter(exists, [INDEX] if with_weights else [])]):
+    descriptions = [MODEL_CONFIG, MODELOPT_CONFIG, *([INDEX] if with_weights else [])]
+    for _ in repo.download(commit, list(filter(exists, descriptions))):
         pass
-    read_spec(folder)
+    spec = read_spec(folder)
     text = dict.fromkeys([*filter(exists, TEXT_FILES), *_vocabulary_files(repo.id, exists)])
-    weights = _weight_files(repo.id, exists, folder) if with_weights else []
+    weights = _weight_files(repo.id, exists, folder, spec) if with_weights else []
+    if with_weights and not exists(WEIGHTS):
+        check_index(spec, repo.id, read_index(folder))
     yield from repo.download(commit, [*text, *weights])
 
 
@@ -122,15 +130,15 @@ def _is_complete(folder: Path, with_weights: bool) -> bool:
 
 def _check_folder(folder: Path, with_weights: bool) -> None:
     _require_config(folder, _in(folder))
-    read_spec(folder)
+    spec = read_spec(folder)
     for name in _vocabulary_files(folder, _in(folder)):
         _check_readable(folder / name)
     if with_weights:
-        _check_weights(folder)
+        _check_weights(folder, spec)
 
 
-def _check_weights(folder: Path) -> None:
-    for name in _weight_files(folder, _in(folder), folder):
+def _check_weights(folder: Path, spec: ModelSpec) -> None:
+    for name in _weight_files(folder, _in(folder), folder, spec):
         _check_readable(folder / name)
 
 
@@ -160,16 +168,20 @@ def _vocabulary_files(model: object, exists: Exists) -> tuple[str, ...]:
     )
 
 
-def _weight_files(model: object, exists: Exists, folder: Path) -> list[str]:
-    """Only those that transformers would load: repositories often hold the same weights in other formats too."""
-    if exists(WEIGHTS):
-        return [WEIGHTS]
-    if not exists(INDEX):
+def _require_weights(model: object, exists: Exists) -> None:
+    if not (exists(WEIGHTS) or exists(INDEX)):
         raise UserError(
             f"{model} has no {WEIGHTS} or {INDEX}, and other formats are not read; "
             "load the model with transformers and write it out with save_pretrained"
         )
-    names = indexed_names(folder)
+
+
+def _weight_files(model: object, exists: Exists, folder: Path, spec: ModelSpec) -> list[str]:
+    """Only those of the language model. Repositories often hold a vision tower, or the weights in other formats too."""
+    _require_weights(model, exists)
+    if exists(WEIGHTS):
+        return [WEIGHTS]
+    names = indexed_files(folder, spec.names.needs)
     if missing := [name for name in names if not (is_plain_path(name) and exists(name))]:
         raise UserError(f"{model} lacks {missing[0]!r:.200}, which {INDEX} lists; download or save the model again")
     return names

@@ -1,7 +1,7 @@
 """A safetensors checkpoint, in one file or several, read by the names and shapes that the decoder uses."""
 
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -9,18 +9,9 @@ from torch import Tensor
 
 from lorax_server.errors import UserError
 from lorax_server.model.files import weight_files
-from lorax_server.model.quantised import ALL, UNUSED_PARTS, WEIGHT_PARTS, SavedLinear, format_of
+from lorax_server.model.quantised import ALL, SavedLinear, format_of
 from lorax_server.model.spec import ModelSpec
-
-MULTIMODAL_PARENTS: Final = {"model.language_model.": "model.", "language_model.": ""}
-
-
-def text_name(name: str) -> str:
-    """What a module of a multimodal model's language model is called in the language model alone."""
-    for parent, replacement in MULTIMODAL_PARENTS.items():
-        if name.startswith(parent):
-            return replacement + name.removeprefix(parent)
-    return name
+from lorax_server.model.tensor_names import decoder_names, has_weight, missing_tensor, refuse_leftovers
 
 
 class Checkpoint:
@@ -29,17 +20,11 @@ class Checkpoint:
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
         self.spec, self.folder = spec, folder
         self._saved: dict[str, tuple[Path, str]] = {}
-        body = spec.names.layers.partition(".")[0]
-        for path in weight_files(folder):
-            for saved in _open(path).keys():  # noqa: SIM118 (it is not a mapping)
-                if spec.names.needs(saved):
-                    name = text_name(saved)
-                    # A model that was saved without its head lacks the first word of each name.
-                    whole = name.partition(".")[0] in (body, spec.names.head)
-                    self._saved[name if whole else f"{body}.{name}"] = path, saved
+        for file in weight_files(folder, spec.names.needs):
+            self._saved |= {name: (file, saved) for name, saved in decoder_names(spec, _open(file).keys()).items()}
 
     def has(self, path: str) -> bool:
-        return any(f"{path}.{suffix}" in self._saved for suffix in ("weight", *WEIGHT_PARTS))
+        return has_weight(self._saved, path)
 
     def is_tied(self) -> bool:
         """Whether the head is the embedding. As in transformers, a saved head that differs from it counts."""
@@ -49,22 +34,7 @@ class Checkpoint:
         return self.spec.tied_head
 
     def refuse_leftovers(self) -> None:
-        """Every tensor must have a place in the model."""
-        spec = self.spec
-        for name in sorted(self._saved):
-            path, _, suffix = name.rpartition(".")
-            placed = suffix == "weight" or (suffix == "bias" and path in spec.biased)
-            if spec.quantisation and not placed:
-                # AutoGPTQ gives every linear a bias, of zeros where it had none.
-                placed = suffix in WEIGHT_PARTS or (suffix == "bias" and not self._read(name).any())
-            if (placed and path in spec.shapes) or name in spec.bare or (spec.quantisation and suffix in UNUSED_PARTS):
-                continue
-            remedy = "use a text-generation model, with the config that was saved with its weights"
-            if not spec.quantisation and suffix in WEIGHT_PARTS | UNUSED_PARTS:
-                remedy = "give config.json the quantiser's settings, as `quantization_config` with a `quant_method`"
-            raise UserError(
-                f"the model in {self.folder} has a tensor {name}, for which its config.json has no place; {remedy}"
-            )
+        refuse_leftovers(self.spec, self.folder, self._saved, is_zero=lambda name: not self._read(name).any())
 
     def quantised(self, path: str) -> SavedLinear | None:
         def read(suffix: str) -> Tensor | None:
@@ -91,7 +61,7 @@ class Checkpoint:
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._saved:
-            raise UserError(f"the model in {self.folder} has no tensor {name}; download or save it again")
+            raise missing_tensor(self.folder, name)
         tensor = self._read(name)
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise UserError(f"tensor {name} is {tensor.dtype}, with no scale; use the config that was saved with it")

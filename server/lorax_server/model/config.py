@@ -3,30 +3,30 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 # The first config class takes seconds to import. Here, the loader and the shard spend them side by side, not in turn.
 from transformers import AutoConfig, LlamaConfig  # noqa: F401
 
 from lorax_server.errors import UserError
 from lorax_server.model.families import FAMILIES
-from lorax_server.model.files import MODEL_CONFIG, unsupported
-from lorax_server.model.quantisation import read_quantisation
+from lorax_server.model.files import MODEL_CONFIG, MODELOPT_CONFIG, unsupported
+from lorax_server.model.quantisation import METHODS, Quantisation, read_quantisation
 from lorax_server.model.spec import ModelSpec
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    """Needs only `config.json`, so a model can be refused before its weights are downloaded."""
+    """Reads no weights, so a model can be refused before its weights are downloaded."""
     file = folder / MODEL_CONFIG
     try:
-        fields = json.loads(file.read_text(encoding="utf-8-sig"))
+        fields = json.loads(file.read_text(encoding="utf-8-sig"), object_hook=_special_float)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {file} ({error}); point --model-id at a transformers model") from error
     family = fields.get("model_type") if isinstance(fields, dict) else None
     if not isinstance(family, str) or family not in FAMILIES:
         raise unsupported("model_type", family, ", ".join(FAMILIES))
     try:
-        # Early compressed-tensors used the second name.
-        quantisation = read_quantisation(fields.pop("quantization_config", None) or fields.get("compression_config"))
+        quantisation = _take_quantisation(fields, folder)
         spec = replace(FAMILIES[family](AutoConfig.for_model(**fields)), quantisation=quantisation)
         _ = spec.pages  # which checks that the layers can share a pool
         return spec
@@ -34,3 +34,23 @@ def read_spec(folder: Path) -> ModelSpec:
         raise
     except Exception as error:  # transformers raises many kinds for a malformed config
         raise UserError(f"{file} is not a valid {family} config ({error}); correct it") from error
+
+
+def _special_float(fields: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers saves it as `{"__float__": "Infinity"}`."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
+def _take_quantisation(fields: dict[str, Any], folder: Path) -> Quantisation | None:
+    """Early compressed-tensors used another name. As in transformers, a wrapper's may be in its text config."""
+    found = read_quantisation(
+        fields.pop("quantization_config", None)
+        or fields.get("compression_config")
+        or (fields.get("text_config") or {}).get("quantization_config")
+    )
+    if found is None and (folder / MODELOPT_CONFIG).exists():
+        raise UserError(
+            f"the model has {MODELOPT_CONFIG}, so NVIDIA's ModelOpt quantised it, whose formats this server does not "
+            f"run; use a model with one of: {METHODS}"
+        )
+    return found

@@ -1,6 +1,7 @@
 """The files of a transformers checkpoint, some of which an adapter has too. It imports nothing slow."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
@@ -9,10 +10,11 @@ from lorax_server.errors import UserError
 MODEL_CONFIG: Final = "config.json"
 WEIGHTS: Final = "model.safetensors"
 INDEX: Final = "model.safetensors.index.json"
+MODELOPT_CONFIG: Final = "hf_quant_config.json"  # NVIDIA's quantiser may leave no trace in config.json
 TOKENIZER: Final = "tokenizer.json"
 # transformers builds a tokenizer from any one of these sets.
 VOCABULARY_FILES: Final = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
-# An adapter may have its own of each. Their order is part of its version.
+# An adapter may have its own of each. Its version depends on their order.
 TEXT_FILES: Final[tuple[str, ...]] = (
     *(TOKENIZER, "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
@@ -26,20 +28,26 @@ def refuse_lfs_pointer(name: str, content: bytes | memoryview) -> None:
         raise UserError(f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull` in that folder")
 
 
-def indexed_names(folder: Path) -> list[str]:
+def read_index(folder: Path) -> dict[str, str]:
+    """The name of each tensor's file."""
     try:
-        names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        files = dict(json.loads((folder / INDEX).read_bytes())["weight_map"].items())
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        names = []
-    if not names or not all(isinstance(name, str) for name in names):
+        files = {}
+    if not files or not all(isinstance(name, str) for name in files.values()):
         raise UserError(f"{folder / INDEX} is not a valid index; download or save the model again")
-    return names
+    return files
 
 
-def weight_files(folder: Path) -> list[Path]:
+def indexed_files(folder: Path, needs: Callable[[str], bool]) -> list[str]:
+    """Those that hold a tensor which is needed."""
+    return sorted({file for tensor, file in read_index(folder).items() if needs(tensor)})
+
+
+def weight_files(folder: Path, needs: Callable[[str], bool]) -> list[Path]:
     """As in transformers, a single file comes before an index."""
     single = (folder / WEIGHTS).exists() or not (folder / INDEX).exists()
-    return [folder / name for name in ([WEIGHTS] if single else indexed_names(folder))]
+    return [folder / name for name in ([WEIGHTS] if single else indexed_files(folder, needs))]
 
 
 def unsupported(field: str, value: object, supported: str) -> UserError:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from lorax_server.model.files import unsupported
 
+METHODS = "awq, gptq, compressed-tensors, fp8, or unquantised weights"
 FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 
 # GPTQ's first format stores each zero point less one, so a zero point of 0 underflows. Writers differ on what follows:
@@ -66,7 +67,7 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
                 height, group = weights.get("block_structure") or (height, weights.get("group_size") or group)
             return Quantisation("compressed-tensors", group, height)
         case other:
-            raise unsupported("quant_method", other, "awq, gptq, compressed-tensors, fp8, or unquantised weights")
+            raise unsupported("quant_method", other, METHODS)
 
 
 def _first_format_zero_points(meta: object) -> ZeroPoints:

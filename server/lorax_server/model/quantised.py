@@ -14,14 +14,14 @@ from lorax_server.errors import UserError
 from lorax_server.layout.packed_weight import Coding, decoded
 from lorax_server.model.quantisation import Quantisation
 
-# The last parts of the names that stand for a module's weight, and of those that only quantised activations would need.
-WEIGHT_PARTS: Final = {"qweight", "qzeros", "scales", "g_idx"}
-WEIGHT_PARTS.update(f"weight_{part}" for part in ("packed", "scale", "scale_inv", "zero_point", "g_idx", "shape"))
-UNUSED_PARTS: Final = {"input_scale", "input_scale_ub", "input_zero_point", "output_scale"}
-UNUSED_PARTS.update(f"{part}_scale" for part in ("q", "k", "v", "kv", "prob"))
+# The last words of the names that stand for a module's weight, and of those that only quantised activations would need.
+WEIGHT_SUFFIXES: Final = {"qweight", "qzeros", "scales", "g_idx"}
+WEIGHT_SUFFIXES.update(f"weight_{it}" for it in ("packed", "scale", "scale_inv", "zero_point", "g_idx", "shape"))
+UNUSED_SUFFIXES: Final = {"activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"}
+UNUSED_SUFFIXES.update(f"{it}_scale" for it in ("q", "k", "v", "kv", "prob"))
 
 AWQ_NIBBLES: Final = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight outputs
-Read = Callable[[str], Tensor | None]  # a module's tensor, by the last part of its name
+Read = Callable[[str], Tensor | None]  # a module's tensor, by the last word of its name
 ALL: Final = slice(None)
 
 
@@ -58,7 +58,7 @@ class SavedLinear(ABC):
     def words(self, count: int) -> int:
         return -(-count * self.bits // 32)
 
-    def part(self, name: str, *shape: int | None, dtype: torch.dtype | None = None) -> Tensor:
+    def tensor(self, name: str, *shape: int | None, dtype: torch.dtype | None = None) -> Tensor:
         """`None` in the shape is any size, and for `dtype` any floating-point type."""
         if (tensor := self.read(name)) is None:
             raise UserError(f"the model has no tensor {self.path}.{name}; download or save it again")
@@ -83,7 +83,7 @@ class SavedLinear(ABC):
         self.group_of = torch.arange(self.inputs) // size
         # Some tools save an index that is empty, all -1 or all 0 for inputs that are in order.
         if index_name and (index := self.read(index_name)) is not None and (index > 0).any():
-            self.group_of = self.part(index_name, self.inputs, dtype=index.dtype).long()
+            self.group_of = self.tensor(index_name, self.inputs, dtype=index.dtype).long()
             if not 0 <= self.group_of.min() <= self.group_of.max() < groups:
                 raise UserError(f"tensor {self.path}.{index_name} names groups that have no scale; save it again")
 
@@ -103,18 +103,18 @@ class Awq(SavedLinear):
 
     def settle(self) -> None:
         self.coding = "int4"
-        self.settle_groups(len(self.part("scales", None, self.outputs)), self.scheme.group)
+        self.settle_groups(len(self.tensor("scales", None, self.outputs)), self.scheme.group)
 
     def in_order(self, codes: Tensor) -> Tensor:
         return codes.view(len(codes), -1, 8)[..., AWQ_NIBBLES].flatten(1)
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
-        words = self.part("qweight", self.inputs, self.words(self.outputs), dtype=torch.int32)
+        words = self.tensor("qweight", self.inputs, self.words(self.outputs), dtype=torch.int32)
         return self.unpacked(words[columns], rows, self.outputs, device).T
 
     def scales_and_zeros(self) -> tuple[Tensor, Tensor]:
-        scales = self.part("scales", None, self.outputs)
-        words = self.part("qzeros", len(scales), self.words(self.outputs), dtype=torch.int32)
+        scales = self.tensor("scales", None, self.outputs)
+        words = self.tensor("qzeros", len(scales), self.words(self.outputs), dtype=torch.int32)
         return scales.T, self.unpacked(words, ALL, self.outputs).T
 
 
@@ -122,16 +122,16 @@ class Gptq(SavedLinear):
     """Inputs are packed. With act-order, a group is any set of them."""
 
     def settle(self) -> None:
-        self.settle_bits(len(self.part("qweight", None, self.outputs, dtype=torch.int32)))
-        self.settle_groups(len(self.part("scales", None, self.outputs)), self.scheme.group, "g_idx")
+        self.settle_bits(len(self.tensor("qweight", None, self.outputs, dtype=torch.int32)))
+        self.settle_groups(len(self.tensor("scales", None, self.outputs)), self.scheme.group, "g_idx")
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
-        words = self.part("qweight", None, self.outputs, dtype=torch.int32)
+        words = self.tensor("qweight", None, self.outputs, dtype=torch.int32)
         return self.unpacked(words.T[rows], columns, self.inputs, device)
 
     def scales_and_zeros(self) -> tuple[Tensor, Tensor]:
-        scales = self.part("scales", None, self.outputs)
-        words = self.part("qzeros", len(scales), self.words(self.outputs), dtype=torch.int32)
+        scales = self.tensor("scales", None, self.outputs)
+        words = self.tensor("qzeros", len(scales), self.words(self.outputs), dtype=torch.int32)
         return scales.T, self.zero_points(words).T
 
     def zero_points(self, words: Tensor) -> Tensor:
@@ -157,16 +157,16 @@ class PackQuantized(SavedLinear):
     """compressed-tensors' integers: inputs are packed, and codes and zeros alike are offset to be unsigned."""
 
     def settle(self) -> None:
-        self.settle_bits(self.part("weight_packed", self.outputs, None, dtype=torch.int32).shape[1])
+        self.settle_bits(self.tensor("weight_packed", self.outputs, None, dtype=torch.int32).shape[1])
         self.settle_groups(self.scales().shape[1], self.scheme.group, "weight_g_idx")
 
     def scales(self) -> Tensor:
         if (scale := self.read("weight_scale")) is not None and scale.numel() == 1:
             return scale.view(1, 1).expand(self.outputs, 1)
-        return self.part("weight_scale", self.outputs, None)
+        return self.tensor("weight_scale", self.outputs, None)
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
-        words = self.part("weight_packed", self.outputs, None, dtype=torch.int32)
+        words = self.tensor("weight_packed", self.outputs, None, dtype=torch.int32)
         return self.unpacked(words[rows], columns, self.inputs, device)
 
     def scales_and_zeros(self) -> tuple[Tensor, Tensor]:
@@ -175,7 +175,7 @@ class PackQuantized(SavedLinear):
             return scales, torch.tensor(middle).expand_as(scales)
         if zeros.dtype == torch.int8 and zeros.numel() in (1, scales.numel()):  # not every version packs them
             return scales, (zeros.int().reshape(len(zeros), -1) + middle).expand_as(scales)
-        words = self.part("weight_zero_point", self.words(self.outputs), scales.shape[1], dtype=torch.int32)
+        words = self.tensor("weight_zero_point", self.words(self.outputs), scales.shape[1], dtype=torch.int32)
         return scales, self.unpacked(words.T, ALL, self.outputs).T
 
 
@@ -190,10 +190,10 @@ class Fp8(SavedLinear):
         name = "weight_scale" if self.read("weight_scale_inv") is None else "weight_scale_inv"  # both multiply
         if (scale := self.read(name)) is not None and scale.ndim < 2 and scale.numel() in (1, self.outputs):
             return scale.view(-1, 1)
-        return self.part(name, None, None)
+        return self.tensor(name, None, None)
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
-        weight = self.part("weight", self.outputs, self.inputs, dtype=torch.float8_e4m3fn)
+        weight = self.tensor("weight", self.outputs, self.inputs, dtype=torch.float8_e4m3fn)
         return weight.view(torch.uint8)[rows, columns].to(device)
 
     def scales_and_zeros(self) -> tuple[Tensor, Tensor]:

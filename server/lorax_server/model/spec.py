@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Final, Literal
 
 from lorax_server.layout.pages import KvPlace, PageLayout, StateShape
 from lorax_server.layout.tiles import TILE_ELEMENTS, strip_tiles
 from lorax_server.model.layers import Attention, DeltaNet, LayerSpec, NormSpec, Projection
 from lorax_server.model.quantisation import Quantisation
+
+# The modules of multimodal models that text does not pass. An adapter may have them even where its base has not.
+NOT_TEXT: Final = (
+    *("visual.", "vision_tower.", "vision_embedder.", "vision_adapter.", "vision_projection.", "embed_vision."),
+    *("audio_tower.", "embed_audio.", "multi_modal_projector."),
+)
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Names:
     position_embedding: str | None = None
     head: str = "lm_head"
     layers: str = "model.layers"
-    unused: tuple[str, ...] = ("rotary_emb.inv_freq",)  # text does not need a saved tensor whose name has one of these
+    unused: tuple[str, ...] = ("rotary_emb.inv_freq", *NOT_TEXT)  # no tensor with one of these in its name is read
 
     def needs(self, tensor: str) -> bool:
         return not any(piece in tensor for piece in self.unused)

@@ -201,8 +201,8 @@ def test_a_pattern_that_peft_would_not_match_changes_nothing(loader, spec, work,
         ({f"{Q}.lora_B.bias": torch.ones(96)}, "needs lora_bias"),
         ({f"{Q}.lora_magnitude_vector.weight": torch.ones(96)}, "needs use_dora"),
         ({Q.replace("q_proj", "o_proj.lora_magnitude_vector"): torch.ones(96)}, "no matching lora_A"),
-        ({f"{Q}.lora_E": torch.ones(4, 1)}, "lora_E' is not a part of LoRA"),
-        ({"é" * 20_000: torch.ones(1)}, "is not a part of LoRA"),
+        ({f"{Q}.lora_E": torch.ones(4, 1)}, "lora_E' does not belong to LoRA"),
+        ({"é" * 20_000: torch.ones(1)}, "does not belong to LoRA"),
     ],
 )
 def test_a_tensor_that_cannot_be_applied_is_refused_by_name(loader, work, extra, words):

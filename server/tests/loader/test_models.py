@@ -1,13 +1,16 @@
 import json
+from itertools import cycle
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from grpc import StatusCode
 from huggingface_hub import constants
 
 from lorax_server.loader import models
 
-from .support import adapter_files, base_files, refusal, write_files
+from .support import BASE_CONFIG, adapter_files, base_files, refusal, write_files
 
 INDEX = "model.safetensors.index.json"
 SHARDS = {"model-1.safetensors": b"1" * 5000, "model-2.safetensors": b"2" * 7000}
@@ -17,8 +20,14 @@ def without(name):
     return {key: content for key, content in base_files().items() if key != name}
 
 
-def index_of(*names):
-    return {INDEX: json.dumps({"weight_map": {f"w{n}": name for n, name in enumerate(names)}}).encode()}
+with torch.device("meta"):
+    TENSORS = list(
+        transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**BASE_CONFIG)).state_dict()
+    )
+
+
+def index_of(*files, tensors=TENSORS, more=None):
+    return {INDEX: json.dumps({"weight_map": dict(zip(tensors, cycle(files))) | (more or {})}).encode()}
 
 
 @pytest.mark.parametrize("claimed_size", [None, 0], ids=["sizes listed", "sizes not listed"])
@@ -46,6 +55,7 @@ FAULTY = {
     "no model.safetensors": without("model.safetensors") | {"pytorch_model.bin": b"x"},
     "lacks 'model-3.safetensors'": without("model.safetensors") | SHARDS | index_of(*SHARDS, "model-3.safetensors"),
     "not a valid index": without("model.safetensors") | SHARDS | {INDEX: b"{}"},
+    "ModelOpt": base_files() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
 }
 
 
@@ -53,8 +63,44 @@ FAULTY = {
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_downloaded(loader, hub, work, words):
     hub.push("org/base", FAULTY[words])
     assert words in refusal(loader.fetch, "org/base")
-    assert set(hub.downloads) <= {"config.json", INDEX}
+    assert set(hub.downloads) <= {"config.json", "hf_quant_config.json", INDEX}
     assert words in refusal(loader.fetch, write_files(work / "base", FAULTY[words]))
+
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("tensors", "words"),
+    [
+        ([*TENSORS, "score.weight"], "score.weight, for which its config.json has no place"),
+        ([*TENSORS, "model.layers.2.mlp.up_proj.weight"], "layers.2.mlp.up_proj.weight, for which"),
+        ([*TENSORS, f"{UP}.weight_scale"], "`quantization_config`"),
+        ([name for name in TENSORS if name != f"{UP}.weight"], f"no tensor {UP}.weight"),
+    ],
+)
+def test_an_index_that_does_not_fit_the_config_is_refused_before_the_download(loader, hub, tensors, words):
+    hub.push("org/base", without("model.safetensors") | SHARDS | index_of(*SHARDS, tensors=tensors))
+    assert words in refusal(loader.fetch, "org/base")
+    assert sorted(hub.downloads) == ["config.json", INDEX]
+
+
+def test_an_index_may_lack_a_tied_head_and_have_what_a_quantiser_adds(loader, hub):
+    tensors = [name for name in TENSORS if name not in ("lm_head.weight", f"{UP}.weight")]
+    tensors += [f"{UP}.{suffix}" for suffix in ("qweight", "qzeros", "scales", "g_idx", "bias")]
+    config = base_files(quantization_config={"quant_method": "gptq"})["config.json"]
+    files = without("model.safetensors") | {"config.json": config, "hf_quant_config.json": b"{}"}
+    hub.push("org/base", files | SHARDS | index_of(*SHARDS, tensors=tensors))
+    assert loader.fetch("org/base")[-1].HasField("ready")
+
+
+def test_files_without_a_tensor_of_the_language_model_are_not_downloaded(loader, hub, monkeypatch):
+    index = index_of(*SHARDS, more={"model.vision_tower.ln_pre.weight": "vision.safetensors"})
+    hub.push("org/base", without("model.safetensors") | SHARDS | index | {"vision.safetensors": b"x"})
+    online = loader.fetch("org/base")[-1].ready
+    assert {name for name in hub.downloads if name.endswith(".safetensors")} == set(SHARDS)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert loader.fetch("org/base")[-1].ready.path == online.path
 
 
 def test_too_little_disk_space_is_found_before_the_download(loader, hub):

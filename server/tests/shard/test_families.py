@@ -30,7 +30,7 @@ CONFIGS = {
         "max_window_layers": 1,
     },
     "no-window": {"model_type": "mistral", "sliding_window": None, "head_dim": 256},
-    "partly-turned": {"model_type": "phi3", "partial_rotary_factor": 0.75, "sliding_window": 7},
+    "partial-rope": {"model_type": "phi3", "partial_rotary_factor": 0.75, "sliding_window": 7},
     "biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "old-gemma3": {"model_type": "gemma3_text", **GEMMA3},
 }

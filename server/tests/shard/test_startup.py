@@ -151,6 +151,14 @@ def test_a_setting_that_cannot_be_met_names_its_flag(model, fields, words):
         (edit_config(num_key_value_heads=2), "must divide"),
         (edit_config(num_hidden_layers=0), "above zero"),
         (edit_config(num_hidden_layers=1), "a tensor model.layers.1.* no place"),
+        (
+            edit_config(
+                model_type="olmo3",
+                rope_parameters={"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0},
+                layer_types=["full_attention"] * 2,
+            ),
+            "which layers have yarn",
+        ),
         (edit_config(is_causal=False), "is_causal"),
         (edit_tensors({"model.layers.0.mlp.up_proj.qweight": torch.ones(1)}), "qweight.*`quantization_config`"),
         (edit_tensors({"model.norm.weight": None}), "no tensor model.norm.weight"),

@@ -20,15 +20,7 @@ TEXT_FAMILIES: Final[dict[str, Family]] = {
         gpt2.gpt2,
     )
 }
-# Multimodal models, and their modules that text does not pass.
-WRAPPERS: Final = {
-    "gemma3": ("vision_tower.", "multi_modal_projector."),
-    "gemma4": ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."),
-    "gemma4_unified": ("vision_embedder.", "embed_vision.", "embed_audio."),
-    "mistral3": ("vision_tower.", "multi_modal_projector."),
-    "muse_glimmer": ("vision_tower.", "vision_adapter.", "vision_projection."),
-    "qwen3_5": ("visual.",),
-}
+WRAPPERS: Final = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "muse_glimmer", "qwen3_5")
 
 
 def wrapped(config: Config) -> ModelSpec:
@@ -39,7 +31,6 @@ def wrapped(config: Config) -> ModelSpec:
     spec = TEXT_FAMILIES[text.model_type](text)
     return replace(
         spec,
-        names=replace(spec.names, unused=spec.names.unused + WRAPPERS[config.model_type]),
         saved_dtype=saved_dtype(config) or spec.saved_dtype,
         tied_head=spec.tied_head or bool(getattr(config, "tie_word_embeddings", False)),
         logit_cap=None if config.model_type == "gemma3" else spec.logit_cap,  # its own head has no cap

@@ -23,7 +23,7 @@ def qwen3_5_text(config: Config) -> ModelSpec:
         mixer = delta_net(config) if kind == "linear_attention" else gated_attention(config, kind)
         return pre_norm(config, mixer, mlp(config), offset=1.0)
 
-    names = Names(unused=(*Names().unused, "mtp.", "visual."))
+    names = Names(unused=(*Names().unused, "mtp."))  # a layer that drafts tokens for speculation
     return decoder(config, by_type(config.layer_types, layer), norm_offset=1.0, names=names)
 
 
