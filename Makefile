@@ -12,7 +12,8 @@ PACKAGE_SOURCES := pyproject.toml $(SDK)/pyproject.toml constraints.txt Cargo.to
 CHECKERS := integration-tests/heavy/checkers.txt
 HEAVY_TOOLS := $(TOOLS)/minio/bin/minio $(TOOLS)/checkers/.installed $(TOOLS)/lorax-client/.installed chromium \
 	$(TOOLS)/kubernetes/bin/helm $(TOOLS)/prometheus/usr/bin/promtool $(TOOLS)/hadolint/bin/hadolint \
-	$(TOOLS)/quantisers/.installed $(TOOLS)/llama/bin/llama-server $(TOOLS)/gguf/.installed $(TOOLS)/trl/.installed
+	$(TOOLS)/quantisers/.installed $(TOOLS)/llama/bin/llama-server $(TOOLS)/gguf/.installed $(TOOLS)/trl/.installed \
+	$(TOOLS)/agents/.installed
 IMAGE ?= lorax-server:$(shell sed -n 's/^appVersion: //p' charts/lorax/Chart.yaml)
 DOCKER ?= docker
 SHOW_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
@@ -116,6 +117,14 @@ $(TOOLS)/quantisers/.installed: | $(BIN)/python
 
 $(TOOLS)/gguf/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) gguf==0.19.0
+	@touch $@
+
+# Like the checkers, these see $(VENV)'s packages, among them `openai`.
+$(TOOLS)/agents/.installed: constraints.txt | $(VENV)/.installed-dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c '$(SHOW_PACKAGES)' > "$$($(@D)/bin/python -c '$(SHOW_PACKAGES)')/server.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $< anthropic==2.25.0 openai-agents==0.30.0 \
+		'pydantic-ai-slim[openai]==2.85.0'
 	@touch $@
 
 # Only its chat templates, and its descriptions of their outputs, are read.

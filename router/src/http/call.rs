@@ -142,7 +142,8 @@ fn event_stream(api: Api, events: BoxStream<'static, Result<Event>>, open: OpenC
             Some(Ok(event)) => Some((event, Some((events, open)))),
             Some(Err(error)) => {
                 open.tracker.fail(&error);
-                Some((event(&api.body(&error)), None))
+                let data = event(&api.body(&error));
+                Some((if api == Api::Anthropic { data.event("error") } else { data }, None))
             }
             None => {
                 open.tracker.outcome = Outcome::Success;

@@ -13,6 +13,7 @@ use crate::error::{Error, Kind};
 pub enum Api {
     Native,
     OpenAi,
+    Anthropic,
 }
 
 impl Api {
@@ -21,7 +22,11 @@ impl Api {
     }
 
     pub fn of_path(path: &str) -> Self {
-        if path.starts_with("/v1/") || path == "/detokenize" { Self::OpenAi } else { Self::Native }
+        match path {
+            _ if path.starts_with("/v1/messages") => Self::Anthropic,
+            _ if path.starts_with("/v1/") || path == "/detokenize" => Self::OpenAi,
+            _ => Self::Native,
+        }
     }
 
     pub fn respond(self, error: &Error) -> Response {
@@ -44,11 +49,16 @@ impl Api {
                 let (message, r#type) = (&error.message, openai_type(status));
                 json!(OpenAiError { error: Cause { message, r#type, param: (), code: status.as_u16() } })
             }
+            Self::Anthropic => {
+                let cause = AnthropicCause { r#type: anthropic_type(self.status(error.kind)), message: &error.message };
+                json!(AnthropicError { r#type: "error", error: cause })
+            }
         }
     }
 
     fn status(self, kind: Kind) -> StatusCode {
         match (kind, self) {
+            (_, Self::Anthropic) => Self::OpenAi.status(kind),
             (Kind::Malformed, _) | (Kind::Invalid, Self::OpenAi) => StatusCode::BAD_REQUEST,
             (Kind::Unauthorized, _) => StatusCode::UNAUTHORIZED,
             (Kind::AdapterDenied | Kind::Forbidden, _) => StatusCode::FORBIDDEN,
@@ -89,6 +99,19 @@ struct Cause<'a> {
     code: u16,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct AnthropicError<'a> {
+    r#type: &'static str,
+    error: AnthropicCause<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+struct AnthropicCause<'a> {
+    r#type: &'static str,
+    message: &'a str,
+}
+
 /// For handlers of native routes.
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
@@ -119,6 +142,15 @@ fn openai_type(status: StatusCode) -> &'static str {
         StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
         _ if status.is_server_error() => "server_error",
         _ => "invalid_request_error",
+    }
+}
+
+fn anthropic_type(status: StatusCode) -> &'static str {
+    match status {
+        StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+        StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+        _ if status.is_server_error() => "api_error",
+        _ => openai_type(status),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod adapters;
+mod anthropic;
 mod app_state;
 mod call;
 mod choices;
@@ -40,6 +41,7 @@ pub fn routes(app: Arc<App>) -> Router {
     let mut routes = Routes::new();
     native::routes(&mut routes);
     openai::routes(&mut routes);
+    anthropic::routes(&mut routes);
     tokens::routes(&mut routes);
     adapters::routes(&mut routes);
     status::routes(&mut routes);

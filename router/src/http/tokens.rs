@@ -100,8 +100,42 @@ async fn tokenize(State(app): State<Arc<App>>, request: Request) -> Result<Respo
     Ok(answer.await.unwrap_or_else(|error| api.respond(&error)))
 }
 
-async fn tokens_of(app: &App, mut call: Call, body: Body, api: Api) -> Result<Response> {
-    let Body { adapter, input, add_special_tokens, token_strs } = body;
+/// Each token's id, its piece of the vocabulary, and where it starts and stops.
+type Pieces = Vec<(u32, String, usize, usize)>;
+
+async fn tokens_of(app: &App, call: Call, body: Body, api: Api) -> Result<Response> {
+    let (token_strs, max_model_len) = (body.token_strs, call.service.shard.max_total_tokens);
+    let respond = move |pieces: Pieces| {
+        if api == Api::Native {
+            let pieces = pieces.into_iter().map(|(id, text, start, stop)| Piece { id, text, start, stop });
+            return Json(pieces.collect::<Vec<_>>()).into_response();
+        }
+        let (tokens, texts): (Vec<_>, _) = pieces.into_iter().map(|(id, text, ..)| (id, text)).unzip();
+        let token_strs = token_strs.then_some(texts);
+        Json(Tokenized { count: tokens.len(), max_model_len, tokens, token_strs }).into_response()
+    };
+    encode(app, call, body, respond).await
+}
+
+/// Answers with the length of a conversation's prompt.
+pub async fn count(
+    app: &App,
+    call: Call,
+    adapter: AdapterChoice,
+    chat: Chat,
+    respond: fn(usize) -> Response,
+) -> Result<Response> {
+    let body = Body { adapter, input: Source::Chat(Box::new(chat)), add_special_tokens: false, token_strs: false };
+    encode(app, call, body, move |pieces| respond(pieces.len())).await
+}
+
+async fn encode(
+    app: &App,
+    mut call: Call,
+    body: Body,
+    respond: impl FnOnce(Pieces) -> Response + Send + 'static,
+) -> Result<Response> {
+    let Body { adapter, input, add_special_tokens, .. } = body;
     let (headers, text) = text_of(&mut call, adapter).await?;
     let mut input = match input {
         Source::Text(input) => Input::raw(input, false),
@@ -110,21 +144,17 @@ async fn tokens_of(app: &App, mut call: Call, body: Body, api: Api) -> Result<Re
     input.add_special_tokens = add_special_tokens;
     if input.text.len() > MAX_TEXT_BYTES {
         let limit = MAX_TEXT_BYTES >> 20;
-        return Err(Error::invalid(format!("the text is over the limit of {limit} MiB for `/tokenize`; split it")));
+        return Err(Error::invalid(format!(
+            "the text is over the limit of {limit} MiB that is tokenised whole; split it"
+        )));
     }
-    let (size, max_model_len) = (input.text.len(), call.service.shard.max_total_tokens);
+    let size = input.text.len();
     let party = Party::new(call.caller.tenant, text.tokenizer.key());
     let work = move || {
         let _working = call.memory.charge(size * ANSWER_PER_TEXT_BYTE)?;
         let pieces = text.tokenizer.encode_with_offsets(&input);
         let pieces = pieces.map_err(|error| Error::invalid(format!("the text cannot be tokenised: {error}")))?;
-        if api == Api::Native {
-            let pieces = pieces.into_iter().map(|(id, text, start, stop)| Piece { id, text, start, stop });
-            return Ok((headers, Json(pieces.collect::<Vec<_>>())).into_response());
-        }
-        let (tokens, texts): (Vec<_>, _) = pieces.into_iter().map(|(id, text, ..)| (id, text)).unzip();
-        let answer = Tokenized { count: tokens.len(), max_model_len, tokens, token_strs: token_strs.then_some(texts) };
-        Ok((headers, Json(answer)).into_response())
+        Ok((headers, respond(pieces)).into_response())
     };
     app.workers.run(party, size, work).await
 }

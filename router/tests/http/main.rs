@@ -26,4 +26,5 @@ mod templates;
 mod tenants;
 mod text_files;
 mod tokens;
+mod translations;
 mod updates;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::http::HeaderMap;
 use axum::response::IntoResponse;
 
 use super::common::{Common, Shape, Truncate};
@@ -11,7 +12,8 @@ use crate::engine::Sampling;
 use crate::error::{Error, Result};
 use crate::fairness::Memory;
 use crate::http::call::{Answer, Call};
-use crate::http::{choices, headers};
+use crate::http::choices::{self, Tokens};
+use crate::http::headers;
 use crate::pipeline::Service;
 use crate::pipeline::backlog::Share;
 use crate::pipeline::prompts::Encoder;
@@ -33,7 +35,7 @@ pub struct Job {
     truncate: Option<Truncate>,
     is_seeded: bool,
     share: Share,
-    memory: Memory,
+    pub memory: Memory,
 }
 
 impl Common {
@@ -109,13 +111,23 @@ impl Job {
         prompts: Vec<Arc<[u32]>>,
         writer: impl FnMut(usize, &Arc<[u32]>) -> W + Send + 'static,
     ) -> Result<Answer> {
-        let Self { service, model, request, n, best_of, shape, is_seeded, mut share, memory, .. } = self;
+        let (best_of, shape, memory) = (self.best_of, self.shape, self.memory.clone());
+        let envelope = Envelope::new(self.model.clone(), prompts.clone(), self.n, shape, writer);
+        let (headers, tokens) = self.start(prompts)?;
+        if shape.stream {
+            return Ok(Answer::Events(headers, envelope.events(tokens)));
+        }
+        Ok(Answer::Whole((headers, envelope.whole(tokens, best_of, &memory).await?).into_response()))
+    }
+
+    /// Gives the answer's headers, and the tokens of all samples.
+    pub fn start(self, prompts: Vec<Arc<[u32]>>) -> Result<(HeaderMap, Tokens)> {
+        let Self { service, request, best_of, is_seeded, mut share, .. } = self;
         let prompt_tokens: usize = prompts.iter().map(|prompt| prompt.len()).sum();
         // A list is fed in gradually, so its prompts go on waiting.
         share.hand_over(if prompts.len() > 1 { prompt_tokens * size_of::<u32>() } else { 0 })?;
 
         let headers = headers::identity(&service, request.adapter.as_ref());
-        let envelope = Envelope::new(model, prompts.clone(), n, shape, writer);
         // A prompt's samples differ. With a seed, each is the same wherever its prompt stands in the list.
         let seed_period = if is_seeded { best_of } else { usize::MAX };
         let requests = (0..prompts.len() * best_of).map(move |index| {
@@ -123,10 +135,6 @@ impl Job {
             let seed = request.sampling.seed.wrapping_add((index % seed_period) as u64);
             Request { prompt: prompts[index / best_of].clone(), ..request.with_seed(seed) }
         });
-        let tokens = choices::generate(service, requests);
-        if shape.stream {
-            return Ok(Answer::Events(headers, envelope.events(tokens)));
-        }
-        Ok(Answer::Whole((headers, envelope.whole(tokens, best_of, &memory).await?).into_response()))
+        Ok((headers, choices::generate(service, requests)))
     }
 }

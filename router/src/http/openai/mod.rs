@@ -3,7 +3,7 @@
 //! A route parses its own fields and the `common` ones, which become a `job::Job`. That runs the choices, and the
 //! `envelope` wraps what the route's `Writer` makes of each.
 
-mod chat;
+pub(super) mod chat;
 mod common;
 mod completions;
 mod constraint;
@@ -11,6 +11,7 @@ mod envelope;
 mod foreign;
 mod job;
 mod leftovers;
+mod responses;
 
 pub use self::chat::conversation;
 pub use self::common::{model, refuse_leftovers};
@@ -20,4 +21,5 @@ use super::schema::openapi::Routes;
 pub fn routes(routes: &mut Routes) {
     chat::routes(routes);
     completions::routes(routes);
+    responses::routes(routes);
 }

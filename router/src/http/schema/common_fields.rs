@@ -85,7 +85,7 @@ pub fn response_format(fields: &mut Fields, api: Api) -> Result<Option<Value>> {
 
     let (is_free, about) = match api {
         Api::Native => (format.is_null("schema"), "A JSON Schema. Left out, any object; null, free text."),
-        Api::OpenAi => (false, "A JSON Schema, where LoRAX has it. By default, any object."),
+        _ => (false, "A JSON Schema, where LoRAX has it. By default, any object."),
     };
     let is_wrapped = format.has("json_schema");
     let plain = format.take::<Map<_, _>>("schema", about)?;

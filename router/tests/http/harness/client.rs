@@ -53,8 +53,11 @@ impl Events {
         loop {
             if let Some(end) = self.buffer.windows(2).position(|pair| pair == b"\n\n") {
                 let event = String::from_utf8(self.buffer.drain(..end + 2).collect()).unwrap();
-                let Some(data) = event.trim_end().strip_prefix("data: ") else { continue };
-                return Some(if data == "[DONE]" { data.into() } else { serde_json::from_str(data).unwrap() });
+                let field = |name| event.lines().find_map(|line| line.strip_prefix(name));
+                let Some(data) = field("data: ") else { continue };
+                let data: Value = if data == "[DONE]" { data.into() } else { serde_json::from_str(data).unwrap() };
+                assert_eq!(field("event: "), data["type"].as_str(), "an event is named after its type");
+                return Some(data);
             }
             self.buffer.extend(self.response.chunk().await.unwrap()?);
         }

@@ -1,9 +1,11 @@
-//! `/v1/chat/completions`.
+//! `/v1/chat/completions`. Other APIs become its request by a `translation`, and read its answer as a `transcript`.
 
 mod conversation;
 mod output;
 mod parse;
 mod tools;
+pub mod transcript;
+pub mod translation;
 
 use std::sync::Arc;
 
@@ -14,7 +16,8 @@ use serde_json::json;
 
 pub use self::conversation::conversation;
 use self::output::{Choice, ChoiceDelta, Output};
-use self::parse::{Body, parse};
+pub use self::parse::Body;
+use self::parse::parse;
 use super::envelope::Completion;
 use super::job::Job;
 use crate::error::{Error, Result};

@@ -192,6 +192,12 @@ impl Fields {
         self.given.contains(&name)
     }
 
+    /// The fields that nothing has taken.
+    pub fn into_rest(mut self) -> Map<String, Value> {
+        self.values.retain(|_, value| !value.is_null());
+        self.values
+    }
+
     pub fn path_of(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }

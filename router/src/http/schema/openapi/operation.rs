@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::notes::describe;
 use crate::error::Result;
-use crate::http::failure::{Api, NativeError, OpenAiError};
+use crate::http::failure::{AnthropicError, Api, NativeError, OpenAiError};
 use crate::http::schema::fields::Fields;
 
 type SchemaMaker = fn(&mut SchemaGenerator) -> Schema;
@@ -80,7 +80,11 @@ impl Operation {
     /// Adds the schemas that it refers to to `schemas`.
     pub(super) fn write(self, api: Api, schemas: &mut SchemaGenerator) -> Value {
         let mut operation = self.fixed;
-        operation["tags"] = json!([if api == Api::OpenAi { "OpenAI and vLLM" } else { "LoRAX" }]);
+        operation["tags"] = json!([match api {
+            Api::Native => "LoRAX",
+            Api::OpenAi => "OpenAI and vLLM",
+            Api::Anthropic => "Anthropic",
+        }]);
 
         let (mut bodies, mut examples) = (Vec::new(), Map::new());
         for Body { name, schema, example } in self.bodies {
@@ -107,6 +111,7 @@ impl Operation {
 
         let errors = [api].into_iter().chain(self.errors).map(|api| match api {
             Api::Native => schemas.subschema_for::<NativeError>().to_value(),
+            Api::Anthropic => schemas.subschema_for::<AnthropicError>().to_value(),
             Api::OpenAi => schemas.subschema_for::<OpenAiError>().to_value(),
         });
         let content = json!({"application/json": {"schema": any_of(errors.collect())}});

@@ -1,0 +1,161 @@
+//! Helps to turn another API's request into a chat request, so that both pass the same parser and the same limits.
+
+use serde_json::{Map, Value, json};
+
+use super::{Body, parse};
+use crate::error::{Error, Quoted, Result};
+use crate::http::schema::fields::{Fields, Neutral};
+
+/// The chat request so far. A null is the same as no field.
+pub struct Translation(Map<String, Value>);
+
+impl Translation {
+    /// Takes the fields that mean the same in every API.
+    pub fn new(fields: &mut Fields) -> Result<Self> {
+        let mut chat = Self(Map::new());
+        chat.set("model", fields.take::<String>("model", "An adapter's id or name, or a name of the base model.")?);
+        chat.set("stream", fields.take::<bool>("stream", "Answer with server-sent events.")?);
+        chat.set("temperature", fields.number("temperature", 0.0.., "Divides the logits. 0 is always greedy.")?);
+        chat.set("top_p", fields.number("top_p", 0.0..=1.0, "Keeps the likeliest tokens that make up this share.")?);
+        // The answer has no place for these.
+        fields.refuse_unsupported(&[
+            ("n", Neutral::Number(1.0)),
+            ("logprobs", Neutral::Bool(false)),
+            ("top_logprobs", Neutral::Number(0.0)),
+            ("return_token_ids", Neutral::Bool(false)),
+        ])?;
+        Ok(chat)
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        if let Some(value) = Some(value.into()).filter(|value| !value.is_null()) {
+            self.0.insert(name.to_owned(), value);
+        }
+    }
+
+    /// The fields that nothing has taken go to chat's parser as they are, so its extensions work here too.
+    pub fn into_fields(self, fields: Fields) -> Result<Fields> {
+        let mut body = fields.into_rest();
+        body.extend(self.0);
+        Fields::of_body(body.into())
+    }
+
+    pub fn finish(self, fields: Fields) -> Result<Body> {
+        parse(self.into_fields(fields)?)
+    }
+}
+
+/// A value of the request, and its path for messages.
+pub struct Located<'a> {
+    pub value: &'a Value,
+    path: String,
+}
+
+impl<'a> Located<'a> {
+    pub fn new(path: &str, value: &'a Value) -> Self {
+        Self { value, path: path.to_owned() }
+    }
+
+    pub fn get(&self, name: &str) -> Self {
+        Self { value: &self.value[name], path: format!("{}.{name}", self.path) }
+    }
+
+    /// A null is an empty list.
+    pub fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
+        let items = self.value.as_array().map(Vec::as_slice).or(self.value.is_null().then_some(&[]));
+        let (items, path) = (items.ok_or_else(|| self.must_be("a list"))?, self.path.clone());
+        Ok(items.iter().enumerate().map(move |(index, value)| Self { value, path: format!("{path}[{index}]") }))
+    }
+
+    pub fn string(&self) -> Result<&'a str> {
+        self.value.as_str().ok_or_else(|| self.must_be("a string"))
+    }
+
+    pub fn kind(&self) -> Option<&'a str> {
+        self.value["type"].as_str()
+    }
+
+    /// A string, or parts of these types, whose texts are joined by newlines.
+    pub fn text(&self, kinds: &[&str]) -> Result<String> {
+        if let Some(text) = self.value.as_str() {
+            return Ok(text.to_owned());
+        }
+        let parts = self.items().map_err(|_| self.must_be("a string, or a list of parts"))?;
+        let texts = parts.map(|part| match part.kind().filter(|kind| kinds.contains(kind)) {
+            Some("refusal") => part.get("refusal").string(),
+            Some(_) => part.get("text").string(),
+            None => Err(part.unsupported("reads only text")),
+        });
+        Ok(texts.collect::<Result<Vec<_>>>()?.join("\n"))
+    }
+
+    pub fn must_be(&self, expected: &str) -> Error {
+        Error::invalid(format!("`{}` must be {expected}", self.path))
+    }
+
+    /// `limit` ends the sentence "this server".
+    pub fn unsupported(&self, limit: &str) -> Error {
+        let Some(kind) = self.kind() else { return self.must_be("an object with a `type`") };
+        Error::invalid(format!("`{}` has the type {}, and this server {limit}; leave it out", self.path, Quoted(kind)))
+    }
+}
+
+/// Chat's messages. What the assistant thought, said and called in one turn comes as separate items, and is joined here.
+#[derive(Default)]
+pub struct History(Vec<Value>);
+
+impl History {
+    pub fn say(&mut self, role: &str, text: &str) {
+        match role {
+            "assistant" => append(&mut self.assistant()["content"], text),
+            _ => self.0.push(json!({"role": role, "content": text})),
+        }
+    }
+
+    pub fn think(&mut self, text: &str) {
+        if !text.is_empty() {
+            append(&mut self.assistant()["reasoning"], text);
+        }
+    }
+
+    pub fn call(&mut self, id: &str, name: &str, arguments: &Value) {
+        let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+        match &mut self.assistant()["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            absent => *absent = json!([call]),
+        }
+    }
+
+    pub fn result(&mut self, id: &str, text: &str) {
+        self.0.push(json!({"role": "tool", "tool_call_id": id, "content": text}));
+    }
+
+    fn assistant(&mut self) -> &mut Value {
+        if self.0.last().is_none_or(|message| message["role"] != "assistant") {
+            self.0.push(json!({"role": "assistant"}));
+        }
+        self.0.last_mut().expect("one was just added")
+    }
+
+    pub fn into_messages(self) -> Vec<Value> {
+        self.0
+    }
+}
+
+fn append(text: &mut Value, more: &str) {
+    match text {
+        Value::String(text) => text.extend(["\n", more]),
+        absent => *absent = more.into(),
+    }
+}
+
+/// Chat's form of a function. `parameters` is the name of the field that holds its schema.
+pub fn function_tool(tool: &Located, parameters: &str) -> Result<Value> {
+    let mut function = json!({"name": tool.get("name").string()?});
+    for (ours, theirs) in [("description", "description"), ("parameters", parameters), ("strict", "strict")] {
+        if !tool.value[theirs].is_null() {
+            function[ours] = tool.value[theirs].clone();
+        }
+    }
+    Ok(json!({"type": "function", "function": function}))
+}
