@@ -1,11 +1,12 @@
-"""Every family and its adapters give PEFT's answers, however the steps are cut and whatever the pool has lost.
+"""Every family and its adapters give PEFT's answers, however the steps are cut and whatever is cached or preempted.
 
 A server takes long to start. So on the CPU each base runs in this process, and only one with a delta net and one with
 windows also meet the real scheduler. On the GPU every base gets a server.
 """
 
-import math
-import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
@@ -18,7 +19,7 @@ from .tiny_models import BASES, CLASSIC_BASES, HYBRID_BASES
 OTHER_BASES = [name for name in BASES if name != "llama"]  # test_adapters.py has Llama
 SCHEDULED = ("qwen3_5", "gemma4-small")
 TINY_CHUNK = 7  # rounded up to the chunk grid
-DTYPES = {"cpu": "float32", "cuda": "bfloat16", "float16": "float16"}
+SLOTS = 8
 # The hybrid bases are deeper, and have longer prompts. transformers' own bfloat16 moves their logprobs by up to 0.33,
 # and its float16 by up to 0.07.
 HYBRID_TOLERANCE = PEFT_TOLERANCE | {"cuda": 0.5, "float16": 0.1}
@@ -87,21 +88,21 @@ def test_one_base_is_in_several_files(cases):
     assert len(list(cases.base("llama3").glob("*.safetensors"))) > 1
 
 
-def cramped_pool(chosen, cache, device, count, new_tokens):
-    """Room for the adapters, and for one request of each case that is half done. Shards on the CPU give the sizes."""
-    shards = Shards(chosen, cache, count, DTYPES[device])
-    info = shards.info
+def crowd_out(server, case, others, new_tokens):
+    """Fills every slot with `case`, and then sends the others, which are starved and so preempt some of it."""
+    started = threading.Barrier(SLOTS + 1, timeout=120)
 
-    def pages(tokens):
-        def blocks(group):
-            kept = min(tokens, group.window + info.block_tokens) if group.kind == WINDOW else tokens
-            return 1 if group.kind == STATE else math.ceil(kept / info.block_tokens)
+    def stream():
+        events = server.stream(case.prompt, adapter_id=case.adapter, max_new_tokens=new_tokens, ignore_eos_token=True)
+        first = list(islice(events, 5))
+        started.wait()
+        return {"details": {"tokens": [event["token"] for event in [*first, *events]]}}
 
-        return sum(blocks(group) * group.pages for group in info.cache_groups)
-
-    total = sum(pages(len(case.prompt_ids) + new_tokens // 2) for case in chosen)
-    total += sum(file.pages for file in shards.packed.values())
-    return f"{math.ceil(total * info.page_bytes / 1024)}KiB"
+    with ThreadPoolExecutor(SLOTS) as pool:
+        streams = [pool.submit(stream) for _ in range(SLOTS)]
+        started.wait()
+        answers = all_at_once(lambda other: ask(server, other, new_tokens), others)
+    return [*zip(others, answers, strict=True), *((case, it.result()) for it in streams)]
 
 
 def assert_near_peft(answer, case, tolerance):
@@ -127,30 +128,32 @@ def on_gpu(*values):
         *(on_gpu(base, "float16", 1) for base in SCHEDULED),
     ],
 )
-def test_a_cramped_server_matches_peft_and_answers_under_load_as_alone(cases, tmp_path, base, device, count):
-    chosen, new_tokens = served(cases, base), 60 if device == "cpu" else 200
-    flags = ["--pool-memory", cramped_pool(chosen, tmp_path / "sizes", device, count, new_tokens)]
-    flags += ["--host-cache-size", "0", "--max-batch-prefill-tokens", "64", "--max-num-seqs", "16"]
+def test_a_server_matches_peft_and_answers_under_load_as_alone(cases, tmp_path, base, device, count):
+    chosen = served(cases, base)
+    new_tokens = 200 if device != "cpu" and count == 1 else 40  # only graphs make steps quick
+    flags = ["--pool-memory", "32MiB", "--host-cache-size", "0"]
+    flags += ["--max-batch-prefill-tokens", "64", "--max-num-seqs", SLOTS]
     flags += ["--num-shard", count, "--collectives", "gloo"] if count > 1 else []
-    load = chosen * max(2, 12 // len(chosen))
-    random.Random(0).shuffle(load)
+    options = {"max_new_tokens": new_tokens, "ignore_eos_token": True, "return_k_alternatives": 5}
     with serve(cases.base(base), tmp_path, *flags, device=device, cwd=cases.folder, env=OFFLINE) as server:
-
-        def answer(case):
-            options = {"max_new_tokens": new_tokens, "ignore_eos_token": True, "return_k_alternatives": 5}
-            return server.generate(case.prompt, adapter_id=case.adapter, **options)
-
-        alone = {case.name: answer(case) for case in chosen}
-        together = all_at_once(answer, load)
-        hits, preemptions = (server.metric(f"lorax_{name}_total") for name in ("prefix_hit_tokens", "preemptions"))
+        alone = {case.name: server.generate(case.prompt, adapter_id=case.adapter, **options) for case in chosen}
+        loaded = []
+        for case in chosen[1:2] if device == "cpu" else chosen:
+            before = server.metric("lorax_preemptions_total")
+            for _ in range(5):  # on a GPU, the streams can end before the others arrive
+                loaded += crowd_out(server, case, [other for other in chosen if other is not case], new_tokens)
+                if server.metric("lorax_preemptions_total") > before:
+                    break
+            else:
+                pytest.fail(f"{case.name} was never preempted")
+        assert server.metric("lorax_prefix_hit_tokens_total") > 0
     for case in chosen:
         if device == "cpu":
             assert_matches_peft(alone[case.name], case)
         else:
             assert_near_peft(alone[case.name], case, HYBRID_TOLERANCE[device])
-    for case, loaded in zip(load, together, strict=True):
-        assert_same_as_alone(loaded, alone[case.name], case, device)
-    assert hits > 0 and preemptions > 0
+    for case, answer in loaded:
+        assert_same_as_alone(answer, alone[case.name], case, device)
 
 
 @pytest.mark.gpu
