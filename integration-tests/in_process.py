@@ -32,33 +32,33 @@ class Threads:
     """Stands in for torch.distributed."""
 
     def __init__(self, count):
-        self.parts, self.barrier, self.own = [None] * count, threading.Barrier(count, timeout=60), threading.local()
+        self.tensors, self.barrier, self.own = [None] * count, threading.Barrier(count, timeout=60), threading.local()
 
-    def exchanged(self, part):
-        self.parts[self.own.rank] = part
+    def exchanged(self, tensor):
+        self.tensors[self.own.shard] = tensor
         self.own.exchanges += 1
         self.barrier.wait()
-        parts = torch.stack(self.parts)
+        tensors = torch.stack(self.tensors)
         self.barrier.wait()
-        return parts
+        return tensors
 
-    def all_reduce(self, part):
-        part.copy_(self.exchanged(part).sum(0))
+    def all_reduce(self, tensor):
+        tensor.copy_(self.exchanged(tensor).sum(0))
 
-    def all_gather_into_tensor(self, out, part):
-        out.copy_(self.exchanged(part).flatten(0, 1))
+    def all_gather_into_tensor(self, out, tensor):
+        out.copy_(self.exchanged(tensor).flatten(0, 1))
 
     def each(self, work):
-        """What `work(rank)` returns on each rank."""
+        """What `work(shard)` returns on each shard."""
 
-        def run(rank):
-            self.own.rank, self.own.exchanges = rank, 0
-            return work(rank)
+        def run(shard):
+            self.own.shard, self.own.exchanges = shard, 0
+            return work(shard)
 
-        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(self.parts)) as pool:
+        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(self.tensors)) as pool:
             patch.setattr(collectives, "dist", self)
             patch.setattr(startup, "meet", lambda *_: None)
-            return list(pool.map(run, range(len(self.parts))))
+            return list(pool.map(run, range(len(self.tensors))))
 
 
 @dataclass
@@ -217,8 +217,8 @@ class Shards:
         self.packed = {case.name: builder.build(Folder(Path(case.adapter))) for case in cases if case.adapter}
         settings = {"model_path": str(folder), "dtype": dtype, "pool_bytes": POOL_BYTES, "host_cache_bytes": 0}
 
-        def start(rank):
-            request = pb.StartRequest(rank=pb.Rank(index=rank, count=count), **settings)
+        def start(shard):
+            request = pb.StartRequest(placement=pb.Placement(index=shard, count=count), **settings)
             return Driver(*startup.start(request, "cpu", lambda _: None), self.packed)
 
         self.drivers = self.threads.each(start)
@@ -226,7 +226,7 @@ class Shards:
 
     def assert_match_peft(self, script):
         """`script` takes a driver, and returns the requests that it ran."""
-        first, *others = self.threads.each(lambda rank: script(self.drivers[rank]))
+        first, *others = self.threads.each(lambda shard: script(self.drivers[shard]))
         assert first and others == [first] * len(others), "the shards disagree"
         for request in first:
             case, length = request.case, len(request.tokens)

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import httpx
@@ -91,6 +93,20 @@ def test_a_missing_model_is_named_and_leaves_nothing_behind(launch, tmp_path):
     assert re.search(r"error: .*no-such-model", server.output), server
     assert "Traceback" not in server.output
     assert_all_end(children)
+
+
+def test_flags_that_contradict_the_model_stop_the_start_before_its_weights_are_downloaded(launch, cases, tmp_path):
+    with runpy.run_path(str(Path(__file__).parents[1] / "server/tests/loader/hub_stand_in.py"))["Hub"]() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        hub.push("org/base", {file.name: file.read_bytes() for file in cases.base().iterdir()})
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
+        server = launch(
+            "--model-id", "org/base", "--download-dir", tmp_path / "hub", "--max-total-tokens", 513, env=env
+        )
+        status = exit_status(server)
+        hub.shutdown()
+    assert (status, hub.downloads) == (1, ["config.json"]), server
+    assert "the model has 512 positions" in server.output
 
 
 def test_a_missing_default_adapter_stops_the_start(launch, tmp_path):

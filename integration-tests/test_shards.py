@@ -1,4 +1,4 @@
-"""A model that is split over several shards answers as it does in one. On a GPU, two ranks share it through gloo."""
+"""A model that is split over several shards answers as it does in one. On a GPU, two shards share it through gloo."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -88,11 +88,12 @@ impl Default for Log {
 }
 
 impl Config {
-    pub fn probe_request(&self, place: &pb::Rank) -> pb::ProbeRequest {
-        pb::ProbeRequest { device: self.shard.device.clone(), rank: Some(place.clone()) }
+    pub fn probe_request(&self, place: &pb::Placement) -> pb::ProbeRequest {
+        pb::ProbeRequest { device: self.shard.device.clone(), placement: Some(place.clone()) }
     }
 
-    pub fn fetch_model_request(&self) -> pb::FetchModelRequest {
+    /// `probed` is the first shard's place and device, unless the model is only to be downloaded.
+    pub fn fetch_model_request(&self, probed: Option<(&pb::Placement, &pb::Device)>) -> pb::FetchModelRequest {
         let model = &self.model;
         pb::FetchModelRequest {
             model_id: model.id.clone(),
@@ -101,10 +102,12 @@ impl Config {
             hub_cache: model.hub_cache.clone(),
             token: model.hub_token.as_ref().map(|token| token.expose().to_owned()),
             weights_override: model.weights_override.clone(),
+            start: probed.map(|(place, _)| self.start_request(&pb::FetchedModel::default(), place)),
+            device: probed.map(|(_, device)| device.clone()),
         }
     }
 
-    pub fn start_request(&self, model: &pb::FetchedModel, place: &pb::Rank) -> pb::StartRequest {
+    pub fn start_request(&self, model: &pb::FetchedModel, place: &pb::Placement) -> pb::StartRequest {
         let shard = &self.shard;
         pb::StartRequest {
             model_path: self.model.weights_override.as_ref().unwrap_or(&model.path).clone(),
@@ -116,7 +119,7 @@ impl Config {
             host_cache_bytes: shard.host_cache_bytes,
             cuda_memory_fraction: shard.cuda_memory_fraction,
             eager: shard.eager,
-            rank: Some(place.clone()),
+            placement: Some(place.clone()),
             quantisation: shard.quantisation.clone(),
         }
     }
@@ -127,7 +130,7 @@ impl Config {
             tokenizer_json: model.tokenizer.as_ref().map(|built| built.json.clone()).unwrap_or_default(),
             weights_path: self.model.weights_override.clone(),
             dtype: info.dtype.clone(),
-            ranks: self.shard.count,
+            shards: self.shard.count,
             cache_dir: self.loader.cache_dir.clone(),
             disk_cache_bytes: self.loader.disk_cache_bytes,
             adapter_roots: self.loader.adapter_roots.clone(),

@@ -32,10 +32,10 @@ impl Shards {
     }
 
     /// Each shard's socket, and its place in the tensor-parallel group.
-    pub fn places(config: &Config, sockets: &Sockets) -> Vec<(PathBuf, pb::Rank)> {
+    pub fn places(config: &Config, sockets: &Sockets) -> Vec<(PathBuf, pb::Placement)> {
         let (count, gloo, meeting_file) =
             (config.shard.count, config.shard.gloo, sockets.meeting().display().to_string());
-        let place = |index| pb::Rank { index, count, meeting_file: meeting_file.clone(), gloo };
+        let place = |index| pb::Placement { index, count, meeting_file: meeting_file.clone(), gloo };
         (0..count).map(|index| (sockets.shard(index), place(index))).collect()
     }
 

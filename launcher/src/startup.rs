@@ -23,7 +23,7 @@ pub struct Startup<'a> {
 }
 
 pub struct Probed {
-    shards: Vec<(ShardClient, pb::Rank)>,
+    shards: Vec<(ShardClient, pb::Placement)>,
     pub device: pb::Device,
     pub findings: Vec<Finding>,
 }
@@ -42,9 +42,9 @@ impl Error for ConnectionLost {}
 
 impl Startup<'_> {
     /// Returns the first shard's device, with the GPU ids and the findings of all shards.
-    pub async fn probe(&self, places: Vec<(PathBuf, pb::Rank)>) -> anyhow::Result<Probed> {
+    pub async fn probe(&self, places: Vec<(PathBuf, pb::Placement)>) -> anyhow::Result<Probed> {
         (self.set_phase)("checking the device");
-        let probe = async |(socket, place): (PathBuf, pb::Rank)| {
+        let probe = async |(socket, place): (PathBuf, pb::Placement)| {
             let mut shard = once_listening(|| connect_shard(&socket)).await;
             let device = shard.probe(self.config.probe_request(&place)).await.map_err(failed)?.into_inner();
             tracing::info!("Device: {} ({}, {})", device.name, device.kind, ByteSize(device.memory_bytes));
@@ -84,10 +84,15 @@ impl Startup<'_> {
         Ok(Backend { model: model.clone(), device, info, cost_model, shards, loader: loader.clone() })
     }
 
-    pub async fn fetch_model(&self, loader_socket: &Path) -> anyhow::Result<(LoaderClient, pb::FetchedModel)> {
+    pub async fn fetch_model(
+        &self,
+        loader_socket: &Path,
+        probed: Option<&Probed>,
+    ) -> anyhow::Result<(LoaderClient, pb::FetchedModel)> {
         (self.set_phase)("finding the model");
         let mut loader = once_listening(|| connect_loader(loader_socket)).await;
-        let mut events = loader.fetch_model(self.config.fetch_model_request()).await.map_err(failed)?.into_inner();
+        let request = self.config.fetch_model_request(probed.map(|it| (&it.shards[0].1, &it.device)));
+        let mut events = loader.fetch_model(request).await.map_err(failed)?.into_inner();
         let mut progress = self.console.progress();
         while let Some(message) = events.message().await.map_err(failed)? {
             match message.event {
@@ -119,7 +124,7 @@ impl Startup<'_> {
     async fn start_shard(
         &self,
         mut shard: ShardClient,
-        place: &pb::Rank,
+        place: &pb::Placement,
         model: &pb::FetchedModel,
     ) -> anyhow::Result<pb::ShardInfo> {
         let mut events = shard.start(self.config.start_request(model, place)).await.map_err(failed)?.into_inner();

@@ -119,7 +119,7 @@ impl Supervisor<'_> {
     }
 
     async fn first_start(&self, probed: Probed, began: Instant) -> anyhow::Result<Settled> {
-        let (loader, model) = self.startup.fetch_model(&self.sockets.loader()).await?;
+        let (loader, model) = self.startup.fetch_model(&self.sockets.loader(), Some(&probed)).await?;
         let loading = self.startup.load(probed, &model, &loader);
         let (mut backend, tokenizer) = tokio::try_join!(loading, self.startup.build_tokenizer(&model, loader.clone()))?;
         backend.model.tokenizer = Some(tokenizer);
@@ -225,7 +225,7 @@ async fn download(config: &Config, console: &Console, stop: &mut StopSignals) ->
     let outcome = tokio::select! {
         biased;
         () = stop.next() => None,
-        outcome = unless_dead(startup.fetch_model(&socket), loader.death()) => Some(outcome),
+        outcome = unless_dead(startup.fetch_model(&socket, None), loader.death()) => Some(outcome),
     };
     loader.stop().await;
     // Exiting with 0 would tell a script that the model is there.

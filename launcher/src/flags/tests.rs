@@ -112,7 +112,7 @@ fn a_revision_follows_an_at_sign_except_in_a_path() {
 #[test]
 fn buckets_reach_the_loader_as_they_were_typed() {
     let config = config("--model-id b/run@2 --source S3 --adapter-source gcs --adapter-root s3://b/a");
-    let request = config.fetch_model_request();
+    let request = config.fetch_model_request(None);
     assert_eq!((request.model_id.as_str(), request.revision, request.source.as_str()), ("b/run@2", None, "s3"));
     assert_eq!(config.loader.adapter_roots, ["s3://b/a"]);
     assert_eq!(config.router.default_adapter_source, Some(AdapterSource::Gcs));
@@ -163,7 +163,7 @@ fn the_adapter_source_is_the_default_of_the_other_two() {
 fn the_first_hub_token_that_is_not_empty_wins_and_is_never_printed() {
     let variables = [("HF_API_TOKEN", ""), ("HUGGING_FACE_HUB_TOKEN", "hf_second\n"), ("HF_TOKEN", "hf_third")];
     let config = parse_with("", &variables).unwrap();
-    assert_eq!(config.fetch_model_request().token.as_deref(), Some("hf_second"));
+    assert_eq!(config.fetch_model_request(None).token.as_deref(), Some("hf_second"));
     assert!(!config.router.lend_hub_token);
     assert!(!format!("{config:?}").contains("hf_second"));
     assert!(parse_with("", &[("LORAX_USE_GLOBAL_HF_TOKEN", "1")]).unwrap().router.lend_hub_token);

@@ -54,7 +54,7 @@ impl Base {
 
         let end_tokens = match files.end_tokens() {
             Some(listed) => listed,
-            None => token_ids(&read_model_config(folder).map_err(broken)?["eos_token_id"]).unwrap_or_default(),
+            None => configured_end_tokens(&read_model_config(folder).map_err(broken)?),
         };
         let templates = Arc::new(files.templates.as_ref().map(Templates::of_base).unwrap_or_default());
         let text = Arc::new(Text::new(Arc::new(tokenizer), end_tokens, vocab_size, templates, &files));
@@ -84,6 +84,11 @@ fn read_files(folder: &Path) -> Result<Files, BrokenFile> {
         contents.extend(read_if_there(folder, name)?.map(|bytes| (name, bytes)));
     }
     Files::parse(&contents)
+}
+
+/// A multimodal model may list them only for its language model.
+fn configured_end_tokens(config: &Value) -> Vec<u32> {
+    [config, &config["text_config"]].iter().find_map(|it| token_ids(&it["eos_token_id"])).unwrap_or_default()
 }
 
 fn read_model_config(folder: &Path) -> Result<Value, BrokenFile> {

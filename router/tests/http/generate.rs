@@ -171,6 +171,7 @@ async fn sampling_is_on_only_when_asked_for_and_reports_its_seed() {
 async fn end_tokens_come_from_the_other_configs_when_generation_config_has_none() {
     for (file, content, expected) in [
         ("config.json", json!({"eos_token_id": 98}), "ab"),
+        ("config.json", json!({"eos_token_id": null, "text_config": {"eos_token_id": 98}}), "ab"),
         ("tokenizer_config.json", json!({"eos_token": "</s>"}), "abc"),
         ("tokenizer_config.json", json!({"eos_token": {"content": "</s>"}}), "abc"),
     ] {

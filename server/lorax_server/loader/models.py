@@ -26,6 +26,7 @@ from lorax_server.model.files import (
     refuse_lfs_pointer,
 )
 from lorax_server.model.spec import ModelSpec
+from lorax_server.model.suitability import checked_sharding
 from lorax_server.model.tensor_names import check_index
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.pb.shard_pb2 import Progress
@@ -53,7 +54,7 @@ def fetch_model(request: pb.FetchModelRequest, with_weights: bool = True) -> Ite
         _check_folder(folder, with_weights)
         yield pb.FetchModelEvent(ready=pb.FetchedModel(path=str(folder)))
     else:
-        yield from _fetch_remote(_remote(request), with_weights)
+        yield from _fetch_remote(request, with_weights)
 
 
 def has_weights(folder: Path) -> bool:
@@ -74,7 +75,8 @@ def _remote(request: pb.FetchModelRequest) -> Remote:
     return Repo(id=request.model_id, revision=revision, cache=cache, token=token, token_hint=OPERATOR_HINT)
 
 
-def _fetch_remote(repo: Remote, with_weights: bool) -> Iterator[pb.FetchModelEvent]:
+def _fetch_remote(request: pb.FetchModelRequest, with_weights: bool) -> Iterator[pb.FetchModelEvent]:
+    repo = _remote(request)
     cached = repo.cached_snapshot()
     if cached and not _is_complete(cached, with_weights):
         cached = None
@@ -90,7 +92,7 @@ def _fetch_remote(repo: Remote, with_weights: bool) -> Iterator[pb.FetchModelEve
         return
 
     folder = repo.snapshot(commit)
-    for done, total in _download(repo, commit, with_weights):
+    for done, total in _download(repo, commit, request, with_weights):
         yield pb.FetchModelEvent(progress=Progress(phase="downloading", done=done, total=total, in_bytes=True))
     _check_folder(folder, with_weights)
     if with_weights or not (cached and has_weights(cached)):  # else a start without the source would lose its copy
@@ -98,13 +100,17 @@ def _fetch_remote(repo: Remote, with_weights: bool) -> Iterator[pb.FetchModelEve
     yield pb.FetchModelEvent(ready=pb.FetchedModel(path=str(folder), sha=commit.sha, pipeline_tag=commit.pipeline_tag))
 
 
-def _download(repo: Remote, commit: Commit, with_weights: bool) -> Iterator[tuple[int, int]]:
+def _download(
+    repo: Remote, commit: Commit, request: pb.FetchModelRequest, with_weights: bool
+) -> Iterator[tuple[int, int]]:
     exists, folder = commit.sizes.__contains__, repo.snapshot(commit)
     _require_config(repo.id, exists)
     descriptions = [MODEL_CONFIG, MODELOPT_CONFIG, *([INDEX] if with_weights else [])]
     for _ in repo.download(commit, list(filter(exists, descriptions))):
         pass
     spec = read_spec(folder)
+    if with_weights:
+        checked_sharding(spec, request.start, request.device.before_ampere)
     text = dict.fromkeys([*filter(exists, TEXT_FILES), *_vocabulary_files(repo.id, exists)])
     weights = _weight_files(repo.id, exists, folder, spec) if with_weights else []
     if with_weights and not exists(WEIGHTS):

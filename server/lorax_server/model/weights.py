@@ -96,7 +96,7 @@ class Weights:
         self.layers = [self._layer(index) for index in range(len(spec.layers))]
 
     def _rounded(self, scale: float) -> float:
-        """As it was in training."""
+        """To the model's type, as transformers rounds it."""
         return torch.tensor(scale, dtype=self.dtype).item()
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -118,6 +118,9 @@ class Weights:
             bias = self._empty(norm.width)
             self._fills.append(partial(_fill_bias, path, ALL, bias))
         return Norm(self._dense(path, self.sharding.vector(path)), bias, norm.eps, norm.offset, self.spec.sites[path])
+
+    def _optional_norm(self, norm: NormSpec | None, layer: int) -> Norm | None:
+        return self._norm(norm, layer) if norm else None
 
     def _linear(self, modules: Sequence[int], activation: Activation | None = None) -> Linear:
         slices, cuts = [self.spec.modules[it] for it in modules], [self.sharding.cut(it) for it in modules]
@@ -152,10 +155,10 @@ class Weights:
                 groups = [numbers[:-2], numbers[-2:]]
         activation = block.activation if isinstance(block, Mlp) else None
         return Sublayer(
-            norm and self._norm(norm, layer),
+            self._optional_norm(norm, layer),
             tuple(self._linear(group, activation) for group in groups),
             self._linear(self._numbers(layer, [block.out])),
-            output_norm and self._norm(output_norm, layer),
+            self._optional_norm(output_norm, layer),
         )
 
     def _heads(self, layer: int, block: Attention) -> Heads:
@@ -173,8 +176,8 @@ class Weights:
             scale=block.scale,
             cap=block.cap,
             window=block.window,
-            query_norm=block.query_norm and self._norm(block.query_norm, layer),
-            key_norm=block.key_norm and self._norm(block.key_norm, layer),
+            query_norm=self._optional_norm(block.query_norm, layer),
+            key_norm=self._optional_norm(block.key_norm, layer),
             norms_span_heads=block.norms_span_heads,
             norms_values=block.norms_values,
         )
@@ -207,7 +210,7 @@ class Weights:
             self._heads(index, mixer) if isinstance(mixer, Attention) else self._delta_heads(index, mixer),
             self._sublayer(index, mixer, layer.mixer_norm, layer.mixer_output_norm),
             self._sublayer(index, layer.ffn, layer.ffn_norm, layer.ffn_output_norm),
-            layer.injection and self._sublayer(index, layer.injection, None, layer.injection_output_norm),
+            self._sublayer(index, layer.injection, None, layer.injection_output_norm) if layer.injection else None,
             self._dense(self.spec.path(index, layer.output_scale)) if layer.output_scale else None,
         )
 

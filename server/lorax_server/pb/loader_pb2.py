@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from . import shard_pb2 as shard__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x0cloader.proto\x12\x05lorax\x1a\x0bshard.proto\"\xd1\x01\n\x11\x46\x65tchModelRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x15\n\x08revision\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\thub_cache\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05token\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x1d\n\x10weights_override\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x0e\n\x06source\x18\x06 \x01(\tB\x0b\n\t_revisionB\x0c\n\n_hub_cacheB\x08\n\x06_tokenB\x13\n\x11_weights_override\"e\n\x0f\x46\x65tchModelEvent\x12#\n\x08progress\x18\x01 \x01(\x0b\x32\x0f.lorax.ProgressH\x00\x12$\n\x05ready\x18\x02 \x01(\x0b\x32\x13.lorax.FetchedModelH\x00\x42\x07\n\x05\x65vent\"\x8c\x01\n\x0c\x46\x65tchedModel\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x03sha\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0cpipeline_tag\x18\x03 \x01(\tH\x01\x88\x01\x01\x12(\n\ttokenizer\x18\x04 \x01(\x0b\x32\x15.lorax.BuiltTokenizerB\x06\n\x04_shaB\x0f\n\r_pipeline_tag\"=\n\x15\x42uildTokenizerRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\"\x90\x01\n\x0e\x42uiltTokenizer\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x12<\n\x0cnamed_tokens\x18\x02 \x03(\x0b\x32&.lorax.BuiltTokenizer.NamedTokensEntry\x1a\x32\n\x10NamedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcc\x02\n\x10\x43onfigureRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x11\n\tcache_dir\x18\x03 \x01(\t\x12\x1d\n\x10\x64isk_cache_bytes\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\radapter_roots\x18\x05 \x03(\t\x12\x16\n\thub_cache\x18\x06 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x0cweights_path\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\r\n\x05ranks\x18\x08 \x01(\r\x12\x18\n\x10named_roots_only\x18\t \x01(\x08\x12\x16\n\tstate_dir\x18\n \x01(\tH\x03\x88\x01\x01\x12\x16\n\x0etokenizer_json\x18\x0b \x01(\x0c\x42\x13\n\x11_disk_cache_bytesB\x0c\n\n_hub_cacheB\x0f\n\r_weights_pathB\x0c\n\n_state_dir\"\x13\n\x11\x43onfigureResponse\"\xa9\x01\n\x0eResolveRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x12\n\x05token\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07trusted\x18\x04 \x01(\x08\x12 \n\x05merge\x18\x05 \x01(\x0b\x32\x0c.lorax.MergeH\x01\x88\x01\x01\x12\x14\n\x07version\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\x08\n\x06_tokenB\x08\n\x06_mergeB\n\n\x08_version\"\x7f\n\x05Merge\x12$\n\x05parts\x18\x01 \x03(\x0b\x32\x15.lorax.ResolveRequest\x12\x0f\n\x07weights\x18\x02 \x03(\x01\x12\x10\n\x08strategy\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65nsity\x18\x04 \x01(\x01\x12\x1c\n\x14majority_sign_method\x18\x05 \x01(\t\"\x8f\x02\n\x0fResolvedAdapter\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x13\n\x0bpacked_path\x18\x02 \x01(\t\x12\r\n\x05pages\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12 \n\x06stamps\x18\x05 \x03(\x0b\x32\x10.lorax.FileStamp\x12\x1a\n\rreuse_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12#\n\ntext_files\x18\x08 \x03(\x0b\x32\x0f.lorax.TextFile\x12\x1c\n\x0f\x62\x61se_model_name\x18\t \x01(\tH\x01\x88\x01\x01\x42\x10\n\x0e_reuse_secondsB\x12\n\x10_base_model_name\"X\n\x08TextFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\r\x12\x0c\n\x04hash\x18\x05 \x01(\t\"Z\n\tFileStamp\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05inode\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x08mtime_ns\x18\x04 \x01(\x03\x12\x10\n\x08\x63time_ns\x18\x05 \x01(\x03\x32\x8b\x02\n\x06Loader\x12@\n\nFetchModel\x12\x18.lorax.FetchModelRequest\x1a\x16.lorax.FetchModelEvent0\x01\x12\x45\n\x0e\x42uildTokenizer\x12\x1c.lorax.BuildTokenizerRequest\x1a\x15.lorax.BuiltTokenizer\x12>\n\tConfigure\x12\x17.lorax.ConfigureRequest\x1a\x18.lorax.ConfigureResponse\x12\x38\n\x07Resolve\x12\x15.lorax.ResolveRequest\x1a\x16.lorax.ResolvedAdapterb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x0cloader.proto\x12\x05lorax\x1a\x0bshard.proto\"\x94\x02\n\x11\x46\x65tchModelRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x15\n\x08revision\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\thub_cache\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05token\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x1d\n\x10weights_override\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\"\n\x05start\x18\x07 \x01(\x0b\x32\x13.lorax.StartRequest\x12\x1d\n\x06\x64\x65vice\x18\x08 \x01(\x0b\x32\r.lorax.DeviceB\x0b\n\t_revisionB\x0c\n\n_hub_cacheB\x08\n\x06_tokenB\x13\n\x11_weights_override\"e\n\x0f\x46\x65tchModelEvent\x12#\n\x08progress\x18\x01 \x01(\x0b\x32\x0f.lorax.ProgressH\x00\x12$\n\x05ready\x18\x02 \x01(\x0b\x32\x13.lorax.FetchedModelH\x00\x42\x07\n\x05\x65vent\"\x8c\x01\n\x0c\x46\x65tchedModel\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x03sha\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0cpipeline_tag\x18\x03 \x01(\tH\x01\x88\x01\x01\x12(\n\ttokenizer\x18\x04 \x01(\x0b\x32\x15.lorax.BuiltTokenizerB\x06\n\x04_shaB\x0f\n\r_pipeline_tag\"=\n\x15\x42uildTokenizerRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\"\x90\x01\n\x0e\x42uiltTokenizer\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x12<\n\x0cnamed_tokens\x18\x02 \x03(\x0b\x32&.lorax.BuiltTokenizer.NamedTokensEntry\x1a\x32\n\x10NamedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcd\x02\n\x10\x43onfigureRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x11\n\tcache_dir\x18\x03 \x01(\t\x12\x1d\n\x10\x64isk_cache_bytes\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\radapter_roots\x18\x05 \x03(\t\x12\x16\n\thub_cache\x18\x06 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x0cweights_path\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06shards\x18\x08 \x01(\r\x12\x18\n\x10named_roots_only\x18\t \x01(\x08\x12\x16\n\tstate_dir\x18\n \x01(\tH\x03\x88\x01\x01\x12\x16\n\x0etokenizer_json\x18\x0b \x01(\x0c\x42\x13\n\x11_disk_cache_bytesB\x0c\n\n_hub_cacheB\x0f\n\r_weights_pathB\x0c\n\n_state_dir\"\x13\n\x11\x43onfigureResponse\"\xa9\x01\n\x0eResolveRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x12\n\x05token\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07trusted\x18\x04 \x01(\x08\x12 \n\x05merge\x18\x05 \x01(\x0b\x32\x0c.lorax.MergeH\x01\x88\x01\x01\x12\x14\n\x07version\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\x08\n\x06_tokenB\x08\n\x06_mergeB\n\n\x08_version\"\x7f\n\x05Merge\x12$\n\x05parts\x18\x01 \x03(\x0b\x32\x15.lorax.ResolveRequest\x12\x0f\n\x07weights\x18\x02 \x03(\x01\x12\x10\n\x08strategy\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65nsity\x18\x04 \x01(\x01\x12\x1c\n\x14majority_sign_method\x18\x05 \x01(\t\"\x8f\x02\n\x0fResolvedAdapter\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x13\n\x0bpacked_path\x18\x02 \x01(\t\x12\r\n\x05pages\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12 \n\x06stamps\x18\x05 \x03(\x0b\x32\x10.lorax.FileStamp\x12\x1a\n\rreuse_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12#\n\ntext_files\x18\x08 \x03(\x0b\x32\x0f.lorax.TextFile\x12\x1c\n\x0f\x62\x61se_model_name\x18\t \x01(\tH\x01\x88\x01\x01\x42\x10\n\x0e_reuse_secondsB\x12\n\x10_base_model_name\"X\n\x08TextFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\r\x12\x0c\n\x04hash\x18\x05 \x01(\t\"Z\n\tFileStamp\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05inode\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x08mtime_ns\x18\x04 \x01(\x03\x12\x10\n\x08\x63time_ns\x18\x05 \x01(\x03\x32\x8b\x02\n\x06Loader\x12@\n\nFetchModel\x12\x18.lorax.FetchModelRequest\x1a\x16.lorax.FetchModelEvent0\x01\x12\x45\n\x0e\x42uildTokenizer\x12\x1c.lorax.BuildTokenizerRequest\x1a\x15.lorax.BuiltTokenizer\x12>\n\tConfigure\x12\x17.lorax.ConfigureRequest\x1a\x18.lorax.ConfigureResponse\x12\x38\n\x07Resolve\x12\x15.lorax.ResolveRequest\x1a\x16.lorax.ResolvedAdapterb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,31 +25,31 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._options = None
   _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_FETCHMODELREQUEST']._serialized_start=37
-  _globals['_FETCHMODELREQUEST']._serialized_end=246
-  _globals['_FETCHMODELEVENT']._serialized_start=248
-  _globals['_FETCHMODELEVENT']._serialized_end=349
-  _globals['_FETCHEDMODEL']._serialized_start=352
-  _globals['_FETCHEDMODEL']._serialized_end=492
-  _globals['_BUILDTOKENIZERREQUEST']._serialized_start=494
-  _globals['_BUILDTOKENIZERREQUEST']._serialized_end=555
-  _globals['_BUILTTOKENIZER']._serialized_start=558
-  _globals['_BUILTTOKENIZER']._serialized_end=702
-  _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_start=652
-  _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_end=702
-  _globals['_CONFIGUREREQUEST']._serialized_start=705
-  _globals['_CONFIGUREREQUEST']._serialized_end=1037
-  _globals['_CONFIGURERESPONSE']._serialized_start=1039
-  _globals['_CONFIGURERESPONSE']._serialized_end=1058
-  _globals['_RESOLVEREQUEST']._serialized_start=1061
-  _globals['_RESOLVEREQUEST']._serialized_end=1230
-  _globals['_MERGE']._serialized_start=1232
-  _globals['_MERGE']._serialized_end=1359
-  _globals['_RESOLVEDADAPTER']._serialized_start=1362
-  _globals['_RESOLVEDADAPTER']._serialized_end=1633
-  _globals['_TEXTFILE']._serialized_start=1635
-  _globals['_TEXTFILE']._serialized_end=1723
-  _globals['_FILESTAMP']._serialized_start=1725
-  _globals['_FILESTAMP']._serialized_end=1815
-  _globals['_LOADER']._serialized_start=1818
-  _globals['_LOADER']._serialized_end=2085
+  _globals['_FETCHMODELREQUEST']._serialized_end=313
+  _globals['_FETCHMODELEVENT']._serialized_start=315
+  _globals['_FETCHMODELEVENT']._serialized_end=416
+  _globals['_FETCHEDMODEL']._serialized_start=419
+  _globals['_FETCHEDMODEL']._serialized_end=559
+  _globals['_BUILDTOKENIZERREQUEST']._serialized_start=561
+  _globals['_BUILDTOKENIZERREQUEST']._serialized_end=622
+  _globals['_BUILTTOKENIZER']._serialized_start=625
+  _globals['_BUILTTOKENIZER']._serialized_end=769
+  _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_start=719
+  _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_end=769
+  _globals['_CONFIGUREREQUEST']._serialized_start=772
+  _globals['_CONFIGUREREQUEST']._serialized_end=1105
+  _globals['_CONFIGURERESPONSE']._serialized_start=1107
+  _globals['_CONFIGURERESPONSE']._serialized_end=1126
+  _globals['_RESOLVEREQUEST']._serialized_start=1129
+  _globals['_RESOLVEREQUEST']._serialized_end=1298
+  _globals['_MERGE']._serialized_start=1300
+  _globals['_MERGE']._serialized_end=1427
+  _globals['_RESOLVEDADAPTER']._serialized_start=1430
+  _globals['_RESOLVEDADAPTER']._serialized_end=1701
+  _globals['_TEXTFILE']._serialized_start=1703
+  _globals['_TEXTFILE']._serialized_end=1791
+  _globals['_FILESTAMP']._serialized_start=1793
+  _globals['_FILESTAMP']._serialized_end=1883
+  _globals['_LOADER']._serialized_start=1886
+  _globals['_LOADER']._serialized_end=2153
 # @@protoc_insertion_point(module_scope)

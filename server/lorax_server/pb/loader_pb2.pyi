@@ -7,20 +7,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FetchModelRequest(_message.Message):
-    __slots__ = ("model_id", "revision", "hub_cache", "token", "weights_override", "source")
+    __slots__ = ("model_id", "revision", "hub_cache", "token", "weights_override", "source", "start", "device")
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     HUB_CACHE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_OVERRIDE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     revision: str
     hub_cache: str
     token: str
     weights_override: str
     source: str
-    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., token: _Optional[str] = ..., weights_override: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
+    start: _shard_pb2.StartRequest
+    device: _shard_pb2.Device
+    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., token: _Optional[str] = ..., weights_override: _Optional[str] = ..., source: _Optional[str] = ..., start: _Optional[_Union[_shard_pb2.StartRequest, _Mapping]] = ..., device: _Optional[_Union[_shard_pb2.Device, _Mapping]] = ...) -> None: ...
 
 class FetchModelEvent(_message.Message):
     __slots__ = ("progress", "ready")
@@ -66,7 +70,7 @@ class BuiltTokenizer(_message.Message):
     def __init__(self, json: _Optional[bytes] = ..., named_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
-    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "ranks", "named_roots_only", "state_dir", "tokenizer_json")
+    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "shards", "named_roots_only", "state_dir", "tokenizer_json")
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
@@ -74,7 +78,7 @@ class ConfigureRequest(_message.Message):
     ADAPTER_ROOTS_FIELD_NUMBER: _ClassVar[int]
     HUB_CACHE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
-    RANKS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     NAMED_ROOTS_ONLY_FIELD_NUMBER: _ClassVar[int]
     STATE_DIR_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -85,11 +89,11 @@ class ConfigureRequest(_message.Message):
     adapter_roots: _containers.RepeatedScalarFieldContainer[str]
     hub_cache: str
     weights_path: str
-    ranks: int
+    shards: int
     named_roots_only: bool
     state_dir: str
     tokenizer_json: bytes
-    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., ranks: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ..., tokenizer_json: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., shards: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ..., tokenizer_json: _Optional[bytes] = ...) -> None: ...
 
 class ConfigureResponse(_message.Message):
     __slots__ = ()

@@ -14,14 +14,14 @@ TIER_HOST: Tier
 TIER_DEVICE: Tier
 
 class ProbeRequest(_message.Message):
-    __slots__ = ("device", "rank")
+    __slots__ = ("device", "placement")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     device: str
-    rank: Rank
-    def __init__(self, device: _Optional[str] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ...) -> None: ...
+    placement: Placement
+    def __init__(self, device: _Optional[str] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ...) -> None: ...
 
-class Rank(_message.Message):
+class Placement(_message.Message):
     __slots__ = ("index", "count", "meeting_file", "gloo")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -34,23 +34,25 @@ class Rank(_message.Message):
     def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., meeting_file: _Optional[str] = ..., gloo: bool = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("kind", "name", "memory_bytes", "gpu_uuids", "peak_bytes_per_second", "findings_json")
+    __slots__ = ("kind", "name", "memory_bytes", "gpu_uuids", "peak_bytes_per_second", "findings_json", "before_ampere")
     KIND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     GPU_UUIDS_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_AMPERE_FIELD_NUMBER: _ClassVar[int]
     kind: str
     name: str
     memory_bytes: int
     gpu_uuids: _containers.RepeatedScalarFieldContainer[str]
     peak_bytes_per_second: float
     findings_json: str
-    def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., gpu_uuids: _Optional[_Iterable[str]] = ..., peak_bytes_per_second: _Optional[float] = ..., findings_json: _Optional[str] = ...) -> None: ...
+    before_ampere: bool
+    def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., gpu_uuids: _Optional[_Iterable[str]] = ..., peak_bytes_per_second: _Optional[float] = ..., findings_json: _Optional[str] = ..., before_ampere: bool = ...) -> None: ...
 
 class StartRequest(_message.Message):
-    __slots__ = ("model_path", "dtype", "max_total_tokens", "max_step_tokens", "max_running_requests", "pool_bytes", "host_cache_bytes", "cuda_memory_fraction", "eager", "rank", "quantisation")
+    __slots__ = ("model_path", "dtype", "max_total_tokens", "max_step_tokens", "max_running_requests", "pool_bytes", "host_cache_bytes", "cuda_memory_fraction", "eager", "placement", "quantisation")
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -60,7 +62,7 @@ class StartRequest(_message.Message):
     HOST_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
     EAGER_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     QUANTISATION_FIELD_NUMBER: _ClassVar[int]
     model_path: str
     dtype: str
@@ -71,9 +73,9 @@ class StartRequest(_message.Message):
     host_cache_bytes: int
     cuda_memory_fraction: float
     eager: bool
-    rank: Rank
+    placement: Placement
     quantisation: str
-    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_cache_bytes: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., eager: bool = ..., rank: _Optional[_Union[Rank, _Mapping]] = ..., quantisation: _Optional[str] = ...) -> None: ...
+    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_cache_bytes: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., eager: bool = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., quantisation: _Optional[str] = ...) -> None: ...
 
 class StartEvent(_message.Message):
     __slots__ = ("progress", "notice", "ready")

@@ -85,7 +85,7 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CheckJson(self, request, context):
-        """Checks a finished output against its whole schema, beside the steps. Any one rank can answer.
+        """Checks a finished output against its whole schema, beside the steps. Any one shard can answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

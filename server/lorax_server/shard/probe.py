@@ -9,6 +9,7 @@ from lorax_server.doctor.nvml import Gpu, visible_gpus
 from lorax_server.doctor.timing import cannot_use_gpu, describe_torch, time_card, uuid_of
 from lorax_server.errors import UserError
 from lorax_server.pb import shard_pb2 as pb
+from lorax_server.shard.setup import is_before_ampere
 from lorax_server.sizes import host_memory_bytes
 
 OR_USE_CPU = "or pass `--device cpu` to serve without the GPU"
@@ -40,6 +41,7 @@ def probe(wanted: str) -> pb.Device:
         kind="cuda",
         name=found.name,
         memory_bytes=found.total_memory,
+        before_ampere=is_before_ampere(),
         gpu_uuids=[uuid_of(0)],
         peak_bytes_per_second=gpu.peak_memory_bytes_per_second() or 0,
         findings_json=to_json([describe_torch(), *time_card(0, gpu)]),

@@ -14,8 +14,8 @@ from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sampling.checker import Checker
 from lorax_server.sampling.guidance import GrammarError
 from lorax_server.shard.engine import Engine
+from lorax_server.shard.placement import take_gpu
 from lorax_server.shard.probe import probe
-from lorax_server.shard.ranks import take_gpu
 from lorax_server.shard.startup import start
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class ShardService:
 
     def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.Device:
         try:
-            take_gpu(request.rank)
+            take_gpu(request.placement)
             self.device = probe(request.device)
         except UserError as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))

@@ -6,16 +6,15 @@ from pathlib import Path
 
 import torch
 
-from lorax_server.errors import UserError
 from lorax_server.layout.batch import Limits
 from lorax_server.model.config import read_spec
 from lorax_server.model.sharding import Sharding
 from lorax_server.model.spec import ModelSpec
+from lorax_server.model.suitability import checked_sharding
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sizes import GIB
 
 MAX_GRID_ROWS = 65535  # some kernels have a program for each row, along an axis that CUDA limits to this
-TURING_HEAD_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -61,18 +60,14 @@ class Setup:
 
 
 def settle(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], None]) -> Setup:
-    sharding = Sharding(read_spec(Path(request.model_path)), request.rank.index, request.rank.count or 1)
+    turing = kind == "cuda" and is_before_ampere()
+    sharding = checked_sharding(read_spec(Path(request.model_path)), request, turing)
     spec, defaults = sharding.spec, DEFAULTS[kind]
-    check_quantisation(request.quantisation, spec)
-    if request.max_total_tokens > spec.positions:
-        raise UserError(
-            f"`--max-total-tokens` is {request.max_total_tokens}, but the model has {spec.positions} positions; "
-            "lower it or leave it out"
-        )
+    default_dtype = "float32" if kind == "cpu" else "float16" if turing else spec.default_dtype
     asked = request.max_step_tokens or defaults.step_tokens
     slots = min(request.max_running_requests or defaults.slots, asked)  # every running request has a row in each step
     rows = min(max(asked, least_step_tokens(spec, slots)), most_step_tokens(spec))
-    positions, dtype = request.max_total_tokens or spec.positions, choose_dtype(request, spec, kind)
+    positions, dtype = request.max_total_tokens or spec.positions, getattr(torch, request.dtype or default_dtype)
     limits = Limits(rows, min(slots, rows), 2 * min(slots, rows), positions, len(spec.modules), spec.pages, dtype)
     setup = Setup(request, sharding, torch.device(kind), limits, send)
     if request.max_step_tokens and rows != asked:
@@ -100,25 +95,5 @@ def most_step_tokens(spec: ModelSpec) -> int:
     return min((2**31 - 1) // widest, MAX_GRID_ROWS) // 1024 * 1024
 
 
-def check_quantisation(expected: str, spec: ModelSpec) -> None:
-    """compressed-tensors is a container for what several methods make, so it passes for any."""
-    found = spec.quantisation.method if spec.quantisation else None
-    if expected and found not in (expected, "compressed-tensors"):
-        raise UserError(
-            f"`--quantize` is {expected}, but the checkpoint is {found or 'not quantised'}, and weights are not "
-            f"quantised at start; remove the flag, or use a checkpoint that was saved as {expected}"
-        )
-
-
-def choose_dtype(request: pb.StartRequest, spec: ModelSpec, kind: str) -> torch.dtype:
-    if kind == "cpu":
-        name = request.dtype or "float32"
-    elif torch.cuda.is_bf16_supported(including_emulation=False):
-        name = request.dtype or spec.default_dtype
-    elif spec.delta_nets or any(it.head_size > TURING_HEAD_SIZE for it in spec.attentions.values()):
-        layers = "delta nets" if spec.delta_nets else f"attention heads wider than {TURING_HEAD_SIZE}"
-        raise UserError(f"this model has {layers}, which need a GPU from Ampere on; use one, or pass `--device cpu`")
-    elif (name := request.dtype or "float16") == "bfloat16":
-        raise UserError("this GPU has no bfloat16; pass `--dtype float16`")
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+def is_before_ampere() -> bool:
+    return not torch.cuda.is_bf16_supported(including_emulation=False)

@@ -20,7 +20,7 @@ from lorax_server.pb import shard_pb2 as pb
 from lorax_server.shard import memory
 from lorax_server.shard.arena import host_arena
 from lorax_server.shard.engine import Engine
-from lorax_server.shard.ranks import meet
+from lorax_server.shard.placement import meet
 from lorax_server.shard.runner import CpuRunner, Runner
 from lorax_server.shard.self_test import self_test
 from lorax_server.shard.setup import Setup, settle
@@ -32,7 +32,7 @@ FLOPS_PER_BYTE = 250  # of a GPU's tensor cores over its memory, as GEMMs and sp
 def start(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], None]) -> tuple[Engine, pb.ShardInfo]:
     setup = settle(request, kind, send)
     host_pages = memory.host_cache_pages(setup)
-    meet(request.rank, setup.device)
+    meet(request.placement, setup.device)
 
     with ThreadPoolExecutor(1) as background:
         arena = background.submit(host_arena, host_pages, setup.page_bytes, pinned=kind == "cuda")

@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import cycle
 from pathlib import Path
 
@@ -101,6 +102,25 @@ def test_files_without_a_tensor_of_the_language_model_are_not_downloaded(loader,
     assert {name for name in hub.downloads if name.endswith(".safetensors")} == set(SHARDS)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert loader.fetch("org/base")[-1].ready.path == online.path
+
+
+@pytest.mark.parametrize(
+    ("config", "start", "words"),
+    [
+        ({}, {"placement": {"count": 4}}, "`--num-shard` to one of 1, 2$"),
+        ({}, {"quantisation": "awq"}, "`--quantize` is awq"),
+        ({"max_position_embeddings": 99}, {"max_total_tokens": 100}, "has 99 positions"),
+        ({}, {"dtype": "bfloat16"}, "no bfloat16"),
+        ({"model_type": "qwen3_5_text", "num_hidden_layers": 4}, {}, "delta nets, which need a GPU from Ampere on"),
+    ],
+)
+def test_a_model_that_does_not_suit_the_flags_or_the_gpu_is_refused_before_the_download(
+    loader, hub, config, start, words
+):
+    hub.push("org/base", base_files(**config))
+    assert re.search(words, refusal(loader.fetch, "org/base", start=start, device={"before_ampere": True}))
+    assert hub.downloads == ["config.json"]
+    assert loader.fetch("org/base")[-1].HasField("ready")
 
 
 def test_too_little_disk_space_is_found_before_the_download(loader, hub):

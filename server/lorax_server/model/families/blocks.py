@@ -98,7 +98,7 @@ def rope(config: Config, layer_type: str | None, head_size: int) -> Rope:
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if (kind := settings.get("rope_type", "default")) not in ROPE_TYPES:
         raise unsupported("rope_type", kind, ", ".join(ROPE_TYPES))
-    # Where each type of layer has RoPE settings of its own, transformers drops a scaling that is given for none of them.
+    # Where RoPE is set by type of layer, transformers drops a scaling that is given for the whole model.
     stated = config.rope_parameters.get("rope_type", "default")
     if layer_type == FULL and stated not in ("default", kind):
         raise ValueError(f"rope_parameters must say which layers have {stated}: put its settings under {FULL!r}")

@@ -1,0 +1,40 @@
+"""Whether a model suits the operator's flags and the device. The loader asks too, before it downloads weights."""
+
+from lorax_server.errors import UserError
+from lorax_server.model.sharding import Sharding
+from lorax_server.model.spec import ModelSpec
+from lorax_server.pb import shard_pb2 as pb
+
+TURING_HEAD_SIZE = 256
+
+
+def checked_sharding(spec: ModelSpec, request: pb.StartRequest, before_ampere: bool) -> Sharding:
+    """The share of the model that `request` asks for, unless the start could only fail."""
+    sharding = Sharding(spec, request.placement.index, request.placement.count or 1)
+    _check_quantisation(request.quantisation, spec)
+    if request.max_total_tokens > spec.positions:
+        raise UserError(
+            f"`--max-total-tokens` is {request.max_total_tokens}, but the model has {spec.positions} positions; "
+            "lower it or leave it out"
+        )
+    if before_ampere:
+        _check_turing(request.dtype, spec)
+    return sharding
+
+
+def _check_quantisation(expected: str, spec: ModelSpec) -> None:
+    """compressed-tensors is a container for what several methods make, so it passes for any."""
+    found = spec.quantisation.method if spec.quantisation else None
+    if expected and found not in (expected, "compressed-tensors"):
+        raise UserError(
+            f"`--quantize` is {expected}, but the checkpoint is {found or 'not quantised'}, and weights are not "
+            f"quantised at start; remove the flag, or use a checkpoint that was saved as {expected}"
+        )
+
+
+def _check_turing(dtype: str, spec: ModelSpec) -> None:
+    if spec.delta_nets or any(it.head_size > TURING_HEAD_SIZE for it in spec.attentions.values()):
+        layers = "delta nets" if spec.delta_nets else f"attention heads wider than {TURING_HEAD_SIZE}"
+        raise UserError(f"this model has {layers}, which need a GPU from Ampere on; use one, or pass `--device cpu`")
+    if dtype == "bfloat16":
+        raise UserError("this GPU has no bfloat16; pass `--dtype float16`")
