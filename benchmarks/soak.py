@@ -372,6 +372,9 @@ def main() -> int:
     except (BenchmarkError, HTTPException, OSError) as error:
         sys.exit(f"The soak could not run: {error}\nThe servers' logs are in {out}")
 
+    if options.alone and not options.against:
+        print(f"Recorded in {options.record}")
+        return 0
     for message in report["errors"][:5]:
         print(f"ERROR {message}")
     print(f"{report['compared_tokens']:,} tokens compared, with logprobs to within {report['tolerance']:g}.")
