@@ -14,7 +14,7 @@ from .manual import ADDRESS, PAGES, ROOT, anchors, blocks, commands, links, span
 
 ADMIN_KEY = "an-admin-key"
 REQUESTS = commands("request")
-QUOTES_SOURCE = "docs/models.md"
+QUOTES_SOURCE = "CONTRIBUTING.md"
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def test_no_command_escapes_the_tests():
 
 def test_quoted_source_is_the_source():
     [quoted] = blocks(QUOTES_SOURCE, "python")
-    assert quoted in (ROOT / "server/lorax_server/model/families.py").read_text()
+    assert quoted in (ROOT / "server/lorax_server/model/families/llama.py").read_text()
 
 
 @pytest.mark.parametrize("page", sorted({request.page for request in REQUESTS}))

@@ -35,6 +35,8 @@ def statements_in_stub(file):
 
     found = {(enum.name, f"{value.name} {value.number}") for enum in file.enum_type for value in enum.value}
     for message in file.message_type:
+        for enum in message.enum_type:
+            found |= {(message.name, enum.name, f"{value.name} {value.number}") for value in enum.value}
         maps = {entry.name: entry for entry in message.nested_type if entry.options.map_entry}
         for field in message.field:
             label = "optional " * field.proto3_optional + "repeated " * (field.label == field.LABEL_REPEATED)

@@ -20,7 +20,7 @@ from lorax_server.model.files import TEXT_FILES, refuse_lfs_pointer
 
 MAX_JSON_BYTES: Final = 256 << 20
 JSON_EXPANSION: Final = 8  # parsed, a tokenizer takes about this many times its file's size
-HASH_CHUNK_BYTES: Final = 1 << 20  # part of the definition of a version
+HASH_CHUNK_BYTES: Final = 1 << 20  # versions depend on it, so it must never change
 
 
 class Stamp(NamedTuple):

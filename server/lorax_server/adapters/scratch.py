@@ -36,8 +36,8 @@ class Scratch:
             nonlocal rest
             if size > len(rest):
                 return fresh(size)
-            part, rest = rest[:size], rest[size + -size % ALIGNMENT :]
-            return part
+            piece, rest = rest[:size], rest[size + -size % ALIGNMENT :]
+            return piece
 
         try:
             yield allocate

@@ -110,7 +110,7 @@ class BaseTokenizer:
 def tokenize_alike(one: Mapping[str, bytes], other: Mapping[str, bytes]) -> bool:
     """Of two adapters' own text files. Their added tokens are not compared."""
     first, second = (json.loads(text.get(TOKENIZER, b"{}")) for text in (one, other))
-    return all(first.get(part) == second.get(part) for part in ("model", "prefix"))
+    return all(first.get(key) == second.get(key) for key in ("model", "prefix"))
 
 
 def _check_steps(own: TokenizerFile, forms: list[TokenizerFile]) -> None:

@@ -32,10 +32,10 @@ class Gpu:
             mig = self._call(pynvml.nvmlDeviceGetMigMode, handle)
             self.is_slice = bool(mig and mig[0])
             return handle
-        if (part := self._call(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}")) is None:
+        if (instance := self._call(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}")) is None:
             return None
         self.is_slice = True
-        return self._call(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, part)
+        return self._call(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, instance)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

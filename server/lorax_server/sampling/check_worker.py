@@ -14,7 +14,7 @@ from jsonschema import Draft7Validator, Draft202012Validator, FormatChecker, Val
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from lorax_server.sampling.schema import parts_of
+from lorax_server.sampling.schema import subschemas
 from lorax_server.sampling.trial import CPU_SECONDS, MEMORY_BYTES
 
 MESSAGE_CHARACTERS = 300
@@ -52,11 +52,13 @@ def read(text: bytes) -> Any:
 
 def breach(json_schema: bytes, text: bytes) -> str:
     schema = read(json_schema)
-    for _, part in parts_of(schema, "#"):
-        part.pop("$schema", None)
+    for _, subschema in subschemas(schema, "#"):
+        subschema.pop("$schema", None)
         for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-            if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and bound in part:  # draft 4
-                part[exclusive] = part.pop(bound)
+            if (
+                isinstance(subschema.get(exclusive), bool) and subschema.pop(exclusive) and bound in subschema
+            ):  # draft 4
+                subschema[exclusive] = subschema.pop(bound)
     # With a registry of its own, it fetches no reference.
     error = best_match(Validator(schema, registry=Registry(), format_checker=FORMATS).iter_errors(read(text)))
     if error is None:

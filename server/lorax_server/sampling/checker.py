@@ -20,10 +20,10 @@ class Checker:
 
     def breach(self, json_schema: str, text: str) -> str:
         """What is wrong with `text`, or nothing."""
-        worker, parts = self.take(), [json_schema.encode(), text.encode()]
+        worker, fields = self.take(), [json_schema.encode(), text.encode()]
         assert worker.stdin and worker.stdout
         with suppress(BrokenPipeError):
-            worker.stdin.write(b"%d %d\n%b%b" % (*map(len, parts), *parts))
+            worker.stdin.write(b"%d %d\n%b%b" % (*map(len, fields), *fields))
             worker.stdin.flush()
             if reply := worker.stdout.readline():
                 self.idle.put(worker)

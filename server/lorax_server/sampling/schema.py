@@ -38,78 +38,80 @@ def prepare(schema: Any) -> tuple[dict[str, Any], bool]:
     if not isinstance(schema, dict):
         raise GrammarError("it must be an object")
     is_looser = False
-    for path, part in parts_of(schema, "#"):
-        if refused := REFUSED.intersection(part):
+    for path, subschema in subschemas(schema, "#"):
+        if refused := REFUSED.intersection(subschema):
             raise GrammarError(f"`{min(refused)}`, at {path[:200]}, is not supported; take it out")
         # llguidance would pass over keywords that are newer than the draft which this names.
-        part.pop("$schema", None)
+        subschema.pop("$schema", None)
         for keyword in COUNTS:
-            if isinstance(part.get(keyword), float) and part[keyword].is_integer():
-                part[keyword] = int(part[keyword])
-        read_format(part)
-        list_property_names(part, schema)
-        is_looser |= loosen(part, path)
+            if isinstance(subschema.get(keyword), float) and subschema[keyword].is_integer():
+                subschema[keyword] = int(subschema[keyword])
+        read_format(subschema)
+        list_property_names(subschema, schema)
+        is_looser |= loosen(subschema, path)
     return schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}}, is_looser
 
 
-def read_format(part: dict[str, Any]) -> None:
+def read_format(subschema: dict[str, Any]) -> None:
     """An unknown format is an annotation."""
-    if part.get("format") not in (None, *FORMATS) and (uuid := re.fullmatch("uuid([1-8])", str(part.pop("format")))):
-        part.setdefault("pattern", VERSIONED_UUID.replace("VERSION", uuid[1]))
+    if subschema.get("format") not in (None, *FORMATS) and (
+        uuid := re.fullmatch("uuid([1-8])", str(subschema.pop("format")))
+    ):
+        subschema.setdefault("pattern", VERSIONED_UUID.replace("VERSION", uuid[1]))
 
 
-def list_property_names(part: dict[str, Any], root: dict[str, Any]) -> None:
+def list_property_names(subschema: dict[str, Any], root: dict[str, Any]) -> None:
     """Where `propertyNames` is an enum, as for a `dict[Enum, int]`, a grammar can hold it as `properties`."""
-    names = part.get("propertyNames")
+    names = subschema.get("propertyNames")
     if isinstance(names, dict) and names.keys() == {"$ref"}:
         steps, names = str(names["$ref"]).split("/"), {"#": root}
         for step in steps:
             names = names.get(step) if isinstance(names, dict) else None
-    if not isinstance(names, dict) or part.get("properties") or "patternProperties" in part:
+    if not isinstance(names, dict) or subschema.get("properties") or "patternProperties" in subschema:
         return
     if isinstance(listed := names.get("enum", [names["const"]] if "const" in names else None), list):
-        values = part.get("additionalProperties", True)
+        values = subschema.get("additionalProperties", True)
         # A key is a string, so the enum of a `dict[IntEnum, int]` allows none, and its output fails the check.
-        part["properties"] = {name: values for name in listed if isinstance(name, str)}
-        part["additionalProperties"] = False
+        subschema["properties"] = {name: values for name in listed if isinstance(name, str)}
+        subschema["additionalProperties"] = False
 
 
-def loosen(part: dict[str, Any], path: str) -> bool:
+def loosen(subschema: dict[str, Any], path: str) -> bool:
     """Takes out what no grammar can hold. Returns whether there was any."""
-    if part.get("not") in ({}, True):
-        part["anyOf"] = [False]
-    unheld = [keyword for keyword in part if keyword in CHECKED]
-    if isinstance(regex := part.get("pattern"), str) and IRREGULAR.search(regex):
+    if subschema.get("not") in ({}, True):
+        subschema["anyOf"] = [False]
+    unheld = [keyword for keyword in subschema if keyword in CHECKED]
+    if isinstance(regex := subschema.get("pattern"), str) and IRREGULAR.search(regex):
         try:
             re.compile(regex)
         except re.error as error:
             raise GrammarError(f"the `pattern` at {path[:200]} cannot be read: {error}") from None
         unheld.append("pattern")
     # A grammar cannot count optional keys, nor keep a model from repeating a key of its own choosing.
-    required, named = (part.get(keyword) for keyword in ("required", "properties"))
+    required, named = (subschema.get(keyword) for keyword in ("required", "properties"))
     required = required if isinstance(required, list) else []
     has_optional = isinstance(named, dict) and any(name not in required for name in named)
-    if isinstance(least := part.get("minProperties"), int | float) and (has_optional or least > 1 + len(required)):
+    if isinstance(least := subschema.get("minProperties"), int | float) and (has_optional or least > 1 + len(required)):
         unheld.append("minProperties")
-    if has_optional and "maxProperties" in part:
+    if has_optional and "maxProperties" in subschema:
         unheld.append("maxProperties")
-    restricting = [keyword for keyword in unheld if part.pop(keyword) not in IDLE.get(keyword, ())]
-    if "oneOf" in part and "anyOf" not in part:
-        part["anyOf"] = part.pop("oneOf")
+    restricting = [keyword for keyword in unheld if subschema.pop(keyword) not in IDLE.get(keyword, ())]
+    if "oneOf" in subschema and "anyOf" not in subschema:
+        subschema["anyOf"] = subschema.pop("oneOf")
         return True
     return bool(restricting)
 
 
-def parts_of(schema: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A part may be changed before the walk goes into it."""
+def subschemas(schema: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A subschema may be changed before the walk goes into it."""
     if isinstance(schema, list):
         for index, item in enumerate(schema):
-            yield from parts_of(item, f"{path}/{index}")
+            yield from subschemas(item, f"{path}/{index}")
     elif isinstance(schema, dict):
         yield path, schema
         for keyword, value in schema.items():
             if keyword in HOLD_SCHEMAS:
-                yield from parts_of(value, f"{path}/{keyword}")
+                yield from subschemas(value, f"{path}/{keyword}")
             elif keyword in NAME_SCHEMAS and isinstance(value, dict):
                 for name, named in value.items():
-                    yield from parts_of(named, f"{path}/{keyword}/{name}")
+                    yield from subschemas(named, f"{path}/{keyword}/{name}")

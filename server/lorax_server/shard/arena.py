@@ -19,7 +19,7 @@ def host_arena(pages: int, page_bytes: int, pinned: bool) -> Tensor:
     memory = memory[-memory.ctypes.data % OS_PAGE :][:size]
     if pinned and size:
         with ThreadPoolExecutor(8) as threads:  # the driver would fault the pages in one at a time
-            list(threads.map(lambda part: part.fill(0), np.array_split(memory[::OS_PAGE], 8)))
+            list(threads.map(lambda piece: piece.fill(0), np.array_split(memory[::OS_PAGE], 8)))
         if int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, size, 0)):
             raise UserError(f"the driver cannot pin {size_text(size)} for the host cache; lower `--host-cache-size`")
     return torch.from_numpy(memory).view(pages, page_bytes)
