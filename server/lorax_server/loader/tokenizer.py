@@ -49,7 +49,11 @@ def _copy_data_files(folder: Path, copy: Path) -> None:
 def _build(folder: str, model_id: str) -> pb.BuiltTokenizer:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     config.name_or_path = model_id  # transformers corrects some checkpoints by their name
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+    # Some releases warn of Mistral's regex for any model whose config names no transformers version.
+    options = {} if config.model_type.startswith(("mistral", "ministral")) else {"fix_mistral_regex": False}
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=False, local_files_only=True, **options
+    )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what a class makes when it finds none of its files
         raise ValueError(f"{type(tokenizer).__name__} found no vocabulary")
     named = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
