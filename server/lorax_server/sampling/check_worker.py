@@ -55,9 +55,8 @@ def breach(json_schema: bytes, text: bytes) -> str:
     for _, subschema in subschemas(schema, "#"):
         subschema.pop("$schema", None)
         for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-            if (
-                isinstance(subschema.get(exclusive), bool) and subschema.pop(exclusive) and bound in subschema
-            ):  # draft 4
+            # In draft 4, a flag makes the bound exclusive.
+            if isinstance(subschema.get(exclusive), bool) and subschema.pop(exclusive) and bound in subschema:
                 subschema[exclusive] = subschema.pop(bound)
     # With a registry of its own, it fetches no reference.
     error = best_match(Validator(schema, registry=Registry(), format_checker=FORMATS).iter_errors(read(text)))

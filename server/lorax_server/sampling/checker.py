@@ -23,7 +23,7 @@ class Checker:
         worker, fields = self.take(), [json_schema.encode(), text.encode()]
         assert worker.stdin and worker.stdout
         with suppress(BrokenPipeError):
-            worker.stdin.write(b"%d %d\n%b%b" % (*map(len, fields), *fields))
+            worker.stdin.write(b"%d %d\n" % (len(fields[0]), len(fields[1])) + b"".join(fields))
             worker.stdin.flush()
             if reply := worker.stdout.readline():
                 self.idle.put(worker)
