@@ -106,6 +106,10 @@ def test_the_sdk_salts_the_cache_and_the_log_names_the_tenant_and_no_key(server)
         Client(server.url, api_key="alices-secret").generate(PROMPT, max_new_tokens=1, cache_salt=salt)
         return server.metric("lorax_prefix_hit_tokens_total") > before
 
+    # Kubernetes' endpoint picker can only put its key in the path.
+    for method in ("GET", "POST"):
+        for key in ("admins-secret", "nobodys-secret"):
+            server.http.request(method, f"/metrics/{key}")
     assert [hits("one"), hits("one"), hits("two")] == [False, True, False]
     wait_for(lambda: server.output.count('"tenant":"alice"') == 3, 60, server)
     assert "s-secret" not in server.output

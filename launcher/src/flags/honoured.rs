@@ -80,7 +80,8 @@ struct Limits {
     /// The most tokens in a prompt [default: one less than --max-total-tokens]
     #[arg(long, value_name = "N", value_parser = values::positive())]
     max_input_length: Option<u32>,
-    /// The most requests in the server, running or waiting. Beyond it, whoever has more than an equal share gets a 429
+    /// The most requests in the server, running or waiting. Beyond it, whoever has more than an equal share gets a 429.
+    /// Callers within their share can take the total to twice this
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = values::positive())]
     max_concurrent_requests: u32,
     /// The most requests running at once; the others wait [default: chosen for the device]
@@ -243,6 +244,7 @@ impl Flags {
             preloaded_adapters,
             default_adapter_source: adapters.source_for_requests(),
             allowed_adapter_sources: adapters.allowed_sources(environment)?,
+            cache_dir: memory.cache_dir.clone().or_else(|| default_cache_dir(environment).ok()).map(Into::into),
             hub_token,
             lend_hub_token: environment.is_true("LORAX_USE_GLOBAL_HF_TOKEN"),
             ..Settings::new(model_id)

@@ -205,6 +205,13 @@ impl Reference {
                     );
                     return Err(Error::new(Kind::AdapterNotFound, message));
                 }
+                Entry::Former if !part.trusted && !is_placed => {
+                    let message = format!(
+                        "adapter {name} was stored before this start, and the state directory no longer has it; restore \
+                         the directory, store it again, or set `adapter_source` to fetch another of that name"
+                    );
+                    return Err(Error::new(Kind::AdapterNotFound, message));
+                }
                 Entry::Lost if source.is_none_or(|source| source == AdapterSource::Local) => {
                     let message = format!(
                         "adapter {name} was stored, but the state directory has lost its record; restore the \
@@ -212,7 +219,7 @@ impl Reference {
                     );
                     return Err(Error::new(Kind::AdapterFailed, message));
                 }
-                Entry::Deleted | Entry::Lost | Entry::Unknown => {}
+                Entry::Deleted | Entry::Former | Entry::Lost | Entry::Unknown => {}
             }
         }
         Ok(reference)

@@ -11,6 +11,7 @@ use tokio::sync::mpsc::WeakUnboundedSender;
 use tonic::{Code, Status};
 
 use super::Message;
+use crate::caller::Tenant;
 use crate::error::{Error, Kind, Result};
 use crate::fairness::{Cache, Line, Party, Room};
 use crate::text::{Encoded, Input, Overflow, Text};
@@ -64,7 +65,8 @@ pub struct Grammars {
     turns: Line,
     checks: Line,
     vocabularies: Cache<VocabularyKey, Handle>,
-    grammars: Cache<(VocabularyKey, RulesKey), Grammar>,
+    /// Tenants share none, or the time of a request would tell whether another has sent the same tools or schema.
+    grammars: Cache<(Tenant, VocabularyKey, RulesKey), Grammar>,
 }
 
 #[derive(Clone)]
@@ -101,14 +103,15 @@ impl Grammars {
         let markers: BTreeSet<_> = markers.filter(|&id| text.tokenizer.special_name(id).is_some()).collect();
         let vocabulary_key = (text.tokenizer.key().to_owned(), text.vocab_size, end_tokens, markers.clone());
         let (Rules::Schema(rules) | Rules::List(rules)) = &source.rules;
-        let key = (vocabulary_key.clone(), (json_of(rules)?, matches!(source.rules, Rules::List(_)), source.budget));
+        let rules = (json_of(rules)?, matches!(source.rules, Rules::List(_)), source.budget);
+        let key = (party.tenant, vocabulary_key.clone(), rules);
         if let Some(grammar) = self.grammars.find(party, &key) {
             return Ok(grammar);
         }
         let compile = async {
             let add_vocabulary = self.shards.clone().add_vocabulary(text.clone(), markers);
             let vocabulary = self.vocabularies.get(party, vocabulary_key, &self.turns, add_vocabulary).await?;
-            let add_grammar = self.shards.clone().add_grammar(vocabulary, text, key.1.clone(), source.answer_schema);
+            let add_grammar = self.shards.clone().add_grammar(vocabulary, text, key.2.clone(), source.answer_schema);
             self.grammars.get(party, key, &self.turns, add_grammar).await
         };
         self.waiting.wait_for(party, compile).await

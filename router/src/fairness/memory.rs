@@ -92,6 +92,11 @@ impl Charge {
         Ok(())
     }
 
+    /// Moves its bytes to a charge that can outlive it.
+    pub fn take(&mut self) -> Self {
+        Self { memory: self.memory.clone(), bytes: std::mem::take(&mut self.bytes) }
+    }
+
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
         self.resize(self.bytes + bytes)
     }

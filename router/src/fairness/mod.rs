@@ -30,7 +30,7 @@ use crate::caller::Tenant;
 /// A tenant, and one of its adapters or kinds of work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Party {
-    tenant: Tenant,
+    pub tenant: Tenant,
     work: u64,
 }
 

@@ -57,7 +57,7 @@ impl App {
                 let exporter = Exporter::new(endpoint, settings.model_id.clone()).map(Arc::new);
                 exporter.inspect_err(|error| tracing::error!("traces cannot be exported: {error}")).ok()
             }),
-            store: settings.state_dir.as_deref().map(Store::at),
+            store: settings.state_dir.as_deref().map(|path| Store::at(path).noting_in(settings.cache_dir.as_deref())),
             settings: Arc::new(settings),
             state: watch::Sender::new(state),
             workers: Workers::new(),

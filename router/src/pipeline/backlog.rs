@@ -52,6 +52,11 @@ impl Share {
         self.resize(bytes)
     }
 
+    /// For a call that holds much of its body until it ends.
+    pub fn keep_body(&mut self) -> Charge {
+        self.body.take()
+    }
+
     /// Says how many bytes the body takes now.
     pub fn resize(&mut self, bytes: usize) -> Result<()> {
         self.body.resize(bytes)

@@ -10,7 +10,7 @@ use crate::adapters::Lease;
 use crate::caller::Caller;
 use crate::engine::{Grammar, Sampling};
 use crate::error::{Error, Result};
-use crate::fairness::Memory;
+use crate::fairness::{Charge, Memory};
 use crate::text::{GenerationDefaults, Input, Specials, StopStrings, StopText, Text};
 use crate::tools::Expect;
 
@@ -46,6 +46,8 @@ pub struct Request {
     pub log: Option<Arc<RequestLog>>,
     /// What its unread tokens count against. `None` for those trials too.
     pub memory: Option<Memory>,
+    /// The memory of the call's body, if `expect` holds its tools or its schema.
+    pub body: Option<Arc<Charge>>,
 }
 
 impl Request {
@@ -69,6 +71,7 @@ impl Request {
             text,
             log: None,
             memory: None,
+            body: None,
         }
     }
 

@@ -72,6 +72,8 @@ pub struct Settings {
     pub allowed_hosts: Option<Vec<String>>,
     /// Holds pushed and loaded adapters. It is only read, unless updates are allowed.
     pub state_dir: Option<PathBuf>,
+    /// The disk cache's folder, where the stored names are noted in case the state directory is lost.
+    pub cache_dir: Option<PathBuf>,
     pub allow_adapter_updates: bool,
     pub max_upload_bytes: u64,
 
@@ -109,6 +111,7 @@ impl Settings {
             cors: Cors::default(),
             allowed_hosts: Some(Vec::new()),
             state_dir: None,
+            cache_dir: None,
             allow_adapter_updates: false,
             max_upload_bytes: 16 << 30,
             otlp_endpoint: None,

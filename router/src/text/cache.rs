@@ -53,6 +53,8 @@ type Outcome = Result<Arc<Text>, Fault>;
 type Key = (u32, Vec<(String, String)>);
 
 struct Entry {
+    /// The last to use it.
+    tenant: Tenant,
     outcome: Outcome,
     config_bytes: u64,
     tokenizer_bytes: u64,
@@ -98,7 +100,8 @@ impl Texts {
             return Ok(base.clone());
         }
         let key: Key = (vocab_size, files.iter().map(|file| (file.name.clone(), file.hash.clone())).collect());
-        if let Some(entry) = self.entries.lock().unwrap().get(&key) {
+        if let Some(entry) = self.entries.lock().unwrap().get_mut(&key) {
+            entry.tenant = tenant;
             return entry.outcome.clone();
         }
         let brings_tokenizer = files.iter().any(|file| file.name == TOKENIZER);
@@ -120,7 +123,7 @@ impl Texts {
             built.unwrap_or_else(|_| Err(BrokenFile::new(TOKENIZER, "the tokenizers library failed on it").into()));
         if !matches!(outcome, Err(Fault::Damaged)) {
             let mut entries = self.entries.lock().unwrap();
-            entries.put(key, Entry { outcome: outcome.clone(), config_bytes, tokenizer_bytes });
+            entries.put(key, Entry { tenant: party.tenant, outcome: outcome.clone(), config_bytes, tokenizer_bytes });
             let evicted = evict(&mut entries, &self.base.text.tokenizer, CACHE_BYTES);
             // Freeing a tokenizer takes tens of milliseconds.
             tokio::task::spawn_blocking(move || drop(evicted));
@@ -149,7 +152,9 @@ impl Texts {
         }
         let templates = own.templates.as_ref().map(|sources| Arc::new(Templates::of_adapter(sources)));
         let templates = templates.unwrap_or_else(|| self.base.text.templates.clone());
-        Ok(Arc::new(Text::new(tokenizer, end_tokens, vocab_size, templates, &self.base.files.under(&own))))
+        let files = self.base.files.under(&own);
+        let new_text = move || Arc::new(Text::new(tokenizer, end_tokens, vocab_size, templates, &files));
+        Ok(self.workers.run(party, config_bytes as usize, new_text).await)
     }
 
     async fn tokenizer(
@@ -212,20 +217,31 @@ impl Texts {
     }
 }
 
-/// Keeps the most recently used entries that fit, and at least one. A shared tokenizer counts once.
-fn evict(entries: &mut LruCache<Key, Entry>, base: &Arc<Tokenizer>, mut room: u64) -> Vec<Entry> {
-    let mut counted = HashSet::from([Arc::as_ptr(base)]);
-    let fitting = entries.iter().take_while(|(_, entry)| {
-        let mut bytes = ENTRY_BYTES + entry.config_bytes;
+/// Until the rest fit, removes the oldest entry of the tenant that holds the most. The newest of all always stays.
+fn evict(entries: &mut LruCache<Key, Entry>, base: &Arc<Tokenizer>, room: u64) -> Vec<Entry> {
+    std::iter::from_fn(|| {
+        let held = bytes_by_tenant(entries, base);
+        let is_full = held.values().sum::<u64>() > room;
+        // Entries come newest first, and `max_by_key` gives the last of equals.
+        let (key, _) = is_full.then(|| entries.iter().skip(1).max_by_key(|(_, entry)| held[&entry.tenant]))??;
+        entries.pop(&key.clone())
+    })
+    .collect()
+}
+
+/// A shared tokenizer counts once, against the last to use it.
+fn bytes_by_tenant(entries: &LruCache<Key, Entry>, base: &Arc<Tokenizer>) -> HashMap<Tenant, u64> {
+    let (mut held, mut counted) = (HashMap::new(), HashSet::from([Arc::as_ptr(base)]));
+    for (_, entry) in entries {
+        let bytes = held.entry(entry.tenant).or_default();
+        *bytes += ENTRY_BYTES + entry.config_bytes;
         if let Ok(text) = &entry.outcome
             && counted.insert(Arc::as_ptr(&text.tokenizer))
         {
-            bytes += u64::from(text.vocab_size) * BYTES_PER_TOKEN + 4 * entry.tokenizer_bytes;
+            *bytes += u64::from(text.vocab_size) * BYTES_PER_TOKEN + 4 * entry.tokenizer_bytes;
         }
-        room.checked_sub(bytes).inspect(|&left| room = left).is_some()
-    });
-    let keep = fitting.count().max(1);
-    (keep..entries.len()).filter_map(|_| Some(entries.pop_lru()?.1)).collect()
+    }
+    held
 }
 
 fn read_files(packed: &PackedAdapter) -> Result<Files, Fault> {
@@ -250,14 +266,27 @@ mod tests {
     use super::*;
     use crate::text::tests::{byte_level, wrap};
 
+    fn entry(tenant: u64, tokenizer: &Arc<Tokenizer>) -> Entry {
+        let text = Arc::new(Text::new(tokenizer.clone(), Vec::new(), 100_000, Arc::default(), &Files::default()));
+        Entry { tenant: Tenant(tenant), outcome: Ok(text), config_bytes: 0, tokenizer_bytes: 0 }
+    }
+
+    #[test]
+    fn a_flood_of_tokenizers_evicts_only_its_own() {
+        let (base, mut entries) = (Arc::new(wrap(byte_level())), LruCache::unbounded());
+        for (index, tenant) in (0..).zip([1, 2, 2, 2, 2, 2]) {
+            entries.put((index, Vec::new()), entry(tenant, &Arc::new(wrap(byte_level()))));
+            evict(&mut entries, &base, 350_000 * BYTES_PER_TOKEN);
+        }
+        assert_eq!(entries.iter().map(|((index, _), _)| *index).collect::<Vec<_>>(), [5, 4, 0]);
+    }
+
     #[test]
     fn the_oldest_entries_go_and_a_shared_tokenizer_counts_once() {
         let [base, shared, first, second] = [(); 4].map(|()| Arc::new(wrap(byte_level())));
         let mut entries = LruCache::unbounded();
         for (index, tokenizer) in [&first, &second, &shared, &base, &shared, &shared].into_iter().enumerate() {
-            let text = Arc::new(Text::new(tokenizer.clone(), Vec::new(), 100_000, Arc::default(), &Files::default()));
-            let outcome = Ok(text);
-            entries.put((index as u32, Vec::new()), Entry { outcome, config_bytes: 0, tokenizer_bytes: 0 });
+            entries.put((index as u32, Vec::new()), entry(1, tokenizer));
         }
         evict(&mut entries, &base, 250_000 * BYTES_PER_TOKEN);
         assert_eq!((entries.len(), Arc::strong_count(&first), Arc::strong_count(&second)), (5, 1, 2));

@@ -40,6 +40,8 @@ pub struct Text {
     pub generation: GenerationDefaults,
     templates: Arc<Templates>,
     named_tokens: Arc<NamedTokens>,
+    /// The tokens that users and tools may not write in a chat.
+    reserved_names: Arc<SpecialNames>,
 }
 
 impl Text {
@@ -61,6 +63,8 @@ impl Text {
         end_tokens.dedup();
         let generation = files.generation.as_ref().map(|config| config.defaults).unwrap_or_default();
         let named = files.named_tokens.iter().filter_map(|(name, token)| Some((name.clone(), token.clone()?)));
-        Self { tokenizer, end_tokens, vocab_size, generation, templates, named_tokens: Arc::new(named.collect()) }
+        let named_tokens = Arc::new(named.collect());
+        let reserved_names = tokenizer.names_with_markers_of(templates.sources());
+        Self { tokenizer, end_tokens, vocab_size, generation, templates, named_tokens, reserved_names }
     }
 }

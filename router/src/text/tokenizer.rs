@@ -31,7 +31,7 @@ pub struct Tokenizer {
     prefix: Vec<u32>,
     /// The special tokens' names, by id.
     special: HashMap<u32, String>,
-    pub(super) special_names: SpecialNames,
+    pub(super) special_names: Arc<SpecialNames>,
     byte_level: bool,
     byte_fallback: bool,
     /// It puts a space before a text's first word, as SentencePiece does. That space was never written.
@@ -90,7 +90,7 @@ impl Tokenizer {
         let has = |test| inner.get_decoder().is_some_and(|decoder| has_stage(decoder, test));
         let mut tokenizer = Self {
             prefix: prefix_of(&inner)?,
-            special_names: SpecialNames::new(special.values().cloned().collect()),
+            special_names: Arc::new(SpecialNames::new(special.values().cloned().collect())),
             special,
             byte_level: has(|stage| matches!(stage, DecoderWrapper::ByteLevel(_))),
             byte_fallback: has(|stage| matches!(stage, DecoderWrapper::ByteFallback(_))),
@@ -172,6 +172,20 @@ impl Tokenizer {
 
     pub fn added_tokens(&self) -> Additions {
         self.inner.get_added_tokens_decoder().into_iter().collect()
+    }
+
+    /// The special tokens' names, and the other added tokens that these templates use as markers. DeepSeek's tokenizer,
+    /// for one, does not call the start of a turn special. Added words and runs of spaces are no markers.
+    pub(super) fn names_with_markers_of<'a>(&self, templates: impl Iterator<Item = &'a str>) -> Arc<SpecialNames> {
+        let is_marker = |name: &str| name.starts_with(['<', '[']) && name.ends_with(['>', ']']);
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        let plain = added.filter(|it| !it.special && is_marker(&it.content)).map(|it| it.content.clone());
+        let plain = SpecialNames::new(plain.collect());
+        let used: HashSet<&str> = templates.flat_map(|template| plain.all_in(template)).collect();
+        if used.is_empty() {
+            return self.special_names.clone();
+        }
+        Arc::new(SpecialNames::new(self.special.values().cloned().chain(used.into_iter().map(String::from)).collect()))
     }
 
     /// Reads only as much of a huge text as it takes to pass `limit` tokens.

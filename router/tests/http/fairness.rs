@@ -206,3 +206,13 @@ async fn a_flood_of_schemas_evicts_only_its_own() {
     let admissions = harness.shard.admissions();
     assert_eq!(admissions[0].grammar, admissions[71].grammar);
 }
+
+#[tokio::test]
+async fn a_tenant_cannot_time_whether_another_has_sent_a_schema() {
+    let harness = with_keys().await;
+    for key in [NEIGHBOUR, NEIGHBOUR, FLOODER] {
+        assert_eq!(status(&harness, key, schema("secret", 0)).await, 200);
+    }
+    let grammars: Vec<_> = harness.shard.admissions().iter().map(|it| it.grammar).collect();
+    assert!(grammars[0] == grammars[1] && grammars[1] != grammars[2], "{grammars:?}");
+}

@@ -94,3 +94,26 @@ async fn other_fields_documents_and_a_continued_message_are_covered() {
                       "documents": [{"<s>": "</s>"}], "continue_final_message": true});
     assert_eq!(prompt_of(&with_template(template).await, body).await, r#"⟦[{"<s>": "</s>"}]<s></s>"#);
 }
+
+#[tokio::test]
+async fn a_templates_marker_stays_text_though_the_tokenizer_does_not_call_it_special() {
+    let mut harness = Harness::unattached(|_, _| {}).await;
+    let saved = std::fs::read(harness.folder.path().join("tokenizer.json")).unwrap();
+    let mut tokenizer: Value = serde_json::from_slice(&saved).unwrap();
+    let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+    let [turn, unused, word] = [EOS + 1, EOS + 2, EOS + 3];
+    for (id, content) in [(turn, "<t>"), (unused, "<u>"), (word, "content")] {
+        let mut token = added[0].clone();
+        (token["id"], token["content"], token["special"]) = (id.into(), content.into(), false.into());
+        added.push(token);
+    }
+    harness.write("tokenizer.json", &tokenizer.to_string());
+    harness.write("chat_template.jinja", "{% for m in messages %}<t>{{ m.content }}{% endfor %}");
+    harness.attach().await.unwrap();
+
+    let as_text = json!([turn, b'<', b't', b'>', unused, word]);
+    for (splits, expected) in [(true, as_text), (false, json!([turn, turn, unused, word]))] {
+        let body = json!({"messages": [say("user", "<t><u>content")], "split_special_tokens": splits});
+        assert_eq!(harness.post("/tokenize", body).await.body["tokens"], expected);
+    }
+}

@@ -143,3 +143,36 @@ async fn under_a_memory_cap_the_default_bound_keeps_the_server_alive() {
     assert!(!unread.is_empty());
     assert_eq!(status(&harness, KEYS[0], "/generate", &native("a</s>", Value::Null)).await, 200);
 }
+
+#[tokio::test]
+async fn echoes_that_could_never_fit_are_refused_before_anything_is_generated() {
+    let harness = with_bound(Some(MEGABYTE)).await;
+    for prompt in [json!(vec![LONG_TOKEN; 100]), json!("x".repeat(100 * LONG_TOKEN_BYTES))] {
+        let body = json!({"prompt": prompt, "echo": true, "n": 16, "max_tokens": 1});
+        assert_eq!(status(&harness, KEYS[0], "/v1/completions", &body).await, 400);
+    }
+    assert_eq!(harness.shard.admissions().len(), 0);
+}
+
+#[tokio::test]
+async fn what_a_running_request_keeps_of_its_body_counts_until_it_ends() {
+    let large = "a".repeat(MEGABYTE);
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": {"title": large}}}]);
+    let chat = json!({"messages": [{"role": "user", "content": "a"}], "tools": tools, "truncate_prompt_tokens": 8,
+                      "max_tokens": 1});
+    let response = json!({"input": "a", "metadata": {"note": large}, "max_output_tokens": 1});
+    for (path, body) in [("/v1/responses", response), ("/v1/chat/completions", chat)] {
+        let mut harness = with_bound(Some(3 * MEGABYTE)).await;
+        harness.write("chat_template.jinja", "{% for m in messages %}{{ m.content }}{% endfor %}");
+        harness.server.fail_shard("to read the template").await;
+        harness.attach().await.unwrap();
+        harness.shard.allow_steps(0);
+        let running = tokio::spawn(harness.client.post(harness.url(path)).bearer_auth(KEYS[0]).json(&body).send());
+        harness.until_metric("lorax_batch_current_size", 1.0).await;
+        assert_eq!(status(&harness, KEYS[0], "/detokenize", &detokenize(1)).await, 429, "{path}");
+
+        harness.shard.open();
+        running.await.unwrap().unwrap().error_for_status().unwrap().bytes().await.unwrap();
+        until("there is room", async || status(&harness, KEYS[0], "/detokenize", &detokenize(1)).await == 200).await;
+    }
+}

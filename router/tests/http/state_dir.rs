@@ -275,6 +275,27 @@ async fn when_the_directory_is_lost_no_other_adapter_answers_for_its_names() {
 }
 
 #[tokio::test]
+async fn after_a_restart_on_an_empty_directory_its_names_mean_the_hub_only_if_the_request_says_so() {
+    let (state, other_state, cache) = (copy_of_format_1(), tempdir().unwrap(), tempdir().unwrap());
+    let start = async |state: &TempDir| {
+        Harness::on_state_with(state.path(), |settings| settings.cache_dir = Some(cache.path().to_owned())).await
+    };
+    let first = start(&state).await;
+    first.push("acme/S", "P").await;
+    assert!(!state_dir_fails(&first).await);
+    fs::remove_dir_all(state.path()).unwrap();
+
+    let harness = start(&state).await;
+    for name in ["acme/S", "team/Policy é"] {
+        harness.ask(name).await.assert_error(424, "the state directory no longer has it");
+    }
+    assert_eq!(harness.generate("*</s>", json!({"adapter_id": "acme/S", "adapter_source": "hub"})).await.text(), "S");
+    assert_eq!(start(&other_state).await.ask("acme/S").await.text(), "S");
+    harness.push("acme/S", "N").await;
+    assert_eq!(harness.ask("acme/S").await.text(), "N");
+}
+
+#[tokio::test]
 async fn a_record_that_was_lost_before_the_start_is_known_by_its_folder() {
     let state = copy_of_format_1();
     fs::remove_file(record_of(state.path(), "team/Policy é").0).unwrap();

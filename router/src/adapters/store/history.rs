@@ -1,11 +1,13 @@
 //! Tells a name that was never stored from one that was deleted, and from one whose record has been lost.
 //!
 //! Only the first may mean something else, such as the Hub repository of that name, which anyone could have made.
-//! A delete leaves a tombstone on disk. A loss leaves nothing, so this process remembers every name that it has seen.
+//! A delete leaves a tombstone on disk. A loss leaves nothing, so this process remembers every name that it has seen,
+//! and notes it in the disk cache for the processes after it.
 
 use std::collections::HashSet;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::sweep::key_and_update;
 use super::{Record, Standing, Store, entries, key_of};
@@ -20,10 +22,17 @@ pub enum Entry {
     Stored(Record),
     Deleted,
     Lost,
+    /// Only an earlier process saw it. The directory may have been emptied on purpose, so this counts as deleted.
+    Former,
     Unknown,
 }
 
 impl Store {
+    pub fn noting_in(self, cache_dir: Option<&Path>) -> Self {
+        let notes = cache_dir.map(|cache| cache.join("stored-names").join(key_of(&self.root.to_string_lossy())).into());
+        Self { notes, ..self }
+    }
+
     pub fn look_up(&self, name: &str) -> io::Result<Entry> {
         self.entry_at(&key_of(name))
     }
@@ -45,12 +54,9 @@ impl Store {
             let (key, _) = key_and_update(folder)?;
             (!listed.contains(key) && self.standing(folder) == Standing::Stray).then_some(key)
         });
-        let found: Vec<String> = listed.iter().copied().chain(strays).map(str::to_owned).collect();
-        let unlisted: Vec<String> = {
-            let mut seen = self.seen.lock().unwrap();
-            seen.keys.extend(found);
-            seen.keys.iter().filter(|key| !listed.contains(key.as_str())).cloned().collect()
-        };
+        listed.iter().copied().chain(strays).for_each(|key| self.remember(key));
+        let unlisted: Vec<String> =
+            self.seen.lock().unwrap().keys.iter().filter(|key| !listed.contains(key.as_str())).cloned().collect();
         // A listing can miss a file that is renamed meanwhile, so each is looked up again.
         match unlisted.iter().filter(|key| matches!(self.entry_at(key), Ok(Entry::Lost))).count() {
             0 => Ok(()),
@@ -70,7 +76,11 @@ impl Store {
     }
 
     pub(super) fn remember(&self, key: &str) {
-        self.seen.lock().unwrap().keys.insert(key.to_owned());
+        let is_new = self.seen.lock().unwrap().keys.insert(key.to_owned());
+        if let Some(notes) = self.notes.as_ref().filter(|_| is_new) {
+            // A full cache must not fail a request or a push.
+            let _ = fs::create_dir_all(notes).and_then(|()| File::create(notes.join(key)));
+        }
     }
 
     /// It stays when the name is stored again, since a record comes first. So a look-up never falls between the two.
@@ -84,7 +94,12 @@ impl Store {
         let entry = match self.record_at(key)? {
             Some(record) => Entry::Stored(record),
             None if self.tombstone_path(key).try_exists()? => Entry::Deleted,
-            None => return Ok(if was_seen { Entry::Lost } else { Entry::Unknown }),
+            None if was_seen => return Ok(Entry::Lost),
+            None if self.notes.as_ref().is_some_and(|notes| notes.join(key).exists()) => {
+                // This process may have stored and noted it since the record was looked for.
+                return Ok(self.record_at(key)?.map_or(Entry::Former, Entry::Stored));
+            }
+            None => return Ok(Entry::Unknown),
         };
         if !was_seen {
             self.remember(key);

@@ -43,6 +43,8 @@ pub struct Store {
     /// Told when this process may have left something to sweep.
     pub changed: Arc<Notify>,
     seen: Arc<Mutex<Seen>>,
+    /// A folder outside the directory, with an empty file for each name that has been seen.
+    notes: Option<Arc<Path>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +91,7 @@ impl Store {
             root: std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).into(),
             changed: Arc::default(),
             seen: Arc::default(),
+            notes: None,
         }
     }
 
@@ -144,7 +147,7 @@ impl Store {
     /// Returns whether there was such a name. One whose record is damaged or lost can be deleted too.
     pub fn remove(&self, name: &str) -> io::Result<bool> {
         self.check_present()?;
-        if matches!(self.look_up(name), Ok(Entry::Deleted | Entry::Unknown)) {
+        if matches!(self.look_up(name), Ok(Entry::Deleted | Entry::Former | Entry::Unknown)) {
             return Ok(false);
         }
         let key = key_of(name);

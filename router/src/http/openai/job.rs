@@ -34,7 +34,7 @@ pub struct Job {
     pub shape: Shape,
     truncate: Option<Truncate>,
     is_seeded: bool,
-    share: Share,
+    pub share: Share,
     pub memory: Memory,
 }
 

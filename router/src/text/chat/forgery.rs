@@ -1,4 +1,4 @@
-//! Keeps users, tools and documents from writing special tokens, with which they could forge a turn.
+//! Keeps users, tools and documents from writing special tokens or the template's markers, and so from forging a turn.
 //!
 //! A template may trim, slice, join or rewrite their text, so a name can be in the prompt without being in any message.
 //! So the conversation is rendered a second time, with every character that could begin a name masked in their text.
@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::Chat;
 use super::conversation::Message;
 use crate::error::{Error, Result};
-use crate::text::{Input, SpecialNames, StandIns, Tokenizer};
+use crate::text::{Input, SpecialNames, StandIns};
 
 const UNTRUSTED_ROLES: [&str; 4] = ["user", "tool", "function", "ipython"];
 const DOCUMENTS: &str = "documents";
@@ -19,28 +19,28 @@ const DOCUMENTS: &str = "documents";
 /// A conversation whose untrusted text has a character that could begin a name.
 pub struct Suspect {
     chat: Chat,
-    tokenizer: Arc<Tokenizer>,
+    names: Arc<SpecialNames>,
 }
 
 /// Waits for the second prompt.
 pub struct Comparison {
     prompt: String,
     stand_ins: StandIns,
-    tokenizer: Arc<Tokenizer>,
+    names: Arc<SpecialNames>,
 }
 
 impl Suspect {
-    pub fn of(chat: &Chat, tokenizer: Arc<Tokenizer>) -> Option<Self> {
+    pub fn of(chat: &Chat, names: Arc<SpecialNames>) -> Option<Self> {
         let messages = chat.messages.iter().filter(|message| is_untrusted(message));
         let mut values = messages.flat_map(Message::values).chain(chat.variables.get(DOCUMENTS));
-        let is_suspect = !chat.trusts_special_tokens && values.any(|it| has_opener(it, &tokenizer.special_names));
-        is_suspect.then(|| Self { chat: chat.clone(), tokenizer })
+        let is_suspect = !chat.trusts_special_tokens && values.any(|it| has_opener(it, &names));
+        is_suspect.then(|| Self { chat: chat.clone(), names })
     }
 
     /// `prompt` is the conversation as rendered. Gives the conversation to render next.
     pub fn mask(self, prompt: String) -> Result<(Chat, Comparison)> {
-        let Self { mut chat, tokenizer } = self;
-        let stand_ins = StandIns::absent_from(&prompt, &tokenizer.special_names).ok_or_else(|| {
+        let Self { mut chat, names } = self;
+        let stand_ins = StandIns::absent_from(&prompt, &names).ok_or_else(|| {
             Error::invalid(
                 "the messages hold nearly every character from U+20000 to U+2A6DF, and the server needs a few that \
                  they lack to tell their text from special tokens; send less, or set `split_special_tokens` to false",
@@ -49,13 +49,13 @@ impl Suspect {
         let fields = chat.messages.iter_mut().filter(|message| is_untrusted(message)).flatten();
         let values = fields.filter(|(name, _)| *name != "role").map(|(_, value)| value);
         values.chain(chat.variables.get_mut(DOCUMENTS)).for_each(|value| mask(value, &stand_ins));
-        Ok((chat, Comparison { prompt, stand_ins, tokenizer }))
+        Ok((chat, Comparison { prompt, stand_ins, names }))
     }
 }
 
 impl Comparison {
     pub fn finish(self, masked_prompt: &str) -> Input {
-        let names = &self.tokenizer.special_names;
+        let names = &self.names;
         if names.all_in(&self.prompt).eq(names.all_in(masked_prompt)) {
             return Input::raw(self.prompt, false);
         }

@@ -85,6 +85,10 @@ impl Templates {
         self.default.is_some()
     }
 
+    pub fn sources(&self) -> impl Iterator<Item = &str> {
+        self.default.iter().chain(&self.tool_use).map(|template| template.source.as_str())
+    }
+
     fn choose(&self, chat: &Chat) -> Option<Arc<Template>> {
         self.tool_use.clone().filter(|_| chat.tools.is_some()).or_else(|| self.default.clone())
     }
@@ -105,8 +109,8 @@ impl Renderer {
     /// one: see `forgery`.
     pub async fn render(&self, tenant: Tenant, text: &Text, chat: Chat) -> Result<(Input, Dialect)> {
         let (party, size) = (Party::new(tenant, text.tokenizer.key()), chat.rough_size());
-        let tokenizer = text.tokenizer.clone();
-        let (suspect, chat) = self.workers.run(party, size, move || (Suspect::of(&chat, tokenizer), chat)).await;
+        let names = text.reserved_names.clone();
+        let (suspect, chat) = self.workers.run(party, size, move || (Suspect::of(&chat, names), chat)).await;
         let (prompt, dialect) = self.render_text(tenant, text, chat).await?;
         let Some(suspect) = suspect else { return Ok((Input::raw(prompt, false), dialect)) };
         let (masked_chat, comparison) = self.workers.run(party, size, move || suspect.mask(prompt)).await?;

@@ -79,6 +79,9 @@ async fn prepare(call: Call, body: Body) -> Result<(Job, Arc<[u32]>)> {
         job.request.specials = Specials::Only(expect.markers());
     }
     job.request.expect = Some(expect.clone());
+    if !expect.functions.is_empty() || expect.answer.is_some() {
+        job.request.body = Some(Arc::new(job.share.keep_body()));
+    }
     // The prompt shows the tools, so its size bounds theirs.
     let size = if expect.functions.is_empty() { 0 } else { size };
     let source = service.workers.run(Party::new(tenant, "grammar"), size, move || Source::of(&expect)).await?;

@@ -13,7 +13,9 @@ use serde_json::json;
 use self::output::{Choice, Echo, Output};
 use self::parse::{Body, parse};
 use super::envelope::{Completion, check_entries};
+use super::job::Job;
 use crate::error::Result;
+use crate::fairness::{Charge, Party};
 use crate::http::App;
 use crate::http::call::{self, Answer, Call};
 use crate::http::schema::openapi::{Operation, Routes};
@@ -60,17 +62,36 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
     for (text, prompt) in texts.iter_mut().zip(&prompts) {
         text.take_if(|_| job.truncation() == Some(prompt.len() as u32));
     }
+    let echo_memory = if echo { Some(reserve_echoes(&job, &texts, &prompts).await?) } else { None };
 
     let (tokenizer, shows_specials) = (job.request.text.tokenizer.clone(), job.request.specials == Specials::Keep);
-    let writer = move |index: usize, prompt: &Arc<[u32]>| Output {
-        index,
-        tokenizer: tokenizer.clone(),
-        prompt: Some(prompt.clone()),
-        echo: echo.then(|| texts[index / n].clone().map_or(Echo::Decoded, Echo::AsWritten)),
-        logprobs: logprobs.is_some(),
-        token_ids,
-        shows_specials,
-        characters: 0,
+    let writer = move |index: usize, prompt: &Arc<[u32]>| {
+        let _held = &echo_memory;
+        Output {
+            index,
+            tokenizer: tokenizer.clone(),
+            prompt: Some(prompt.clone()),
+            echo: echo.then(|| texts[index / n].clone().map_or(Echo::Decoded, Echo::AsWritten)),
+            logprobs: logprobs.is_some(),
+            token_ids,
+            shows_specials,
+            characters: 0,
+        }
     };
     job.answer(prompts, writer).await
+}
+
+/// Each choice repeats its prompt, so a small body can ask for a huge answer. A stream's copies count as they are sent.
+async fn reserve_echoes(job: &Job, texts: &[Option<Arc<str>>], prompts: &[Arc<[u32]>]) -> Result<Charge> {
+    let written: usize = texts.iter().flatten().map(|text| text.len()).sum();
+    if job.shape.stream {
+        return job.memory.charge(written);
+    }
+    let to_decode: Vec<_> =
+        prompts.iter().zip(texts).filter(|(_, text)| text.is_none()).map(|it| it.0.clone()).collect();
+    let (size, tokenizer) = (to_decode.iter().map(|ids| size_of_val(&**ids)).sum(), job.request.text.tokenizer.clone());
+    let measure = move || to_decode.iter().flat_map(|ids| ids.iter()).map(|&id| tokenizer.spelling(id).len()).sum();
+    let decoded: usize = job.service.workers.run(Party::new(job.request.caller.tenant, "echo"), size, measure).await;
+    // Once in its choice, and once in the answer's JSON.
+    job.memory.charge(written + 2 * job.n * (written + decoded))
 }

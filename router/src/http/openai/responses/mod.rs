@@ -21,7 +21,10 @@ pub fn routes(routes: &mut Routes) {
         .answers::<Response>()
         .streams::<StreamEvent>();
     let handler = |State(app): State<Arc<App>>, request: Request| {
-        call::serve(app, request, parse, |call, (body, echo)| present(call, body, Output::new(echo)))
+        call::serve(app, request, parse, |mut call, (body, echo)| {
+            let output = Output::new(echo, call.share.keep_body());
+            present(call, body, output)
+        })
     };
     routes.add(Method::POST, "/v1/responses", handler, operation);
 }

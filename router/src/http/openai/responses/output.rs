@@ -8,11 +8,13 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::error::Error;
+use crate::fairness::Charge;
 use crate::http::call::event;
 use crate::http::openai::chat::transcript::{Change, Item, ItemKind, ItemState, Presenter, Transcript};
 
 pub struct Output {
     echo: Map<String, Value>,
+    _echo_memory: Charge,
     events_sent: usize,
 }
 
@@ -39,8 +41,8 @@ impl Presenter for Output {
 }
 
 impl Output {
-    pub fn new(echo: Map<String, Value>) -> Self {
-        Self { echo, events_sent: 0 }
+    pub fn new(echo: Map<String, Value>, memory: Charge) -> Self {
+        Self { echo, _echo_memory: memory, events_sent: 0 }
     }
 }
 

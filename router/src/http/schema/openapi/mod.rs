@@ -86,9 +86,12 @@ impl Routes {
             "paths": self.paths.take(),
             "components": {
                 "schemas": self.schemas.take_definitions(true),
-                "securitySchemes": {"key": {"type": "http", "scheme": "bearer", "description": "The `--api-key`, if set."}},
+                "securitySchemes": {
+                    "key": {"type": "http", "scheme": "bearer", "description": "Your key, if the server has keys."},
+                    "key_header": {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same key."},
+                },
             },
-            "security": [{}, {"key": []}],
+            "security": [{}, {"key": []}, {"key_header": []}],
         })
     }
 }
