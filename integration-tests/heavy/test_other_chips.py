@@ -3,31 +3,33 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 COMPILER = Path(__file__).parents[2] / "server/tests/kernels/compile_offline.py"
+LINEARS = ["gemma:quantised", "llama3-8b", "gpt2", "half-70b:awq"]
+MIXERS = ["qwen3.5:mixers", "gemma4:mixers"]
+MODELS = {"75": LINEARS, "80": LINEARS + MIXERS, "89": LINEARS + MIXERS, "90": ["gpt2", "half-70b:awq", "qwen2-7b"]}
+
+
+@cache
+def compiled(capability):
+    """One process compiles all of a chip's models."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, COMPILER, capability, *MODELS[capability]]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    ("capability", "model", "weights"),
-    [
-        *((capability, "gemma", "quantised") for capability in ("75", "80", "89")),
-        *((capability, "llama3-8b", "") for capability in ("75", "80", "89")),
-        *((capability, "gpt2", "") for capability in ("75", "80", "89", "90")),
-        *((capability, "half-70b", "awq") for capability in ("75", "80", "89", "90")),
-        *((capability, model, "mixers") for capability in ("80", "89") for model in ("qwen3.5", "gemma4")),
-        ("90", "qwen2-7b", ""),
-    ],
-)
-def test_every_kernel_compiles_within_the_chips_shared_memory(capability, model, weights):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, COMPILER, capability, f"{model}:{weights}"]
-    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-    kernels = [line.split() for line in output.splitlines()]
-    assert {"prefill_kernel", "rope_kernel" if weights == "mixers" else "gemm_kernel"} <= {name for name, _ in kernels}
-    assert any(name == "dense_kernel" for name, _ in kernels) == (weights in ("quantised", "awq"))
-    assert any(name == "rescale_kernel" for name, _ in kernels) == (model == "gemma")
-    assert [name for name, spare_bytes in kernels if int(spare_bytes) < 0] == []
+@pytest.mark.parametrize(("capability", "model"), [(chip, model) for chip in MODELS for model in MODELS[chip]])
+def test_every_kernel_compiles_within_the_chips_shared_memory(capability, model):
+    done, variant = compiled(capability), model.partition(":")[2]
+    assert done.returncode == 0, done.stderr
+    kernels = [(name, int(spare)) for its, name, spare in map(str.split, done.stdout.splitlines()) if its == model]
+    names = {name for name, _ in kernels}
+    assert {"prefill_kernel", "rope_kernel" if variant == "mixers" else "gemm_kernel"} <= names
+    assert ("dense_kernel" in names) == (variant in ("quantised", "awq"))
+    assert ("rescale_kernel" in names) == (model == "gemma:quantised")
+    assert [name for name, spare_bytes in kernels if spare_bytes < 0] == []

@@ -1,5 +1,9 @@
-"""`compile_offline.py CAPABILITY MODEL[:quantised|awq|mixers]...`: compiles what a server would, for an absent GPU."""
+"""`compile_offline.py CAPABILITY MODEL[:quantised|awq|mixers]...`: compiles what a server would, for an absent GPU.
 
+It prints the model, the name and the spare bytes of shared memory of each kernel. Triton caches them on disk.
+"""
+
+import gc
 import sys
 from dataclasses import replace
 
@@ -95,7 +99,11 @@ def compile_model(spec, chip, variant=None):
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    triton.knobs.compilation.store_binary_only = True
+    torch.randn = torch.empty  # no kernel runs, and filling the operands of the start's checks would take minutes
     chip = CHIPS[int(sys.argv[1])]
-    for model, _, variant in (argument.partition(":") for argument in sys.argv[2:]):
+    for argument in sys.argv[2:]:
+        model, _, variant = argument.partition(":")
         for kernel in compile_model(MODELS[model], chip, variant):
-            print(kernel.name, chip.shared_bytes - kernel.metadata.shared)
+            print(argument, kernel.name, chip.shared_bytes - kernel.metadata.shared)

@@ -4,33 +4,22 @@ Those that take `gpu` run there in both 16-bit types. Those that take `target` a
 that would be chosen for Turing or, without a GPU, under the interpreter in float16.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
-from triton.runtime.interpreter import TensorHandle, interpreter_builder
+import triton
 
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.launch import Chip
 
+from .interpreter import prepare
 from .world import World
 
 INTERPRETED_CHIP = Chip(capability=80, sms=8, shared_bytes=240_000)  # the interpreter has no PDL
 
-# The interpreter would spend a fifth of its time on overflow checks, whose results it reads only in debug mode.
-interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=interpreter_builder.options.debug)
-
-
-def dot_in_steps(a, b, start, *_):
-    """Sums as tensor cores do, 16 deep at a time. NumPy's order would vary with the tile and the processor."""
-    left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), start.data
-    for k in range(0, left.shape[-1], 16):
-        total = (total + left[..., k : k + 16] @ right[..., k : k + 16, :]).astype(total.dtype)
-    return TensorHandle(total, start.dtype.scalar)
-
-
-interpreter_builder.create_dot = dot_in_steps
+if triton.knobs.runtime.interpret:
+    prepare()
 
 
 @dataclass(frozen=True)

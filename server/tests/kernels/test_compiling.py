@@ -16,7 +16,7 @@ def test_every_kernel_compiles_for_hopper_within_its_shared_memory(model):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_offline.py"), "90", *model.split()]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-    kernels = [line.split() for line in output.splitlines()]
+    kernels = [line.split()[1:] for line in output.splitlines()]
 
     sources = "".join(file.read_text() for file in (Path(__file__).parents[2] / "lorax_server").rglob("*.py"))
     unused = set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE)) - {name for name, _ in kernels}

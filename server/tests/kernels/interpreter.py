@@ -1,0 +1,59 @@
+"""Changes to Triton's interpreter: its dots sum as a GPU's do, and it does not repeat its own work."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def dot_in_steps(a, b, start, *_):
+    """Sums as tensor cores do, 16 deep at a time. NumPy's order would vary with the tile and the processor."""
+    left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), start.data
+    for k in range(0, left.shape[-1], 16):
+        total = (total + left[..., k : k + 16] @ right[..., k : k + 16, :]).astype(total.dtype)
+    return interpreter.TensorHandle(total, start.dtype.scalar)
+
+
+def patch_the_language_once():
+    """The interpreter would search and patch `triton.language` at every call of a device function."""
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
+
+
+def remember_types():
+    """Each operation would build and check the types and shapes of its operands afresh."""
+    build_block, build_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors = {}, {}
+
+    def block(self, element_ty, shape):
+        key = (element_ty.name, *[getattr(size, "value", size) for size in shape])
+        if key not in blocks:
+            build_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        self.__dict__ = blocks[key].copy()
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            build_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        self.__dict__ = tensors[type.name] | {"handle": handle}
+
+    by_name = {}
+
+    def remembered_numpy_type(type):
+        if type.name not in by_name:
+            by_name[type.name] = numpy_type(type)
+        return by_name[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, remembered_numpy_type
+
+
+def prepare():
+    builder = interpreter.interpreter_builder
+    builder.create_dot = dot_in_steps
+    # It would spend a fifth of its time on overflow checks, whose results it reads only in debug mode.
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    patch_the_language_once()
+    remember_types()
