@@ -10,16 +10,21 @@ SDK := clients/python
 PACKAGE_SOURCES := pyproject.toml $(SDK)/pyproject.toml constraints.txt Cargo.toml Cargo.lock \
 	$(shell find proto $(CRATES) -type f -not -path '*/tests/*')
 CHECKERS := integration-tests/heavy/checkers.txt
-HEAVY_TOOLS := $(TOOLS)/minio/bin/minio $(TOOLS)/checkers/.installed $(TOOLS)/lorax-client/.installed chromium \
-	$(TOOLS)/kubernetes/bin/helm $(TOOLS)/prometheus/usr/bin/promtool $(TOOLS)/hadolint/bin/hadolint \
-	$(TOOLS)/quantisers/.installed $(TOOLS)/llama/bin/llama-server $(TOOLS)/gguf/.installed $(TOOLS)/trl/.installed \
-	$(TOOLS)/agents/.installed
+# What the heavy tests need: programs from conda-forge and Debian, and Python environments.
+PROGRAMS := $(TOOLS)/minio/bin/minio $(TOOLS)/kubernetes/bin/helm $(TOOLS)/llama/bin/llama-server \
+	$(TOOLS)/prometheus/usr/bin/promtool chromium
+HEAVY_TOOLS := $(PROGRAMS) $(TOOLS)/checkers/.installed $(TOOLS)/lorax-client/.installed $(TOOLS)/hadolint/bin/hadolint \
+	$(TOOLS)/quantisers/.installed $(TOOLS)/gguf/.installed $(TOOLS)/trl/.installed $(TOOLS)/agents/.installed
+AT_ONCE := --jobs --no-print-directory
+# A file's tests may share a server and depend on their order, so each file goes to one worker.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder
 IMAGE ?= lorax-server:$(shell sed -n 's/^appVersion: //p' charts/lorax/Chart.yaml)
 DOCKER ?= docker
 SHOW_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 STUBS := server/lorax_server/pb
 
-.PHONY: help install serve test lint test-heavy test-gpu bench image format docs proto constraints rust-tools chromium
+.PHONY: help install serve test lint test-heavy test-gpu bench image format docs proto constraints
+.PHONY: lint-rust lint-python test-rust heavy-tools programs rust-tools chromium
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "  make %-12s %s\n", $$1, $$2 }'
@@ -31,20 +36,33 @@ serve: install ## Serve SmolLM2 and the example adapters. ARGS="--port 8080" add
 		--preloaded-adapter-ids ./examples/adapters/pirate ./examples/adapters/json \
 		--example-prompt '<|im_start|>user\nWhat is the capital of Japan?<|im_end|>\n<|im_start|>assistant\n' $(ARGS)
 
-# A file's tests may share a server and depend on their order, so each file goes to one worker.
-test: lint ## Lint, then run every test. Those that need a GPU are skipped without one
-	cargo test --workspace
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder
+# Side by side, pip and mypy use one core while cargo has the rest.
+test: ## Lint, then run every test. Those that need a GPU are skipped without one
+	$(MAKE) $(AT_ONCE) lint test-rust
+	$(PYTEST)
 
-lint: rust-tools $(VENV)/.installed-dev ## Check formatting, lints and types
+lint: lint-rust lint-python ## Check formatting, lints and types
+
+lint-rust: rust-tools
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+
+lint-python: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-test-heavy: $(VENV)/.installed-dev $(HEAVY_TOOLS) ## Run the tests that need outside programs. Needs micromamba
-	LORAX_TOOLS=$(abspath $(TOOLS)) $(BIN)/python -m pytest integration-tests/heavy $(ARGS)
+# The tests run after the install, which replaces the binary that some of them start.
+test-rust: $(VENV)/.installed-dev
+	cargo test --workspace
+
+test-heavy: ## Run the tests that need outside programs. Needs micromamba
+	$(MAKE) $(AT_ONCE) heavy-tools
+	LORAX_TOOLS=$(abspath $(TOOLS)) $(PYTEST) integration-tests/heavy $(ARGS)
+
+heavy-tools: $(VENV)/.installed-dev $(HEAVY_TOOLS)
+
+programs: $(PROGRAMS)
 
 test-gpu: $(VENV)/.installed-dev ## Run the tests that need a GPU
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no usable GPU")'
@@ -78,17 +96,24 @@ constraints: $(BIN)/python ## Pin new dependencies in constraints.txt, keeping t
 	$(BIN)/uv pip compile pyproject.toml $(SDK)/pyproject.toml $(CHECKERS) --extra dev --universal --python-version 3.10 \
 		--system-certs --quiet --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
 
+$(TOOLS):
+	mkdir -p $@
+
+# The tools are installed side by side, but micromamba and apt-get each need their cache to themselves.
+WITH_APT := flock $(abspath $(TOOLS))/apt.lock sh -c
+
 $(TOOLS)/minio/bin/minio: PACKAGES := minio-server
 $(TOOLS)/kubernetes/bin/helm: PACKAGES := kubernetes-helm=4 kubernetes-server kubernetes-client etcd
 $(TOOLS)/llama/bin/llama-server: PACKAGES := 'llama.cpp=*=cpu*'
-$(TOOLS)/minio/bin/minio $(TOOLS)/kubernetes/bin/helm $(TOOLS)/llama/bin/llama-server: | $(BIN)/python
+$(TOOLS)/minio/bin/minio $(TOOLS)/kubernetes/bin/helm $(TOOLS)/llama/bin/llama-server: | $(TOOLS)
 	@micromamba --version >/dev/null || { echo "micromamba is needed: see https://mamba.readthedocs.io" >&2; exit 1; }
-	micromamba create --yes --quiet --prefix $(abspath $(@D)/..) --override-channels --channel conda-forge $(PACKAGES)
+	flock $(TOOLS)/micromamba.lock \
+		micromamba create --yes --quiet --prefix $(abspath $(@D)/..) --override-channels --channel conda-forge $(PACKAGES)
 
 # conda-forge's has no promtool. Debian's is only unpacked, since installing it would start a service.
-$(TOOLS)/prometheus/usr/bin/promtool: | $(BIN)/python
+$(TOOLS)/prometheus/usr/bin/promtool: | $(TOOLS)
 	mkdir -p $(TOOLS)/prometheus
-	cd $(TOOLS)/prometheus && { apt-get download prometheus || { apt-get update && apt-get download prometheus; }; } \
+	cd $(TOOLS)/prometheus && $(WITH_APT) 'apt-get download prometheus || { apt-get update && apt-get download prometheus; }' \
 		&& dpkg --extract prometheus_*.deb . && rm prometheus_*.deb
 
 $(TOOLS)/hadolint/bin/hadolint: | $(BIN)/python
@@ -132,8 +157,8 @@ $(TOOLS)/trl/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) trl==1.21.0
 	@touch $@
 
-chromium:
-	@command -v chromium >/dev/null || { apt-get update && apt-get install --yes --no-install-recommends chromium; } \
+chromium: | $(TOOLS)
+	@command -v chromium >/dev/null || $(WITH_APT) 'apt-get update && apt-get install --yes --no-install-recommends chromium' \
 		|| { echo "chromium is needed: on Debian, run sudo apt-get install chromium" >&2; exit 1; }
 
 rust-tools:
