@@ -19,6 +19,8 @@ def before_call(context, case, kwargs):
     body = case.body = copy.deepcopy(case.body)  # cases may share parts
     if "inputs" in body and isinstance(body.setdefault("parameters", {}), dict):
         body["parameters"].setdefault("max_new_tokens", 3)
+    if "input" in body:
+        body.setdefault("max_output_tokens", 3)
     if "messages" in body:
         body.setdefault("max_tokens", 3)
 

@@ -14,6 +14,7 @@ from ..harness import serve, token_ids
 
 CHECKS = ["not_a_server_error", "status_code_conformance", "content_type_conformance", "response_schema_conformance"]
 GENERATING = ["/", "/generate", "/generate_stream", "/v1/completions", "/v1/chat/completions"]
+GENERATING += ["/v1/responses", "/v1/messages", "/v1/messages/count_tokens"]
 
 
 def test_no_request_breaks_the_server_or_the_document(tools, cases, tmp_path):
