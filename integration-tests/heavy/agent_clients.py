@@ -70,9 +70,9 @@ def test_anthropics_messages_plain_streamed_parsed_and_counted():
 
 
 def test_a_streamed_tool_loop_with_anthropics_client(weather):
+    """The runner asks for a stored thread first, and must take the refusal as its cue to do without."""
     get_weather, cities = weather
-    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    tool = anthropic.beta_tool(get_weather, input_schema=schema)
+    tool = anthropic.beta_tool(get_weather)
     request = {"model": MODEL, "messages": [{"role": "user", "content": WEATHER}], "max_tokens": 40}
     messages = anthropic.Anthropic(max_retries=0).beta.messages
     runner = messages.tool_runner(**request, extra_body=GREEDY, tools=[tool], stream=True, max_iterations=3)

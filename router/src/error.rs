@@ -14,6 +14,8 @@ pub enum Kind {
     WrongMethod,
     /// The request is understood, and cannot be served as written.
     Invalid,
+    /// The request wants the server to remember its conversation, and the server stores none.
+    NeedsState,
     /// The key is missing or wrong.
     Unauthorized,
     Forbidden,

@@ -50,7 +50,13 @@ impl Api {
                 json!(OpenAiError { error: Cause { message, r#type, param: (), code: status.as_u16() } })
             }
             Self::Anthropic => {
-                let cause = AnthropicCause { r#type: anthropic_type(self.status(error.kind)), message: &error.message };
+                let details =
+                    (error.kind == Kind::NeedsState).then(|| json!({"error_code": "thread_unsupported_request"}));
+                let cause = AnthropicCause {
+                    r#type: anthropic_type(self.status(error.kind)),
+                    message: &error.message,
+                    details,
+                };
                 json!(AnthropicError { r#type: "error", error: cause })
             }
         }
@@ -59,7 +65,7 @@ impl Api {
     fn status(self, kind: Kind) -> StatusCode {
         match (kind, self) {
             (_, Self::Anthropic) => Self::OpenAi.status(kind),
-            (Kind::Malformed, _) | (Kind::Invalid, Self::OpenAi) => StatusCode::BAD_REQUEST,
+            (Kind::Malformed | Kind::NeedsState, _) | (Kind::Invalid, Self::OpenAi) => StatusCode::BAD_REQUEST,
             (Kind::Unauthorized, _) => StatusCode::UNAUTHORIZED,
             (Kind::AdapterDenied | Kind::Forbidden, _) => StatusCode::FORBIDDEN,
             (Kind::NoRoute | Kind::NoSuchName, _) | (Kind::AdapterNotFound, Self::OpenAi) => StatusCode::NOT_FOUND,
@@ -110,6 +116,9 @@ pub struct AnthropicError<'a> {
 struct AnthropicCause<'a> {
     r#type: &'static str,
     message: &'a str,
+    /// For a `thread`. On this code, Anthropic's tool runner sends the whole conversation instead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    details: Option<Value>,
 }
 
 /// For handlers of native routes.
@@ -123,6 +132,7 @@ impl IntoResponse for Error {
 fn native_type(kind: Kind) -> &'static str {
     match kind {
         Kind::Malformed | Kind::BodyTooLarge | Kind::TimedOut | Kind::WrongContentType | Kind::Invalid => "validation",
+        Kind::NeedsState => "validation",
         Kind::Unauthorized => "unauthorized",
         Kind::Forbidden => "forbidden",
         Kind::StorageFailed | Kind::StorageFull => "storage",

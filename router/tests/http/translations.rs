@@ -214,6 +214,7 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         (RESPONSES, json!({"input": [{"type": "item_reference"}]}), "`input[0]` has the type `item_reference`"),
         (RESPONSES, json!({"input": image("input_image")}), "`input[0].content[0]` has the type `input_image`"),
         (RESPONSES, json!({"text": {"format": {"type": "json_schema"}}}), "`text.format.schema` must be"),
+        (MESSAGES, json!({"thread": {"type": "create"}}), "`thread` is not supported"),
         (MESSAGES, json!({"max_tokens": null}), "`max_tokens` must be"),
         (MESSAGES, json!({"messages": image("image")}), "`messages[0].content[0]` has the type `image`"),
         (MESSAGES, json!({"tool_choice": {"type": "tool"}}), "`tool_choice.type` must be"),

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::http::openai::chat::Body;
 use crate::http::openai::chat::translation::{History, Located, Translation, function_tool};
 use crate::http::schema::fields::{Fields, Neutral};
@@ -19,6 +19,11 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
 }
 
 pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
+    if fields.take_value("thread", "Refused: nothing is stored.", || json!({"enum": []})).is_some() {
+        let message =
+            "`thread` is not supported, since this server stores nothing; send the whole conversation in `messages`";
+        return Err(Error::new(Kind::NeedsState, message));
+    }
     let mut chat = Translation::new(&mut fields)?;
     let system = fields.take_value("system", "A system message, put first.", text_schema).unwrap_or_default();
     let about = "The conversation so far. If the assistant's text is last, it is continued.";
@@ -54,7 +59,11 @@ pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
     for name in IGNORED {
         fields.take_value(name, "Ignored.", || json!({}));
     }
-    fields.refuse_unsupported(&[("container", Neutral::Absent), ("mcp_servers", Neutral::Empty)])?;
+    fields.refuse_unsupported(&[
+        ("compaction", Neutral::Absent),
+        ("container", Neutral::Absent),
+        ("mcp_servers", Neutral::Empty),
+    ])?;
     let mut body = chat.finish(fields)?;
     if thinks == Some(true) {
         body.chat.variables.entry("enable_thinking").or_insert(true.into());

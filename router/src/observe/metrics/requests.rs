@@ -37,7 +37,7 @@ impl From<Kind> for Outcome {
     fn from(kind: Kind) -> Self {
         use Kind::*;
         match kind {
-            Malformed | BodyTooLarge | TimedOut | WrongContentType | NoRoute | WrongMethod | Invalid => {
+            Malformed | BodyTooLarge | TimedOut | WrongContentType | NoRoute | WrongMethod | Invalid | NeedsState => {
                 Self::Validation
             }
             Unauthorized | Forbidden | NoSuchName => Self::Validation,

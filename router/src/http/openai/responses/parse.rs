@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::http::openai::chat::Body;
 use crate::http::openai::chat::translation::{History, Located, Translation, function_tool};
 use crate::http::schema::fields::{Fields, Neutral};
@@ -90,9 +90,12 @@ pub fn parse(mut fields: Fields) -> Result<(Body, Map<String, Value>)> {
 fn refuse_state(fields: &mut Fields) -> Result<()> {
     for name in ["previous_response_id", "conversation", "prompt"] {
         if fields.take_value(name, "Refused: nothing is stored.", || json!({"enum": []})).is_some() {
-            return Err(Error::invalid(format!(
-                "`{name}` is not supported, since this server stores nothing; send the whole conversation in `input`"
-            )));
+            return Err(Error::new(
+                Kind::NeedsState,
+                format!(
+                    "`{name}` is not supported, since this server stores nothing; send the whole conversation in `input`"
+                ),
+            ));
         }
     }
     fields.refuse_unsupported(&[("background", Neutral::Bool(false))])
