@@ -56,6 +56,34 @@ def test_an_adapter_is_listed_until_it_is_deleted(server, cases):
     asyncio.run(life())
 
 
+def test_a_chat_streams_to_the_same_answer_which_can_be_sent_back(server, admin, cases):
+    digit = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+    tools = [{"type": "function", "function": {"name": "pick", "parameters": digit}}]
+    arguments = {"adapter_id": cases["rank-3"].adapter, "temperature": 0, "tools": tools, "tool_choice": "pick"}
+    whole = admin.chat("the", **arguments)
+    [call] = whole.message.tool_calls
+    assert (whole.finish_reason, call.function.name) == ("tool_calls", "pick") and whole.adapter_version
+
+    async def streamed():
+        return [
+            event async for event in AsyncClient(server.url, api_key=server.admin_key).chat_stream("the", **arguments)
+        ]
+
+    last = asyncio.run(streamed())[-1].response
+    assert last.message.tool_calls[0].function == call.function and last.usage.cached_tokens > 0
+    assert (last.message.content, last.usage.completion_tokens) == (None, whole.usage.completion_tokens)
+
+    history = [
+        {"role": "user", "content": "the"},
+        whole.message,
+        {"role": "tool", "tool_call_id": call.id, "content": "a"},
+    ]
+    *events, last = admin.chat_stream(history, max_new_tokens=3, ignore_eos=True)
+    assert len(events) == 3 and "".join(event.content for event in events) == last.response.message.content
+    with pytest.raises(errors.BadRequestError, match=r"^[^{]*`temprature`"):
+        admin.chat("the", temprature=0)
+
+
 def test_a_refused_push_says_why(server, admin, cases):
     large, broken = cases["rank-256"].adapter, cases["truncated"]
     with pytest.raises(errors.AuthenticationError):

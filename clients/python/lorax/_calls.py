@@ -1,7 +1,7 @@
 """What each method sends and how its answer is read. Nothing here does I/O, so both clients share it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, Generic, TypeVar
@@ -9,11 +9,14 @@ from urllib.parse import quote
 
 import httpx
 
-from lorax import _push
+from lorax import _chat, _push
 from lorax.errors import LoraxError, UnknownError, ValidationError, parse_error
 from lorax.types import (
     Adapter,
     BatchRequest,
+    ChatMessage,
+    ChatResponse,
+    ChatStreamResponse,
     ClassifyResponse,
     EmbedResponse,
     MergedAdapters,
@@ -174,6 +177,54 @@ def generate_stream(
     """Like `generate`, one token at a time. Closing the iterator cancels the request."""
     body = _generation(locals(), stream=True)
     return Call("POST", "", lambda payload, headers: StreamResponse(**_versioned(payload, headers)), body)
+
+
+def chat(
+    self: object,
+    messages: str | Sequence[Mapping[str, Any] | ChatMessage],
+    adapter_id: str | None = None,
+    *,
+    adapter_source: str | None = None,
+    api_token: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int | None = None,
+    stop_sequences: list[str] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    tool_choice: str | Mapping[str, Any] | None = None,
+    response_format: dict[str, Any] | ResponseFormat | None = None,
+    reasoning_effort: str | None = None,
+    thinking_token_budget: int | None = None,
+    **fields: Any,
+) -> Call[ChatResponse]:
+    """Answer a conversation, or one user's message, with the base model unless `adapter_id` names an adapter.
+
+    This is the server's `/v1/chat/completions`, and `fields` may be any other of its fields. Unlike `generate`, it
+    samples as the model's `generation_config.json` says unless `temperature` is 0.
+    """
+    return Call("POST", "/v1/chat/completions", _chat.response, _chat.body(locals(), stream=False))
+
+
+def chat_stream(
+    self: object,
+    messages: str | Sequence[Mapping[str, Any] | ChatMessage],
+    adapter_id: str | None = None,
+    *,
+    adapter_source: str | None = None,
+    api_token: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int | None = None,
+    stop_sequences: list[str] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    tool_choice: str | Mapping[str, Any] | None = None,
+    response_format: dict[str, Any] | ResponseFormat | None = None,
+    reasoning_effort: str | None = None,
+    thinking_token_budget: int | None = None,
+    **fields: Any,
+) -> Call[ChatStreamResponse]:
+    """Like `chat`, one token at a time, and then the whole answer. Closing the iterator cancels the request."""
+    return Call("POST", "/v1/chat/completions", _chat.Stream().read, _chat.body(locals(), stream=True))
 
 
 def embed(self: object, inputs: str) -> Call[EmbedResponse]:

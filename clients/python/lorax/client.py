@@ -23,10 +23,10 @@ import httpx
 from lorax import _calls, _session
 from lorax._batch import Batch, Prompts
 from lorax._calls import Call
-from lorax._events import Events
+from lorax._events import E, Events
 from lorax._retry import Retries
 from lorax.errors import ConnectionFailedError, LoraxError, RequestTimeoutError, ValidationError
-from lorax.types import MergedAdapters, Response, StreamResponse
+from lorax.types import MergedAdapters, Response
 
 __all__ = ["AsyncClient", "Client", "MergedAdapters"]
 
@@ -104,13 +104,14 @@ def _connection_options() -> dict[str, Any]:
     return {"verify": _certificates(), "follow_redirects": True, "limits": httpx.Limits(max_connections=None)}
 
 
-def _named_after(build: Callable[..., Call[Any]], returns: Any = None) -> Callable[[F], F]:
+def _named_after(build: Callable[..., Call[Any]], wrapper: Any = None) -> Callable[[F], F]:
     """Gives a method the name, text and arguments of what it sends, for `help` and for editors."""
 
     def name(method: F) -> F:
         functools.update_wrapper(method, build, ("__name__", "__qualname__", "__doc__"))
         signature = inspect.signature(build)
-        result = returns or get_args(signature.return_annotation)[0]
+        [answer] = get_args(signature.return_annotation)
+        result = wrapper[answer] if wrapper else answer
         method.__signature__ = signature.replace(return_annotation=result)  # type: ignore[attr-defined]
         return method
 
@@ -126,10 +127,10 @@ def _blocking(build: Callable[Concatenate[Any, P], Call[T]]) -> Callable[Concate
 
 
 def _blocking_stream(
-    build: Callable[Concatenate[Any, P], Call[StreamResponse]],
-) -> Callable[Concatenate["Client", P], Generator[StreamResponse, None, None]]:
-    @_named_after(build, Iterator[StreamResponse])
-    def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[StreamResponse, None, None]:
+    build: Callable[Concatenate[Any, P], Call[E]],
+) -> Callable[Concatenate["Client", P], Generator[E, None, None]]:
+    @_named_after(build, Iterator)
+    def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[E, None, None]:
         call = build(self, *args, **kwargs)
         with self._send(self._http(), call) as response:
             events = Events(call, response)
@@ -153,10 +154,10 @@ def _awaitable(
 
 
 def _awaitable_stream(
-    build: Callable[Concatenate[Any, P], Call[StreamResponse]],
-) -> Callable[Concatenate["AsyncClient", P], AsyncGenerator[StreamResponse, None]]:
-    @_named_after(build, AsyncIterator[StreamResponse])
-    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[StreamResponse, None]:
+    build: Callable[Concatenate[Any, P], Call[E]],
+) -> Callable[Concatenate["AsyncClient", P], AsyncGenerator[E, None]]:
+    @_named_after(build, AsyncIterator)
+    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[E, None]:
         call = build(self, *args, **kwargs)
         async with self._http() as http, self._send(http, call) as response:
             events = Events(call, response)
@@ -196,6 +197,8 @@ class Client(_Settings):
 
     generate = _blocking(_calls.generate)
     generate_stream = _blocking_stream(_calls.generate_stream)
+    chat = _blocking(_calls.chat)
+    chat_stream = _blocking_stream(_calls.chat_stream)
     list_adapters = _blocking(_calls.list_adapters)
     push_adapter = _blocking(_calls.push_adapter)
     delete_adapter = _blocking(_calls.delete_adapter)
@@ -336,6 +339,8 @@ class AsyncClient(_Settings):
 
     generate = _awaitable(_calls.generate)
     generate_stream = _awaitable_stream(_calls.generate_stream)
+    chat = _awaitable(_calls.chat)
+    chat_stream = _awaitable_stream(_calls.chat_stream)
     list_adapters = _awaitable(_calls.list_adapters)
     push_adapter = _awaitable(_calls.push_adapter)
     delete_adapter = _awaitable(_calls.delete_adapter)

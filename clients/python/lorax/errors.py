@@ -137,6 +137,9 @@ _OTHER_STATUSES: Final[Mapping[int, type[UnknownError]]] = {401: AuthenticationE
 
 def parse_error(status_code: int, payload: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> LoraxError:
     """The error that a body `{error, error_type}` stands for. Its type counts before the status."""
+    if isinstance(cause := payload.get("error"), Mapping):  # as on `/v1`, where a stream's error has its own status
+        status_code = cause["code"] if isinstance(cause.get("code"), int) else status_code
+        payload = {"error": cause.get("message", cause), "error_type": "overloaded" if status_code == 429 else None}
     message = str(payload.get("error", ""))
     if trace := (headers or {}).get("x-b3-traceid"):
         message += f" (trace {trace})"

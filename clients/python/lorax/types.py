@@ -195,6 +195,48 @@ class StreamResponse(BaseModel):
     adapter_version: str | None = None
 
 
+class FunctionCall(BaseModel):
+    name: str
+    arguments: str  # JSON, unless the call was cut short
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(BaseModel):
+    """The assistant's. It can be sent back as it is, in the next call's `messages`."""
+
+    role: Literal["assistant"] = "assistant"
+    content: str | None = None  # None if there are only calls
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = []
+
+
+class ChatUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class ChatResponse(BaseModel):
+    message: ChatMessage
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    usage: ChatUsage
+    adapter_version: str | None = None
+
+
+class ChatStreamResponse(BaseModel):
+    """What one token adds. Only the last event has `response`, which is the whole answer, calls included."""
+
+    content: str = ""
+    reasoning: str = ""
+    response: ChatResponse | None = None
+
+
 class Adapter(BaseModel):
     id: str
     version: str
