@@ -7,7 +7,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Factors:
-    """One module's update, `scale * b @ a`. An embedding's inputs are the tokens."""
+    """One module's update, `scale * b @ a`. An embedding's inputs are the tokens.
+
+    For experts, each factor has a first axis more: one for each expert, or one in all where they share it.
+    """
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
@@ -15,7 +18,7 @@ class Factors:
 
     @property
     def rank(self) -> int:
-        return self.a.shape[0]
+        return self.a.shape[-2]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Rows:
     values: Tensor  # [count, hidden]
 
 
+ExpertFactors = tuple[Factors | None, ...]  # of gate, up and down. Gate and up may have the very same A
 Vectors = tuple[Tensor | None, Tensor | None]  # FIRST and SECOND of `extras.py`
 
 
@@ -39,7 +43,9 @@ class Adapter:
     added_tokens: dict[int, str] = field(default_factory=dict)  # those that the base's tokenizer lacks
     text: dict[str, bytes] = field(default_factory=dict)  # its tokenizer and template files that are not the base's
     base_model_name: str | None = None  # as its config gives it, which need not be the base that is served
+    experts: dict[str, ExpertFactors] = field(default_factory=dict)  # by the paths of `ModelSpec.experts`
 
     @property
     def rank(self) -> int:
-        return max((pair.rank for pair in self.factors.values()), default=0)
+        pairs = [*self.factors.values(), *(pair for own in self.experts.values() for pair in own if pair)]
+        return max((pair.rank for pair in pairs), default=0)

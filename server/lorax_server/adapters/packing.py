@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.adapters.adapter import Adapter, Factors, Rows
+from lorax_server.adapters.adapter import Adapter, ExpertFactors, Factors, Rows
 from lorax_server.adapters.checks import is_finite
 from lorax_server.adapters.scratch import Allocate, fresh
 from lorax_server.adapters.sharding import shard_of
@@ -126,13 +126,28 @@ class ShardLayout:
         return (element - self._extras_page * self._spec.pages.page_elements) // extras.LINE
 
     def _place_array(self, array: Tensor, scale: float = 1.0) -> int:
-        return self._line(
-            self._take(self._arrays, array, len(array) * extras.lines(array.shape[1]) * extras.LINE, scale)
-        )
+        return self._line(self._take(self._arrays, array, _array_lines(array) * extras.LINE, scale))
+
+    def _place_experts(self, factors: ExpertFactors) -> NDArray[np.int32]:
+        def place(array: Tensor, scale: float = 1.0) -> tuple[int, int]:
+            return self._place_array(array, scale), _array_lines(array[0]) * (len(array) > 1)
+
+        fields = np.full(len(factors), -1, extras.EXPERT_FACTORS)
+        for index, pair in enumerate(factors):
+            if pair:
+                same_a = index and (before := factors[index - 1]) and before.a is pair.a
+                fields[index] = (
+                    pair.rank,
+                    fields[index - 1]["a"] if same_a else place(pair.a),
+                    place(pair.b.mT, pair.scale),
+                )
+        return fields.view(np.int32)
 
     def _place_extras(self) -> NDArray[np.int32]:
         spec, adapter = self._spec, self._adapter
-        record = np.full(extras.VECTORS + 2 * (spec.spare_site + 1), -1, np.int32)
+        record = np.full(spec.record_ints, -1, np.int32)
+        for path, factors in adapter.experts.items():
+            record[spec.expert_records[path]] = self._place_experts(factors)
         for path, vectors in adapter.vectors.items():
             widths = [it.outputs for it in spec.linears.get(path, {}).values()]
             for which, vector in enumerate(vectors):
@@ -187,11 +202,16 @@ class ShardLayout:
         yield len(elements)
 
 
+def expert_bands(directory: Directory, spec: ModelSpec) -> int:
+    ranks = directory.record[spec.vectors_end :].view(extras.EXPERT_FACTORS)["rank"]
+    return strip_count(int(ranks.max(initial=0)))
+
+
 def _check_fits_a_step(directory: Directory, pages: int, spec: ModelSpec) -> None:
-    if directory.strips[:, 2].max() > (most := max_adapter_bands(spec.pages)):
+    if max(directory.strips[:, 2].max(), expert_bands(directory, spec)) > (most := max_adapter_bands(spec.pages)):
         raise UserError(f"it has rank {directory.rank:,}; use one of rank {most * TILE_RANKS:,} at most")
     if pages - directory.extras_page + len(directory.record) > MAX_EXTRAS_INTS:
-        raise UserError("its vocabulary layers take too many of this model's pages; merge it into its base")
+        raise UserError("its experts and vocabulary layers take too many of this model's pages; merge it into its base")
 
 
 def _summed(pairs: list[Factors]) -> Factors:
@@ -219,11 +239,15 @@ def _strip_views(factor: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
+def _array_lines(array: Tensor) -> int:
+    return array.shape[:-1].numel() * extras.lines(array.shape[-1])
+
+
 def _array_views(array: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-    count, features = array.shape
-    padded = out[: count * extras.lines(features) * extras.LINE].view(count, -1)
-    padded[:, features:] = 0
-    return array, padded[:, :features]
+    *rows, features = array.shape
+    padded = out[: _array_lines(array) * extras.LINE].view(*rows, -1)
+    padded[..., features:] = 0
+    return array, padded[..., :features]
 
 
 def _copy(source: Tensor, out: Tensor, scale: float) -> None:

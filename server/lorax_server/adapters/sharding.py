@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lorax_server.adapters.adapter import Adapter, Factors
+from lorax_server.adapters.adapter import Adapter, ExpertFactors, Factors
 from lorax_server.model.sharding import Cut, Sharding
 
 
@@ -30,7 +30,13 @@ def shard_of(adapter: Adapter, sharding: Sharding) -> Adapter:
     for path in vectors.keys() & whole.vectors.keys():
         weight, bias = (None if vector is None else vector[sharding.vector(path)] for vector in vectors[path])
         vectors[path] = weight, bias
-    return replace(adapter, factors=factors, vectors=vectors)
+    experts = {path: _of_experts(own, sharding.expert_features(path)) for path, own in adapter.experts.items()}
+    return replace(adapter, factors=factors, vectors=vectors, experts=experts)
+
+
+def _of_experts(factors: ExpertFactors, inner: slice) -> ExpertFactors:
+    *inputs, down = factors
+    return *(it and replace(it, b=it.b[:, inner]) for it in inputs), down and replace(down, a=down.a[:, :, inner])
 
 
 def _outputs(tensor: Tensor, cuts: list[Cut]) -> Tensor:

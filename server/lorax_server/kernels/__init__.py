@@ -1,1 +1,1 @@
-"""Triton kernels, each beside its PyTorch twin. Nothing here knows about models."""
+"""Triton kernels, each beside its reference in PyTorch. Nothing here knows about models."""

@@ -13,6 +13,9 @@ from lorax_server.kernels.attention.rope import mean_squares, rope_and_store
 from lorax_server.kernels.attention.tiles import cache_of
 from lorax_server.kernels.constants import constants
 from lorax_server.kernels.embedding import embed, layer_inputs
+from lorax_server.kernels.experts.gemm import grouped_gemm
+from lorax_server.kernels.experts.lora import expert_shrink, list_bands
+from lorax_server.kernels.experts.routing import combine, route
 from lorax_server.kernels.extras import Extras, extras_of
 from lorax_server.kernels.head import apply_own_heads, gather, rescale
 from lorax_server.kernels.interface import (
@@ -23,6 +26,7 @@ from lorax_server.kernels.interface import (
     Heads,
     LayerEmbedding,
     Linear,
+    Mixture,
     Norm,
     Update,
 )
@@ -157,8 +161,8 @@ class TritonKernels:
         # Always with the extras: a second variant could lay out its norms' sums in another order.
         rope_and_store(self.launch, qkv, cache, heads, batch, extras_of(pool, batch.buffer), mean_squares)
         if batch.shape.prompts:
-            prefill(self.launch, qkv, cache, lane, batch, out, self.tuning.prefill_attention(heads))
-        decode(self.launch, qkv, cache, lane, batch, out, self.tuning.decode_attention(heads))
+            prefill(self.launch, qkv, cache, lane, heads.sinks, batch, out, self.tuning.prefill_attention(heads))
+        decode(self.launch, qkv, cache, lane, heads.sinks, batch, out, self.tuning.decode_attention(heads))
         return out
 
     def delta_rule(self, qkvz: Tensor, ba: Tensor, heads: DeltaHeads, pool: Pool, batch: Batch) -> Tensor:
@@ -166,8 +170,25 @@ class TritonKernels:
         out = qkvz.new_empty(len(qkvz), heads.value_heads * heads.value_size)
         if batch.shape.prompts:
             scan(self.launch, net, heads, batch, extras, out, self.tuning.scan(heads))
-        step(self.launch, net, heads, batch, extras, out)
+        step(self.launch, net, heads, batch, extras, out, self.tuning.delta_step(heads))
         return out
+
+    def experts(
+        self, x: Tensor, logits: Tensor, mixture: Mixture, shared: Tensor | None, pool: Pool, batch: Batch
+    ) -> Tensor:
+        launch, tuning, lora, extras = self.launch, self.tuning, batch.shape.lora, extras_of(pool, batch.buffer)
+        tile_rows, cells = tuning.expert_rows(mixture, len(x)), batch.cells * mixture.top_k
+        routes = route(launch, logits, mixture, batch, tile_rows)
+        listed = None if lora is Lora.NONE else list_bands(launch, routes, mixture, batch, extras)
+        for linear, gather_by in ((mixture.gate_up, mixture.top_k), (mixture.down, 0)):
+            bands = None
+            if listed is not None:
+                tiling = tuning.expert_shrink(linear, tile_rows, lora)
+                bands = expert_shrink(launch, x, linear, routes, listed, extras, cells, gather_by, tile_rows, tiling)
+            x = grouped_gemm(
+                launch, x, linear, routes, bands, extras, gather_by, tuning.grouped_gemm(linear, tile_rows, lora)
+            )
+        return combine(launch, x, shared, routes)
 
     def gather(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return gather(self.launch, hidden, rows)

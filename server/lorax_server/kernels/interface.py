@@ -10,6 +10,9 @@ from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.pages import KvPlace, Pool
 
 MAX_SLICES: Final = 8
+# "clamped_swiglu" is `gate * sigmoid(ALPHA * gate) * (up + 1)`, with the gate capped and up clamped at LIMIT.
+SWIGLU_ALPHA: Final = 1.702
+SWIGLU_LIMIT: Final = 7.0
 UNIT_EPS: Final = 1e-6  # under the root, where a delta net gives its queries and keys unit length
 
 
@@ -38,6 +41,36 @@ class Linear:
     @property
     def output_widths(self) -> tuple[int, ...]:
         return self.widths[:1] if self.gated else self.widths
+
+
+@dataclass(frozen=True)
+class ExpertLinear:
+    """One linear of every expert, stacked. With an activation, each has a gate's outputs and then an up's."""
+
+    weight: Tensor | Packed  # [experts * slices * width, inputs]
+    bias: Tensor | None
+    width: int
+    factors: int  # where an adapter's record describes its LoRA on the first slice, as in `extras.py`
+    activation: str | None = None  # "silu", "gelu_tanh" or "clamped_swiglu"
+
+    @property
+    def slices(self) -> int:
+        return 1 if self.activation is None else 2
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A row goes to the `top_k` experts with the highest logits. Of equal ones, the lower number wins.
+
+    Their weights are from a float32 softmax, over those experts if `renormalise` and else over all.
+    """
+
+    experts: int
+    top_k: int
+    renormalise: bool
+    gate_up: ExpertLinear
+    down: ExpertLinear
+    scales: Tensor | None = None  # of each expert's weight
 
 
 @dataclass(frozen=True)
@@ -125,6 +158,7 @@ class Heads:
     key_norm: Norm | None = None
     norms_span_heads: bool = False  # see `Kernels.mean_squares`
     norms_values: bool = False  # over each head, with no weight
+    sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
 
 
 class Vector(NamedTuple):
@@ -187,6 +221,14 @@ class Kernels(Protocol):
 
     def delta_rule(self, qkvz: Tensor, ba: Tensor, heads: DeltaHeads, pool: Pool, batch: Batch) -> Tensor:
         """Moves each request's state through its rows. The two inputs may be columns of one tensor."""
+
+    def experts(
+        self, x: Tensor, logits: Tensor, mixture: Mixture, shared: Tensor | None, pool: Pool, batch: Batch
+    ) -> Tensor:
+        """The weighted sum of each row's experts, each with the row's LoRA, rounded as in `linear`.
+
+        `shared` is added too, times the sigmoid of one more column of `logits`.
+        """
 
     def gather(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """`hidden[rows[:, 0]]`"""

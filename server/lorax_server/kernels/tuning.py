@@ -8,7 +8,8 @@ import torch
 
 from lorax_server.kernels.attention.tiles import AttentionTiling, padded_size
 from lorax_server.kernels.constants import cdiv, next_power_of_2
-from lorax_server.kernels.interface import DeltaHeads, Heads, Linear
+from lorax_server.kernels.experts.lora import ExpertShrinkTiling
+from lorax_server.kernels.interface import DeltaHeads, ExpertLinear, Heads, Linear, Mixture
 from lorax_server.kernels.launch import Chip
 from lorax_server.kernels.linear.gemm import GemmTiling
 from lorax_server.kernels.linear.slices import column_tiles
@@ -16,6 +17,7 @@ from lorax_server.kernels.lora.expand import FinishTiling
 from lorax_server.kernels.lora.shrink import ShrinkTiling, chunk_width
 from lorax_server.kernels.lora.strips import Walk
 from lorax_server.kernels.recurrent.scan import ScanTiling
+from lorax_server.kernels.recurrent.step import StepTiling
 from lorax_server.layout.batch import Lora
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.tiles import TILE_RANKS
@@ -30,6 +32,7 @@ PLAIN_SMALL_ROWS, PLAIN_CUBLAS_ROWS = 16, 128
 LONG_INPUTS = 8192  # of a linear such as the MLP's last, whose few programs each have a long way to go
 CROWDED_REGISTERS = 128  # so that eight programs of two warps fit on an SM
 HEAVY_SHRINKS = {1: (64, 2, 256, 4), 2: (64, 4, 128, 4), 3: (128, 4, 64, 8)}  # slices: rows, strips, depth, warps
+EXPERT_ROW_TILES = (8, 16), (24, 32), (80, 64)  # up to so many pairs for each expert, on average: a tile's rows
 SPARE_SHARED_BYTES = 8192  # for barriers, indices and changes of layout
 
 
@@ -177,3 +180,31 @@ class Tuning:
         """A stage holds a tile's queries, keys and values, and its two square matrices."""
         values = min(max(next_power_of_2(heads.value_size), 16), 64)
         return ScanTiling(values, 2 if self.room(2 * heads.key_size + values + 2 * 64) >= 3 * 64 else 1, 4)
+
+    def delta_step(self, heads: DeltaHeads) -> StepTiling:
+        return StepTiling(4)
+
+    def expert_rows(self, mixture: Mixture, rows: int) -> int:
+        """Of a tile of one expert's pairs."""
+        mean = rows * mixture.top_k / mixture.experts
+        largest = 64 if isinstance(mixture.gate_up.weight, Packed) or not self.chip.hopper else 128
+        return next((tile for most, tile in EXPERT_ROW_TILES if mean <= most), largest)
+
+    def grouped_gemm(self, linear: ExpertLinear, tile: int, lora: Lora) -> GemmTiling:
+        sides, weight = linear.slices, linear.weight
+        tail = Walk(0 if lora is Lora.NONE else 1 if lora is Lora.FEW else 2, 1)
+        if isinstance(weight, Packed):
+            buffers = self.room(tile * weight.planes + 64 * sides * 9 // 8, 3) // weight.plane
+            return GemmTiling(tile, 64, weight.plane, max(min(buffers, 4), 1), 4, False, False, tail)
+        tma = self.chip.hopper and weight.shape[1] * self.itemsize % 16 == 0
+        if tile > SMALL_ROWS:  # LoRA's terms need as many registers again as the GEMM's sums
+            columns = (256 if lora is Lora.NONE else 128) // sides
+            share = 1 if lora is Lora.NONE else 2
+            return GemmTiling(tile, columns, *self.fit(tile + columns * sides, 64, 4, share), 8, True, tma, tail)
+        return GemmTiling(tile, 64, *self.fit(tile + 64 * sides, 128, 4, share=2), 4, False, tma, tail)
+
+    def expert_shrink(self, linear: ExpertLinear, tile: int, lora: Lora) -> ExpertShrinkTiling:
+        if tile > SMALL_ROWS:
+            strips = linear.slices * (1 if lora is Lora.FEW else 4)
+            return ExpertShrinkTiling(strips, *self.fit(tile + strips * TILE_RANKS, 64, 4, share=2), 8, rows_first=True)
+        return ExpertShrinkTiling(4, *self.fit(tile + 64, 128, 3, share=3), 4, rows_first=False)

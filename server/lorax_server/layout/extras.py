@@ -7,6 +7,7 @@ The *record* is a list of int32 that says at which line each array starts, or -1
 
     EMBEDDING, HEAD   the fields below, for each of the two vocabulary layers
     VECTORS           two for each site of `ModelSpec.sites`: FIRST and SECOND
+    then              for each layer with experts, EXPERT_FACTORS for their gate, up and down projections
 
 For a norm, the two vectors replace its weight and its bias, and for a delta net's decay FIRST replaces it.
 Any other module's output `y` becomes
@@ -14,6 +15,8 @@ Any other module's output `y` becomes
 """
 
 from typing import Final
+
+import numpy as np
 
 from lorax_server.layout.tiles import TILE_WIDTH
 
@@ -34,6 +37,13 @@ BY_TOKEN: Final = 5  # [RANK, vocab + SPARE_COLUMNS]: the other factor
 
 FIRST: Final = 0
 SECOND: Final = 1
+
+# A factor of the experts is an array with a row for each expert and rank: of A, or of B transposed. Ranks are not
+# padded. `stride` is the lines from one expert's rows to the next's, and 0 for a factor that they all share.
+EXPERT_ARRAY: Final = np.dtype([("line", np.int32), ("stride", np.int32)])
+EXPERT_FACTORS: Final = np.dtype([("rank", np.int32), ("a", EXPERT_ARRAY), ("b", EXPERT_ARRAY)])
+EXPERT_PROJECTIONS: Final = 3
+EXPERT_INTS: Final = EXPERT_FACTORS.itemsize // 4
 
 
 def lines(features: int) -> int:

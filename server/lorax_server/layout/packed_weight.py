@@ -17,11 +17,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Coding = Literal["int4", "int8", "fp8"]
+Coding = Literal["int4", "int8", "fp8", "fp4"]
 
 WIDEST_PLANE: Final = 64
 NARROWEST_PLANE: Final = 16  # one step of the tensor cores
 ZERO_MASK: Final = 511
+FP4_VALUES: Final = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of e2m1 codes. Bit 3 is the sign
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Packed:
         rows = slice(first, first + len(codes))
         padded = F.pad(codes, (0, self.codes.shape[1] * self.planes - self.inputs))
         planes = padded.reshape(len(codes), -1, self.planes, self.plane)
-        halves = planes[:, :, ::2] | planes[:, :, 1::2] << 4 if self.coding == "int4" else planes
+        halves = planes[:, :, ::2] | planes[:, :, 1::2] << 4 if self.planes == 4 else planes
         self.codes[rows].view(torch.uint8).view(len(codes), -1, self.plane, 2).copy_(halves.transpose(2, 3))
         words = (scales.float().contiguous().view(torch.int32) + ZERO_MASK // 2) & ~ZERO_MASK | zeros.int()
         self.words[:, rows] = F.pad(words, (0, len(self.words) - words.shape[1])).T
@@ -76,16 +77,19 @@ class Packed:
     def dense(self, dtype: torch.dtype, outputs: slice = slice(None)) -> Tensor:
         """What the kernels multiply by, with columns in `order`."""
         halves = self.codes[outputs].view(torch.uint8).unflatten(1, (-1, self.plane, 2)).transpose(2, 3)
-        codes = (torch.stack([halves & 15, halves >> 4], 3) if self.coding == "int4" else halves).flatten(1)
+        codes = (torch.stack([halves & 15, halves >> 4], 3) if self.planes == 4 else halves).flatten(1)
         words = self.words.T[outputs, torch.arange(self.inputs, device=codes.device) // self.group]
         scales = (words & ~ZERO_MASK).view(torch.float32)
-        scales = scales.to(dtype).float() if self.coding == "int4" else scales  # it multiplies in `dtype`, for speed
+        scales = scales.to(dtype).float() if self.planes == 4 else scales  # it multiplies in `dtype`, for speed
         return decoded(codes[:, : self.inputs], self.coding, scales, words & ZERO_MASK).to(dtype)
 
 
 def planes_of(coding: Coding) -> int:
-    return 4 if coding == "int4" else 2
+    return 4 if coding in ("int4", "fp4") else 2
 
 
 def decoded(codes: Tensor, coding: Coding, scales: Tensor, zeros: Tensor) -> Tensor:
+    if coding == "fp4":
+        values = torch.tensor(FP4_VALUES, device=codes.device)
+        return torch.cat([values, -values])[codes.long()] * scales
     return ((codes.view(torch.float8_e4m3fn) if coding == "fp8" else codes).float() - zeros) * scales

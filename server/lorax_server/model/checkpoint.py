@@ -1,5 +1,7 @@
 """A safetensors checkpoint, in one file or several, read by the names and shapes that the decoder uses."""
 
+from copy import copy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,26 @@ from lorax_server.errors import UserError
 from lorax_server.model.files import weight_files
 from lorax_server.model.quantised import ALL, SavedLinear, format_of
 from lorax_server.model.spec import ModelSpec
-from lorax_server.model.tensor_names import decoder_names, has_weight, missing_tensor, refuse_leftovers
+from lorax_server.model.tensor_names import decoder_names, has_weight, is_by_expert, missing_tensor, refuse_leftovers
 
 
 class Checkpoint:
     """Safe on many threads. A file is mapped anew for each tensor, so what was read does not stay in memory."""
 
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
-        self.spec, self.folder = spec, folder
+        self.spec, self.folder, self._open = spec, folder, _open
         self._saved: dict[str, tuple[Path, str]] = {}
         for file in weight_files(folder, spec.names.needs):
             self._saved |= {name: (file, saved) for name, saved in decoder_names(spec, _open(file).keys()).items()}
+
+    def keeping_files(self) -> "Checkpoint":
+        """A copy that maps each file once, for a reader of many small tensors."""
+        keeping = copy(self)
+        keeping._open = cache(_open)
+        return keeping
+
+    def is_by_expert(self, path: str) -> bool:
+        return is_by_expert(self._saved, path)
 
     def has(self, path: str) -> bool:
         return has_weight(self._saved, path)
@@ -40,7 +51,7 @@ class Checkpoint:
         def read(suffix: str) -> Tensor | None:
             return self._read(f"{path}.{suffix}") if f"{path}.{suffix}" in self._saved else None
 
-        scheme, shape = self.spec.quantisation, self.spec.shapes[path]
+        scheme, shape = self.spec.quantisation, self.spec.shape(path)
         kind = scheme and len(shape) == 2 and format_of(lambda suffix: f"{path}.{suffix}" in self._saved, scheme)
         return kind(path, read, shape[0], shape[1], scheme) if kind and scheme else None
 
@@ -51,7 +62,7 @@ class Checkpoint:
             path = tied[1 - tied.index(path)]
         if saved := self.quantised(path):
             return saved.dense(rows, columns)
-        name, shape = path if path in self.spec.bare else f"{path}.weight", self.spec.shapes[path]
+        name, shape = path if path in self.spec.bare else f"{path}.weight", self.spec.shape(path)
         transposed = self.spec.saved_transposed and path in self.spec.linears
         tensor = self._floats(name, shape[::-1]).T if transposed else self._floats(name, shape)
         return tensor[(rows, columns)[: tensor.ndim]]
@@ -74,7 +85,7 @@ class Checkpoint:
 
     def _read(self, name: str) -> Tensor:
         path, saved = self._saved[name]
-        tensor: Tensor = _open(path).get_tensor(saved)
+        tensor: Tensor = self._open(path).get_tensor(saved)
         return tensor
 
 

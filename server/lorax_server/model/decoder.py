@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from lorax_server.kernels.interface import DeltaHeads, Kernels, Update
+from lorax_server.kernels.interface import DeltaHeads, Kernels, Norm, Update
 from lorax_server.layout.batch import Batch
 from lorax_server.layout.pages import Pool
 from lorax_server.model.collectives import Collectives
@@ -42,19 +43,17 @@ class Decoder:
 
         for index in range(len(weights.layers)) if layers is None else layers:
             layer = weights.layers[index]
-            mixer, ffn, injection = layer.mixer, layer.ffn, layer.injection
-            kernels.add_norm(update, residual, mixer.norm, x, pool, batch)
-            change = kernels.linear(self.mix(x, layer, pool, batch), mixer.out, pool, batch)
-            update = Update(across.sum(change), mixer.output_norm, scale)
+            kernels.add_norm(update, residual, layer.mixer_norm, x, pool, batch)
+            change = kernels.linear(self.mix(x, layer, pool, batch), layer.mixer.out, pool, batch)
+            update = Update(across.sum(change), layer.mixer_output_norm, scale)
 
-            kernels.add_norm(update, residual, ffn.norm, x, pool, batch)
-            change = kernels.linear(kernels.linear(x, ffn.inputs[0], pool, batch), ffn.out, pool, batch)
-            update = Update(across.sum(change), ffn.output_norm, scale)
+            kernels.add_norm(update, residual, layer.ffn_norm, x, pool, batch)
+            update = Update(self.feed_forward(x, residual, layer, pool, batch), layer.ffn_output_norm, scale)
 
-            if injection and layer_inputs is not None:
-                kernels.add_norm(update, residual, injection.norm, x, pool, batch)
+            if (injection := layer.injection) and layer_inputs is not None:
+                kernels.add_norm(update, residual, None, x, pool, batch)
                 gated = kernels.linear(x, injection.inputs[0], pool, batch, layer_inputs[:, index])
-                update = Update(kernels.linear(gated, injection.out, pool, batch), injection.output_norm, scale)
+                update = Update(kernels.linear(gated, injection.out, pool, batch), layer.injection_output_norm, scale)
             update = update._replace(output_scale=layer.output_scale)
         kernels.add_norm(update, residual, weights.final_norm, x, pool, batch)
 
@@ -65,6 +64,28 @@ class Decoder:
             return kernels.delta_rule(inputs[0], inputs[-1][:, -2 * heads.value_heads :], heads, pool, batch)
         mean_squares = self.across.mean(kernels.mean_squares(inputs[0], heads)) if heads.norms_span_heads else None
         return kernels.attend(inputs[0], heads, pool, batch, mean_squares)
+
+    def feed_forward(self, x: Tensor, residual: Tensor, layer: Layer, pool: Pool, batch: Batch) -> Tensor:
+        """Summed over the shards."""
+        kernels, ffn, routed, change = self.kernels, layer.ffn, layer.routed, None
+
+        def normed(values: Tensor, norm: Norm | None, update: Update | None = None) -> Tensor:
+            kernels.add_norm(update, values, norm, out := torch.empty_like(values), pool, batch)
+            return out
+
+        if ffn:
+            change = kernels.linear(kernels.linear(x, ffn.inputs[0], pool, batch), ffn.out, pool, batch)
+        if routed and not routed.norms:
+            logits = kernels.linear(x, routed.router, pool, batch)
+            change = kernels.experts(x, logits, routed.mixture, change, pool, batch)
+        assert change is not None
+        if not (routed and (norms := routed.norms)):
+            return self.across.sum(change)
+        logits = kernels.linear(normed(residual, norms.router), routed.router, pool, batch)
+        mixed = kernels.experts(normed(residual, norms.input), logits, routed.mixture, None, pool, batch)
+        if self.across.shards > 1:
+            change, mixed = self.across.sum(torch.cat([change, mixed])).chunk(2)
+        return normed(normed(change, norms.mlp_output), None, Update(mixed, norms.output))
 
     def logits(self, rows: Tensor, state: State, batch_buffer: Tensor | None) -> Tensor:
         """Float32 `[len(rows), vocab + SPARE_COLUMNS]` for any rows of the last `forward`, listed in `rows[:, 0]`.

@@ -10,7 +10,7 @@ from typing import Literal
 MAX_HEAD_SIZE = 512
 MAX_DELTA_HEAD_SIZE = 128
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 
 
 class Split(Enum):
@@ -89,6 +89,7 @@ class Attention:
     gate: Projection | None = None
     gated_query: bool = False
     kv_layer: int | None = None
+    sinks: str | None = None  # for each head, a saved score that joins the softmax and has no value
 
     def __post_init__(self) -> None:
         if (self.key and self.heads % max(self.key.pieces, 1)) or self.head_size % 2 or self.head_size > MAX_HEAD_SIZE:
@@ -197,15 +198,58 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class ExpertNorms:
+    """Gemma 4's experts and their router each have a norm of x. They and the MLP have one each before their sum."""
+
+    router_gain: str  # a saved vector, which over `sqrt(hidden)` is the weight of the router's norm
+    input: NormSpec
+    output: NormSpec
+    mlp_output: NormSpec
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts. If the layer has an MLP too, the result is their sum."""
+
+    name: str
+    count: int
+    top_k: int
+    expert: Mlp  # each of them, with names under `{name}.{number}`
+    router: Projection
+    renormalise: bool = True  # the softmax is over the chosen experts alone
+    mlp_gate: Projection | None = None  # the MLP is a shared expert, and is multiplied by the sigmoid of this
+    scales: str | None = None  # a saved factor of each expert's weight in the sum
+    norms: ExpertNorms | None = None
+    inputs_first: bool = False  # a fused weight is `[experts, inputs, outputs]`, with gate and up interleaved
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.count:
+            raise ValueError("a token must choose at least one expert, and no more than there are")
+
+    @property
+    def inputs(self) -> tuple[Projection, ...]:
+        return self.router, *filter(None, [self.mlp_gate])
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        """An expert's gate, up and down."""
+        return *self.expert.inputs, self.expert.out
+
+    def sharded(self, count: int) -> "Experts":
+        return replace(self, expert=self.expert.sharded(count))
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """Each sublayer adds `output_norm(sublayer(norm(x)))` to x. A norm that is `None` changes nothing."""
 
     mixer: Attention | DeltaNet
-    ffn: Mlp
+    ffn: Mlp | None  # `None`: it has experts alone
     mixer_norm: NormSpec | None
     ffn_norm: NormSpec | None
     mixer_output_norm: NormSpec | None = None
     ffn_output_norm: NormSpec | None = None
+    experts: Experts | None = None  # share the MLP's norms
     # A third sublayer, whose activation is multiplied by the layer's share of `ModelSpec.per_layer_embedding`.
     injection: Mlp | None = None
     injection_output_norm: NormSpec | None = None
@@ -213,16 +257,25 @@ class LayerSpec:
 
     @property
     def sublayers(self) -> tuple[Attention | DeltaNet | Mlp, ...]:
-        return self.mixer, self.ffn, *filter(None, [self.injection])
+        return self.mixer, *filter(None, [self.ffn, self.injection])
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return tuple(it for sublayer in self.sublayers for it in (*sublayer.inputs, sublayer.out))
+        """All but those of the experts themselves."""
+        dense = tuple(it for sublayer in self.sublayers for it in (*sublayer.inputs, sublayer.out))
+        return dense + self.experts.inputs if self.experts else dense
+
+    @property
+    def all_projections(self) -> tuple[Projection, ...]:
+        return self.projections + self.experts.projections if self.experts else self.projections
 
     @property
     def norms(self) -> tuple[NormSpec, ...]:
         own = self.mixer_norm, self.mixer_output_norm, self.ffn_norm, self.ffn_output_norm, self.injection_output_norm
-        return tuple(norm for norm in (*own, *self.mixer.norms) if norm)
+        apart = self.experts and self.experts.norms
+        of_experts = (apart.input, apart.output, apart.mlp_output) if apart else ()
+        return tuple(norm for norm in (*own, *self.mixer.norms, *of_experts) if norm)
 
     def sharded(self, count: int) -> "LayerSpec":
-        return replace(self, mixer=self.mixer.sharded(count), ffn=self.ffn.sharded(count))
+        ffn, experts = self.ffn and self.ffn.sharded(count), self.experts and self.experts.sharded(count)
+        return replace(self, mixer=self.mixer.sharded(count), ffn=ffn, experts=experts)

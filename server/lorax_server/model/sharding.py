@@ -1,7 +1,8 @@
 """Tensor parallelism: what of each weight a shard holds.
 
-Mixers are cut by heads and the MLP by its inner features. So a sublayer's first linears are cut along their outputs,
-and its last along its inputs, which leaves each shard a partial sum. The vocabulary layers are cut by token.
+Mixers are cut by heads, and the MLP and each expert by their inner features. So a sublayer's first linears are cut
+along their outputs, and its last along its inputs, which leaves each shard a partial sum. The vocabulary layers are cut
+by token. Every shard has all of a router.
 """
 
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Sharding:
     def __post_init__(self) -> None:
         if self.count == 1:
             return
-        cut = {it for layer in self.whole.layers for it in layer.projections if it.split is not Split.NONE}
+        cut = {it for layer in self.whole.layers for it in layer.all_projections if it.split is not Split.NONE}
         if uneven := sorted((it.pieces, it.name) for it in cut if not it.divides(self.count)):
             most = min(it.pieces for it in cut if it.split is not Split.KEYS)
             counts = [str(count) for count in range(1, most + 1) if all(it.divides(count) for it in cut)]
@@ -56,6 +57,10 @@ class Sharding:
         start = sum(it.outputs for number, it in self.whole.linears[whole.name].items() if number < module)
         columns = self.span(whole.inputs, own.inputs)
         return Cut(self.span(whole.outputs, own.outputs, start), columns, columns.start == 0)
+
+    def expert_features(self, path: str) -> slice:
+        """This shard's inner features of each of the experts at `path`."""
+        return self.span(*(spec.experts[path].expert.out.inputs for spec in (self.whole, self.spec)))
 
     def vector(self, path: str) -> slice:
         return self.span(self.whole.vectors[path], self.spec.vectors[path])

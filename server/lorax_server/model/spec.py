@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Final, Literal
 
+from lorax_server.layout import extras
 from lorax_server.layout.pages import KvPlace, PageLayout, StateShape
 from lorax_server.layout.tiles import TILE_ELEMENTS, strip_tiles
-from lorax_server.model.layers import Attention, DeltaNet, LayerSpec, NormSpec, Projection
+from lorax_server.model.layers import Attention, DeltaNet, Experts, LayerSpec, NormSpec, Projection
 from lorax_server.model.quantisation import Quantisation
 
 # The modules of multimodal models that text does not pass. An adapter may have them even where its base has not.
@@ -14,6 +16,7 @@ NOT_TEXT: Final = (
     *("visual.", "vision_tower.", "vision_embedder.", "vision_adapter.", "vision_projection.", "embed_vision."),
     *("audio_tower.", "embed_audio.", "multi_modal_projector."),
 )
+FUSED_EXPERTS: Final = "gate_up_proj", "down_proj"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class Names:
     head: str = "lm_head"
     layers: str = "model.layers"
     unused: tuple[str, ...] = ("rotary_emb.inv_freq", *NOT_TEXT)  # no tensor with one of these in its name is read
+    respellings: tuple[tuple[str, str], ...] = ()  # pieces of names in older files, and what they are now
+
+    def respelt(self, name: str) -> str:
+        for old, new in self.respellings:
+            name = name.replace(old, new)
+        return name
 
     def needs(self, tensor: str) -> bool:
         return not any(piece in tensor for piece in self.unused)
@@ -64,7 +73,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         windows = (it.window for it in self.attentions.values() if it.window is not None)
-        widths = (min(it.inputs, it.outputs) for layer in self.layers for it in layer.projections)
+        widths = (min(it.inputs, it.outputs) for layer in self.layers for it in layer.all_projections)
         if min(len(self.layers), self.vocab, self.positions, *windows, *widths) <= 0:
             raise ValueError("every size must be above zero")
 
@@ -88,8 +97,27 @@ class ModelSpec:
         return {index: it.mixer for index, it in enumerate(self.layers) if isinstance(it.mixer, DeltaNet)}
 
     @cached_property
+    def experts(self) -> dict[str, Experts]:
+        """By path."""
+        return {self.path(index, it.experts.name): it.experts for index, it in enumerate(self.layers) if it.experts}
+
+    @cached_property
+    def expert_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of both forms in which experts are saved: linear modules for each, and tensors that are fused over all."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for path, experts in self.experts.items():
+            for number, it in product(range(experts.count), experts.projections):
+                shapes[f"{path}.{number}.{it.name}"] = it.outputs, it.inputs
+            width, order = experts.expert.out.inputs, -1 if experts.inputs_first else 1
+            for name, shape in zip(FUSED_EXPERTS, [(2 * width, self.hidden), (self.hidden, width)], strict=True):
+                shapes[f"{path}.{name}"] = experts.count, *shape[::order]
+                if experts.expert.out.bias:
+                    shapes[f"{path}.{name}_bias"] = experts.count, shape[0]
+        return shapes
+
+    @cached_property
     def modules(self) -> tuple[Projection, ...]:
-        """Every projection, under its whole path. Its place here is its number in an adapter's directory."""
+        """Every projection but the experts', under its whole path. An adapter's directory has them in this order."""
         found = [
             replace(it, name=self.path(index, it.name), alias=it.alias and self.path(index, it.alias))
             for index, layer in enumerate(self.layers)
@@ -126,12 +154,25 @@ class ModelSpec:
         return {path: norm.width for path, norm in self.norms.items()} | decays
 
     @cached_property
+    def _fixed_vectors(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for index, layer in enumerate(self.layers):
+            widths = {layer.output_scale: 1}
+            if attention := self.attentions.get(index):
+                widths[attention.sinks] = attention.heads
+            if experts := layer.experts:
+                widths[experts.scales] = experts.count
+                widths[experts.norms.router_gain if experts.norms else None] = self.hidden
+            found |= {self.path(index, name): width for name, width in widths.items() if name}
+        return found
+
+    @cached_property
     def fixed(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the weights that no adapter may change, by path."""
         found: dict[str, tuple[int, ...]] = {
             self.path(index, net.convolution): (net.channels, 1, net.taps) for index, net in self.delta_nets.items()
         }
-        found |= {self.path(n, layer.output_scale): (1,) for n, layer in enumerate(self.layers) if layer.output_scale}
+        found |= {path: (width,) for path, width in self._fixed_vectors.items()}
         if self.names.position_embedding:
             found[self.names.position_embedding] = self.positions, self.hidden
         if self.per_layer_embedding:
@@ -141,16 +182,19 @@ class ModelSpec:
     @cached_property
     def bare(self) -> frozenset[str]:
         """The paths that name a tensor, where all the others name a module that has a `weight`."""
-        scales = (self.path(n, layer.output_scale) for n, layer in enumerate(self.layers) if layer.output_scale)
-        return frozenset([*scales, *self.vectors.keys() - self.norms.keys()])
+        fused = (path for path in self.expert_shapes if path.rpartition(".")[0] in self.experts)
+        return frozenset([*self._fixed_vectors, *self.vectors.keys() - self.norms.keys(), *fused])
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of every weight, by its path. A linear's is `[outputs, inputs]`."""
+        """The shape of every weight but the experts', by its path. A linear's is `[outputs, inputs]`."""
         shapes = self.fixed | {path: (width,) for path, width in self.vectors.items()}
         for path, slices in self.linears.items():
             shapes[path] = sum(it.outputs for it in slices.values()), slices[min(slices)].inputs
         return shapes | dict.fromkeys((self.names.embedding, self.names.head), (self.vocab, self.hidden))
+
+    def shape(self, path: str) -> tuple[int, ...]:
+        return self.shapes.get(path) or self.expert_shapes[path]
 
     @cached_property
     def biased(self) -> frozenset[str]:
@@ -169,6 +213,21 @@ class ModelSpec:
         return len(self.modules) + 2 + len(self.vectors)
 
     @cached_property
+    def expert_records(self) -> dict[str, slice]:
+        """Where an adapter's record describes its factors for each layer's experts, by their path (`extras.py`)."""
+        each = extras.EXPERT_PROJECTIONS * extras.EXPERT_INTS
+        starts = range(self.vectors_end, self.record_ints, each)
+        return {path: slice(start, start + each) for path, start in zip(self.experts, starts, strict=True)}
+
+    @property
+    def vectors_end(self) -> int:
+        return extras.VECTORS + 2 * (self.spare_site + 1)
+
+    @property
+    def record_ints(self) -> int:
+        return self.vectors_end + len(self.experts) * extras.EXPERT_PROJECTIONS * extras.EXPERT_INTS
+
+    @cached_property
     def pages(self) -> PageLayout:
         """A page holds the widest strip, so that a strip lies in one page or two."""
         kv = [(it.window, 2 * it.key.outputs) for it in self.attentions.values() if it.key]
@@ -177,7 +236,8 @@ class ModelSpec:
             net = nets[0]
             tail = (net.taps - 1) * (2 * net.key_size + net.value_size)
             state = StateShape(len(nets) * net.value_heads, net.key_size * net.value_size, tail)
-        widest = max(max(it.inputs, it.outputs) for it in self.modules)
+        of_experts = (it.expert.out for it in self.experts.values())
+        widest = max(max(it.inputs, it.outputs) for it in (*self.modules, *of_experts))
         return PageLayout.of(kv, state, strip_tiles(widest) * TILE_ELEMENTS)
 
     @cached_property

@@ -33,8 +33,13 @@ def _check_quantisation(expected: str, spec: ModelSpec) -> None:
 
 
 def _check_turing(dtype: str, spec: ModelSpec) -> None:
-    if spec.delta_nets or any(it.head_size > TURING_HEAD_SIZE for it in spec.attentions.values()):
-        layers = "delta nets" if spec.delta_nets else f"attention heads wider than {TURING_HEAD_SIZE}"
+    wide = any(it.head_size > TURING_HEAD_SIZE for it in spec.attentions.values())
+    kinds = {
+        "delta nets": spec.delta_nets,
+        "experts": spec.experts,
+        f"attention heads wider than {TURING_HEAD_SIZE}": wide,
+    }
+    if layers := " and ".join(kind for kind, present in kinds.items() if present):
         raise UserError(f"this model has {layers}, which need a GPU from Ampere on; use one, or pass `--device cpu`")
     if dtype == "bfloat16":
         raise UserError("this GPU has no bfloat16; pass `--dtype float16`")

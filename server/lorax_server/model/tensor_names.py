@@ -24,7 +24,7 @@ def decoder_names(spec: ModelSpec, saved: Iterable[str]) -> dict[str, str]:
     """The saved names that text needs, each under the decoder's name for it."""
     body, found = spec.names.layers.partition(".")[0], {}
     for spelt in filter(spec.names.needs, saved):
-        name = text_name(spelt)
+        name = spec.names.respelt(text_name(spelt))
         # A model that was saved without its head lacks the first word of each name.
         found[name if name.partition(".")[0] in (body, spec.names.head) else f"{body}.{name}"] = spelt
     return found
@@ -32,6 +32,11 @@ def decoder_names(spec: ModelSpec, saved: Iterable[str]) -> dict[str, str]:
 
 def has_weight(names: Collection[str], path: str) -> bool:
     return any(f"{path}.{suffix}" in names for suffix in ("weight", *WEIGHT_SUFFIXES))
+
+
+def is_by_expert(names: Collection[str], path: str) -> bool:
+    """Whether each of the experts at `path` is saved as modules of its own."""
+    return has_weight(names, f"{path}.0.down_proj")
 
 
 def refuse_leftovers(spec: ModelSpec, model: object, names: Iterable[str], is_zero: Callable[[str], bool]) -> None:
@@ -42,7 +47,8 @@ def refuse_leftovers(spec: ModelSpec, model: object, names: Iterable[str], is_ze
         if spec.quantisation and not placed:
             # AutoGPTQ gives every linear a bias, of zeros where it had none.
             placed = suffix in WEIGHT_SUFFIXES or (suffix == "bias" and is_zero(name))
-        if (placed and path in spec.shapes) or name in spec.bare or (spec.quantisation and suffix in UNUSED_SUFFIXES):
+        placed = placed and (path in spec.shapes or path in spec.expert_shapes)
+        if placed or name in spec.bare or (spec.quantisation and suffix in UNUSED_SUFFIXES):
             continue
         remedy = "use a text-generation model, with the config that was saved with its weights"
         if not spec.quantisation and suffix in WEIGHT_SUFFIXES | UNUSED_SUFFIXES:
@@ -65,3 +71,9 @@ def check_index(spec: ModelSpec, model: object, saved: Iterable[str]) -> None:
         stand_ins = tables if spec.tied_head and path in tables else [path]
         if path not in names and not any(has_weight(names, it) for it in stand_ins):
             raise missing_tensor(model, path if path in spec.bare else f"{path}.weight")
+    for path in spec.expert_shapes:
+        if path in spec.bare:
+            if path not in names and not is_by_expert(names, path.rpartition(".")[0]):
+                raise missing_tensor(model, path)
+        elif is_by_expert(names, path.rsplit(".", 2)[0]) and not has_weight(names, path):
+            raise missing_tensor(model, f"{path}.weight")

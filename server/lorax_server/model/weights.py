@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,16 +15,20 @@ from lorax_server.kernels.interface import (
     Columns,
     DeltaHeads,
     Embedding,
+    ExpertLinear,
     Head,
     Heads,
     LayerEmbedding,
     Linear,
+    Mixture,
     Norm,
     Vector,
 )
+from lorax_server.layout.extras import EXPERT_INTS
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
-from lorax_server.model.layers import Activation, Attention, DeltaNet, Mlp, NormSpec, Projection
+from lorax_server.model.expert_weights import fill_down, fill_gate_up
+from lorax_server.model.layers import Activation, Attention, DeltaNet, Experts, Mlp, NormSpec, Projection
 from lorax_server.model.quantised import ALL
 from lorax_server.model.repacking import pack, room_for
 from lorax_server.model.rope import rope_tables
@@ -36,25 +41,50 @@ NORMED_ROWS = 4096  # of the embedding, widened to float32 at a time
 
 @dataclass(frozen=True)
 class Sublayer:
-    norm: Norm | None
     # One linear, but for a delta net whose last two input projections are not quantised as the others are.
     inputs: tuple[Linear, ...]
     out: Linear
-    output_norm: Norm | None
+
+
+class Apart(NamedTuple):
+    """As `ExpertNorms`."""
+
+    router: Norm
+    input: Norm
+    output: Norm
+    mlp_output: Norm
+
+
+@dataclass(frozen=True)
+class Routed:
+    router: Linear  # a shared expert's gate is one more output
+    mixture: Mixture
+    norms: Apart | None
 
 
 @dataclass(frozen=True)
 class Layer:
     heads: Heads | DeltaHeads
     mixer: Sublayer
-    ffn: Sublayer
+    ffn: Sublayer | None
+    routed: Routed | None
     injection: Sublayer | None
+    mixer_norm: Norm | None
+    mixer_output_norm: Norm | None
+    ffn_norm: Norm | None
+    ffn_output_norm: Norm | None
+    injection_output_norm: Norm | None
     output_scale: Tensor | None
 
     @property
     def linears(self) -> tuple[Linear, ...]:
         sublayers = filter(None, (self.mixer, self.ffn, self.injection))
-        return tuple(linear for it in sublayers for linear in (*it.inputs, it.out))
+        dense = tuple(linear for it in sublayers for linear in (*it.inputs, it.out))
+        return (*dense, self.routed.router) if self.routed else dense
+
+    @property
+    def expert_linears(self) -> tuple[ExpertLinear, ...]:
+        return (self.routed.mixture.gate_up, self.routed.mixture.down) if self.routed else ()
 
 
 class Weights:
@@ -144,9 +174,7 @@ class Weights:
         first = self.spec.sites[self.spec.path(layer, projections[0].name)]
         return range(first, first + len(projections))
 
-    def _sublayer(
-        self, layer: int, block: Attention | DeltaNet | Mlp, norm: NormSpec | None, output_norm: NormSpec | None
-    ) -> Sublayer:
+    def _sublayer(self, layer: int, block: Attention | DeltaNet | Mlp) -> Sublayer:
         numbers = self._numbers(layer, block.inputs)
         groups: list[Sequence[int]] = [numbers]
         if isinstance(block, DeltaNet) and self.checkpoint and self.spec.quantisation:
@@ -154,18 +182,46 @@ class Weights:
             if len(list(groupby(saved, lambda it: it and (it.coding, it.group_of.tolist())))) > 1:
                 groups = [numbers[:-2], numbers[-2:]]
         activation = block.activation if isinstance(block, Mlp) else None
-        return Sublayer(
-            self._optional_norm(norm, layer),
-            tuple(self._linear(group, activation) for group in groups),
-            self._linear(self._numbers(layer, [block.out])),
-            self._optional_norm(output_norm, layer),
+        inputs = tuple(self._linear(group, activation) for group in groups)
+        return Sublayer(inputs, self._linear(self._numbers(layer, [block.out])))
+
+    def _mixture(self, layer: int, experts: Experts) -> Mixture:
+        path, down, count = self.spec.path(layer, experts.name), experts.expert.out, experts.count
+        inner, factors = self.sharding.expert_features(path), self.spec.expert_records[path].start
+
+        def stacked(fill: Callable[..., None], outputs: int, inputs: int) -> tuple[Tensor, Tensor | None]:
+            weight, bias = self._empty(count * outputs, inputs), self._empty(count * outputs) if down.bias else None
+            self._fills.append(partial(fill, path, inner, weight, bias))
+            return weight, bias
+
+        gate_up = stacked(fill_gate_up, 2 * down.inputs, down.outputs)
+        return Mixture(
+            experts=count,
+            top_k=experts.top_k,
+            renormalise=experts.renormalise,
+            gate_up=ExpertLinear(*gate_up, down.inputs, factors, experts.expert.activation),
+            down=ExpertLinear(*stacked(fill_down, down.outputs, down.inputs), down.outputs, factors + 2 * EXPERT_INTS),
+            scales=self._dense(self.spec.path(layer, experts.scales)) if experts.scales else None,
         )
+
+    def _routed(self, layer: int, experts: Experts) -> Routed:
+        apart = None
+        if norms := experts.norms:
+            gain, path = self._empty(self.spec.hidden), self.spec.path(layer, norms.router_gain)
+            self._fills.append(lambda saved: gain.copy_(saved.weight(path).float() * len(gain) ** -0.5))
+            named = (self._norm(it, layer) for it in (norms.input, norms.output, norms.mlp_output))
+            apart = Apart(Norm(gain, None, norms.input.eps, 0.0, self.spec.spare_site), *named)
+        return Routed(self._linear(self._numbers(layer, experts.inputs)), self._mixture(layer, experts), apart)
 
     def _heads(self, layer: int, block: Attention) -> Heads:
         keys = block.query.outputs if block.key else None
         values = block.query.outputs + block.key.outputs if block.key and block.value else keys
         before_gate = sum(it.outputs for it in block.inputs[:-1])
         gates = block.head_size if block.gated_query else before_gate if block.gate else None
+        sinks = None
+        if block.sinks:
+            own = self.sharding.span(self.sharding.whole.attentions[layer].heads, block.heads)
+            sinks = self._dense(self.spec.path(layer, block.sinks), own, torch.float32)
         return Heads(
             queries=block.heads,
             kv=self.spec.kv_heads(layer),
@@ -180,6 +236,7 @@ class Weights:
             key_norm=self._optional_norm(block.key_norm, layer),
             norms_span_heads=block.norms_span_heads,
             norms_values=block.norms_values,
+            sinks=sinks,
         )
 
     def _delta_heads(self, layer: int, net: DeltaNet) -> DeltaHeads:
@@ -207,11 +264,17 @@ class Weights:
     def _layer(self, index: int) -> Layer:
         layer, mixer = self.spec.layers[index], self.spec.layers[index].mixer
         return Layer(
-            self._heads(index, mixer) if isinstance(mixer, Attention) else self._delta_heads(index, mixer),
-            self._sublayer(index, mixer, layer.mixer_norm, layer.mixer_output_norm),
-            self._sublayer(index, layer.ffn, layer.ffn_norm, layer.ffn_output_norm),
-            self._sublayer(index, layer.injection, None, layer.injection_output_norm) if layer.injection else None,
-            self._dense(self.spec.path(index, layer.output_scale)) if layer.output_scale else None,
+            heads=self._heads(index, mixer) if isinstance(mixer, Attention) else self._delta_heads(index, mixer),
+            mixer=self._sublayer(index, mixer),
+            ffn=self._sublayer(index, layer.ffn) if layer.ffn else None,
+            routed=self._routed(index, layer.experts) if layer.experts else None,
+            injection=self._sublayer(index, layer.injection) if layer.injection else None,
+            mixer_norm=self._optional_norm(layer.mixer_norm, index),
+            mixer_output_norm=self._optional_norm(layer.mixer_output_norm, index),
+            ffn_norm=self._optional_norm(layer.ffn_norm, index),
+            ffn_output_norm=self._optional_norm(layer.ffn_output_norm, index),
+            injection_output_norm=self._optional_norm(layer.injection_output_norm, index),
+            output_scale=self._dense(self.spec.path(index, layer.output_scale)) if layer.output_scale else None,
         )
 
     @property
@@ -220,15 +283,17 @@ class Weights:
 
     @property
     def step_bytes(self) -> int:
-        """What one decode step reads: everything but the embedding tables, unless one is also the head."""
+        """What a decode step of one row reads: not the experts that it passes over, nor a table that is no head."""
         tables = [self.embedding.table, *([self.layer_embedding[1].table] if self.layer_embedding else [])]
-        return self.nbytes - sum(table.nbytes for table in tables if table is not self.head.weight)
+        mixtures = (layer.routed.mixture for layer in self.layers if layer.routed)
+        idle = sum((it.gate_up.weight.nbytes + it.down.weight.nbytes) * (1 - it.top_k / it.experts) for it in mixtures)
+        return self.nbytes - round(idle) - sum(table.nbytes for table in tables if table is not self.head.weight)
 
     def samples(self) -> list[int]:
         """A layer of each kind, and those whose KV they read. Layers of a kind take the same kernels."""
         kinds: dict[object, int] = {}
         for index, (spec, layer) in enumerate(zip(self.spec.layers, self.layers, strict=True)):
-            kinds.setdefault((spec, *map(_coding, layer.linears)), index)
+            kinds.setdefault((spec, *map(_coding, layer.linears), *map(_coding, layer.expert_linears)), index)
         attentions = (self.spec.attentions.get(index) for index in kinds.values())
         return sorted({*kinds.values(), *(it.kv_layer for it in attentions if it and it.kv_layer is not None)})
 
@@ -238,13 +303,18 @@ class Weights:
         linears += self.layer_embedding[:1] if self.layer_embedding else ()
         return list({(it.weight.shape, it.bias is None, _coding(it)): it for it in linears}.values())
 
-    def with_linears(self, change: Callable[[Linear], Linear]) -> None:
-        """Replaces the layers' linears, for tests and benchmarks that have no checkpoint."""
+    def with_linears(self, change: Callable[[Any], Any]) -> None:
+        """Replaces the linears of mixers, MLPs and experts, for tests and benchmarks that have no checkpoint."""
 
         def changed(sublayer: Sublayer) -> Sublayer:
             return replace(sublayer, inputs=tuple(map(change, sublayer.inputs)), out=change(sublayer.out))
 
-        self.layers = [replace(it, mixer=changed(it.mixer), ffn=changed(it.ffn)) for it in self.layers]
+        for index, layer in enumerate(self.layers):
+            if routed := layer.routed:
+                gate_up, down = map(change, layer.expert_linears)
+                routed = replace(routed, mixture=replace(routed.mixture, gate_up=gate_up, down=down))
+            ffn = layer.ffn and changed(layer.ffn)
+            self.layers[index] = replace(layer, mixer=changed(layer.mixer), ffn=ffn, routed=routed)
 
     def load(self, progress: Callable[[int, int], None]) -> None:
         checkpoint = self.checkpoint
@@ -257,7 +327,7 @@ class Weights:
                 rows.copy_(F.rms_norm(rows.float(), rows.shape[1:], eps=eps))
 
 
-def _coding(linear: Linear) -> object:
+def _coding(linear: Linear | ExpertLinear) -> object:
     weight = linear.weight
     return (weight.coding, weight.group, weight.order is None) if isinstance(weight, Packed) else None
 

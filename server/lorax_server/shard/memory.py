@@ -53,7 +53,7 @@ def gpu_pool_pages(setup: Setup, workspace_bytes: int) -> int:
     """All that the largest step's workspace and the graphs will leave."""
     free, total = torch.cuda.mem_get_info()
     used = min(total - free, torch.cuda.memory_reserved() + MAX_CONTEXT_BYTES)
-    sublayers = sum(len(layer.sublayers) for layer in setup.spec.layers)
+    sublayers = sum(len(layer.sublayers) for layer in setup.spec.layers) + 2 * len(setup.spec.experts)
     graphs = max(GRAPH_SUBLAYER_BYTES * sublayers * len(forward_shapes(setup.limits)), MIN_GRAPH_BYTES)
     available = min(free, allowed_gpu_bytes(setup) - used) - workspace_bytes - graphs
     return pool_pages(setup, available, available)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lorax_server.adapters.packing import Directory
+from lorax_server.adapters.packing import Directory, expert_bands
 from lorax_server.layout import extras
 from lorax_server.layout.plan import Resident, locate_strips
 from lorax_server.model.spec import ModelSpec
@@ -15,8 +15,11 @@ def resident_in(pages: Sequence[int], directory: Directory, spec: ModelSpec) -> 
     strips, record = locate_strips(directory.strips, widths, pages, spec.pages.page_tiles), directory.record
     if not len(record):
         return Resident(strips, directory.vocab)
+    # The experts' kernels take their workspace from that of a row's bands, so it must have as many as its experts.
+    missing = max(expert_bands(directory, spec) - len(strips), 0)
+    strips = np.pad(strips, ((0, missing), (0, 0), (0, 0)), constant_values=-1)
     listed = np.array(pages[directory.extras_page :], np.int32)[::-1]
-    has_vectors = record[extras.VECTORS :].reshape(-1, 2).max(1) >= 0
+    has_vectors = record[extras.VECTORS : spec.vectors_end].reshape(-1, 2).max(1) >= 0
     embedding, head = spec.sites[spec.names.embedding], spec.sites[spec.names.head]
     return Resident(
         strips,

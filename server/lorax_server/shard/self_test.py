@@ -5,7 +5,7 @@ Alone, each of its kernels is compared with the reference kernel on the same inp
 compared with the one that it gave alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorax_server.adapters.adapter import Adapter, Factors
+from lorax_server.adapters.adapter import Adapter, ExpertFactors, Factors
 from lorax_server.adapters.packing import Layout
 from lorax_server.errors import UserError
 from lorax_server.kernels.interface import Kernels
@@ -26,6 +26,7 @@ from lorax_server.layout.plan import Chunks, Resident, Slots
 from lorax_server.layout.writer import write_batch
 from lorax_server.model.collectives import Collectives
 from lorax_server.model.decoder import Decoder
+from lorax_server.model.layers import Experts
 from lorax_server.model.spec import ModelSpec
 from lorax_server.sampling.draws import FIELDS
 from lorax_server.shard.residents import resident_in
@@ -47,10 +48,11 @@ def self_test(runner: Runner) -> bool:
         kernels, tolerance = runner.decoder.kernels, WRONG[runner.limits.dtype.itemsize]
         checked = Checked(kernels, replace(bench.state.pool, pages=bench.state.pool.pages.clone()), tolerance)
         alone, crowded = bench.probe(cast(Kernels, checked), checked.limit), bench.probe(kernels)
-        error = max(map(relative_error, crowded, alone))
-    if not error <= tolerance:
+        errors = list(map(relative_error, crowded, alone))
+    # With experts, a last bit can change one row's choice and so all its result. The prompt's many rows even that out.
+    if not (error := errors[0] if bench.weights.spec.experts else max(errors)) <= tolerance:
         raise wrong_result("a request's result in a full step", "its result alone", error)
-    return error <= (0 if runner.buffer.is_cuda else CPU_ROUNDING)
+    return max(errors) <= (0 if runner.buffer.is_cuda else CPU_ROUNDING)
 
 
 def relative_error(got: Tensor, wanted: Tensor) -> float:
@@ -99,12 +101,21 @@ class Checked:
 def random_adapter(spec: ModelSpec, layers: list[int], rank: int, generator: torch.Generator) -> Adapter:
     """Its term in each linear is about as large as the base's. It has LoRA on the head too."""
 
-    def factors(outputs: int, inputs: int) -> Factors:
-        a, b = torch.randn(rank, inputs, generator=generator), torch.randn(outputs, rank, generator=generator)
+    def factors(outputs: int, inputs: int, *, of_a: Sequence[int] = (), of_b: Sequence[int] = ()) -> Factors:
+        a, b = (torch.randn(shape, generator=generator) for shape in ((*of_a, rank, inputs), (*of_b, outputs, rank)))
         return Factors(a * inputs**-0.5, b, rank**-0.5)
 
+    def of_experts(experts: Experts) -> ExpertFactors:
+        """They share the factors that are as wide as the model, which keeps the adapter small."""
+        each, (hidden, width) = [experts.count], (spec.hidden, experts.expert.out.inputs)
+        return *(factors(width, hidden, of_a=[1], of_b=each) for _ in range(2)), factors(
+            hidden, width, of_a=each, of_b=[1]
+        )
+
+    routed = {spec.path(n, it.name): of_experts(it) for n in layers if (it := spec.layers[n].experts)}
     paths = [spec.path(layer, it.name) for layer in layers for it in spec.layers[layer].projections]
-    return Adapter({path: factors(*spec.shapes[path]) for path in dict.fromkeys([*paths, spec.names.head])}, spec.vocab)
+    dense = {path: factors(*spec.shapes[path]) for path in dict.fromkeys([*paths, spec.names.head])}
+    return Adapter(dense, spec.vocab, experts=routed)
 
 
 class Bench:

@@ -91,7 +91,8 @@ def most_step_tokens(spec: ModelSpec) -> int:
     """Kernels index a step's activations with int32."""
     sublayers = {sublayer for layer in spec.layers for sublayer in layer.sublayers}
     stacked = (sum(it.outputs for it in sublayer.inputs) for sublayer in sublayers)
-    widest = max(*stacked, *(it.outputs for it in spec.modules))
+    routed = (it.top_k * max(spec.hidden, it.expert.out.inputs) for it in spec.experts.values())
+    widest = max(*stacked, *routed, *(it.outputs for it in spec.modules))
     return min((2**31 - 1) // widest, MAX_GRID_ROWS) // 1024 * 1024
 
 

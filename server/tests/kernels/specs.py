@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lorax_server.model.layers import Attention, DeltaNet, LayerSpec, Mlp, NormSpec, Projection, Rope, Split
+from lorax_server.model.layers import Attention, DeltaNet, Experts, LayerSpec, Mlp, NormSpec, Projection, Rope, Split
 from lorax_server.model.spec import ModelSpec, Names, PerLayerEmbedding
 
 
@@ -103,6 +103,22 @@ def qwen_spec(key_heads=1, value_heads=2, key_size=32, value_size=32, **sizes):
     query, size = replace(last.mixer.query, outputs=2 * last.mixer.query.outputs), last.mixer.head_size
     gated = replace(last.mixer, query=query, gated_query=True, rope=rope(size // 4), **qk_norms(size, 1.0))
     return replace(spec, layers=(*[replace(last, mixer=net)] * (len(spec.layers) - 1), replace(last, mixer=gated)))
+
+
+def mixture_spec(count=6, top_k=2, activation="silu", renormalise=True, shared=False, **sizes):
+    """Its experts are as wide as `mlp`. With `shared` the MLP stays, as a shared expert, and weights have scales."""
+    spec = llama_spec(**sizes)
+    ffn, router = spec.layers[0].ffn, Projection("router", spec.hidden, count)
+    experts = Experts("experts", count, top_k, replace(ffn, activation=activation), router, renormalise)
+    if shared:
+        experts = replace(experts, mlp_gate=Projection("shared_gate", spec.hidden, 1), scales="scales")
+    return with_layers(spec, ffn=ffn if shared else None, experts=experts)
+
+
+def gpt_oss_spec(**sizes):
+    """Sinks and a window, biases everywhere, and the clamped activation."""
+    spec = mixture_spec(activation="clamped_swiglu", bias=True, **sizes)
+    return with_mixers(spec, {"sinks": "sinks"}, {"sinks": "sinks", "window": 40})
 
 
 def phi3_spec(**sizes):

@@ -7,7 +7,17 @@ import torch
 
 from lorax_server.kernels.reference.kernels import ReferenceKernels
 
-from .specs import gemma4_spec, gemma_spec, gpt2_spec, llama_spec, muse_spec, olmo_spec, phi3_spec, qwen_spec
+from .specs import (
+    gemma4_spec,
+    gemma_spec,
+    gpt2_spec,
+    gpt_oss_spec,
+    llama_spec,
+    muse_spec,
+    olmo_spec,
+    phi3_spec,
+    qwen_spec,
+)
 from .world import worst_row_error
 
 
@@ -66,6 +76,11 @@ def test_attention_matches_the_reference(target, family, heads, kv_heads, size):
 @pytest.mark.parametrize(("layer", "size"), [(0, 512), (1, 32)], ids=["keys-as-values", "shared-kv"])
 def test_gemma_4s_attention_matches_the_reference(ampere, layer, size):
     assert_matches_the_reference(ampere, gemma4_spec(heads=2, kv_heads=1, head_size=size), layer)
+
+
+@pytest.mark.parametrize("layer", [0, 1], ids=["whole", "window"])
+def test_sinks_take_their_share_of_the_softmax(ampere, layer):
+    assert_matches_the_reference(ampere, gpt_oss_spec(heads=4, kv_heads=2, head_size=32), layer)
 
 
 def test_a_block_may_take_several_pages(target):

@@ -55,11 +55,11 @@ def test_the_embeddings_of_several_shards_add_up_to_the_whole(target):
 def test_norms_match_the_reference(target, family, updated):
     world, kernels = target.world(family(**SIZES))
     batch, layer, residual = world.batch(mixed_runs(world)), world.weights.layers[1], world.randn(10, 200) + 0.5
-    update = Update(world.randn(10, 200), layer.mixer.output_norm, world.spec.residual_scale, layer.output_scale)
+    update = Update(world.randn(10, 200), layer.mixer_output_norm, world.spec.residual_scale, layer.output_scale)
     results = []
     for each in (kernels, ReferenceKernels()):
         results.append(torch.stack([residual, torch.empty_like(residual)]))
-        each.add_norm(update if updated else None, results[-1][0], layer.ffn.norm, results[-1][1], world.pool, batch)
+        each.add_norm(update if updated else None, results[-1][0], layer.ffn_norm, results[-1][1], world.pool, batch)
     assert worst_row_error(results[0].flatten(0, 1), results[1].flatten(0, 1)) < target.tolerance
 
 

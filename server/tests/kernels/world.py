@@ -51,7 +51,22 @@ class World:
         a, b = self.randn(rank, inputs) * inputs**-0.5, self.randn(outputs, rank) * rank**-0.5
         return Factors(a.cpu(), b.cpu())
 
-    def add_adapter(self, rank, vectors=False, tokens=(), vocabulary_rank=0):
+    def expert_factors(self, experts, ranks, shared):
+        """With `shared`, the experts share the factors that are as wide as the model, and gate and up share an A."""
+        found = []
+        for projection, rank in zip(experts.projections, ranks, strict=True):
+            counts = [
+                1 if shared and it == self.spec.hidden else experts.count
+                for it in (projection.inputs, projection.outputs)
+            ]
+            a = self.randn(counts[0], rank, projection.inputs).cpu() * projection.inputs**-0.5
+            a = found[0].a if shared and len(found) == 1 else a
+            found.append(
+                Factors(a, self.randn(counts[1], projection.outputs, rank).cpu(), rank**-0.5) if rank else None
+            )
+        return tuple(found)
+
+    def add_adapter(self, rank, vectors=False, tokens=(), vocabulary_rank=0, expert_ranks=None, shared=False):
         """`rank` is a number, or a function of the layer and the projection's name that may give 0."""
         spec, factors, widths = self.spec, {}, dict(self.spec.vectors)
         vocab, (embedding, head) = max([spec.vocab, *(t + 1 for t in tokens)]), (spec.names.embedding, spec.names.head)
@@ -67,7 +82,10 @@ class World:
         pairs |= {path: (pairs[path][0], None) for path in spec.vectors if vectors and path not in spec.biased}
         ids, size = torch.tensor(tokens), spec.hidden**-0.5
         rows = {path: Rows(ids, size * self.randn(len(ids), spec.hidden).cpu()) for path in (embedding, head) if tokens}
-        self.adapters.append(Adapter(factors, vocab, pairs, rows))
+        experts = {
+            path: self.expert_factors(it, expert_ranks, shared) for path, it in spec.experts.items() if expert_ranks
+        }
+        self.adapters.append(Adapter(factors, vocab, pairs, rows, experts=experts))
 
         packed = Layout(spec, self.adapters[-1]).pack(self.dtype)
         pieces = packed.finish().split(spec.pages.page_elements)
@@ -109,14 +127,19 @@ def with_packed_weight(linear, coding, group, shuffled=False):
     (outputs, inputs), device = linear.weight.shape, linear.weight.device
     order = torch.randperm(inputs) if shuffled else None
     packed = Packed.empty(outputs, inputs, coding, group, order, device)
-    levels, groups = 16 if coding == "int4" else 256, torch.arange(inputs, device=device) // packed.group
+    levels, groups = 16 if coding in ("int4", "fp4") else 256, torch.arange(inputs, device=device) // packed.group
     codes = torch.randint(levels, (outputs, inputs), device=device).byte()
     zeros = torch.randint(levels, (outputs, int(groups[-1]) + 1), device=device)
     scales = ((torch.rand(zeros.shape, device=device) + 1) * inputs**-0.5 / levels).bfloat16().float()
     if coding == "fp8":
         codes[codes & 127 == 127], zeros = 0, zeros * 0  # NaN
-    packed.fill(0, codes, scales, zeros)
     values = (codes.view(torch.float8_e4m3fn) if coding == "fp8" else codes).double()
+    if coding == "fp4":  # a sign, two bits of exponent and one of mantissa
+        exponent, mantissa, zeros, scales = values // 2 % 4, values % 2, zeros * 0, scales.log2().round().exp2()
+        values = (1 - values // 8 * 2) * torch.where(
+            exponent > 0, (1 + mantissa / 2) * 2 ** (exponent - 1), mantissa / 2
+        )
+    packed.fill(0, codes, scales, zeros)
     meant = (values - zeros[:, groups]) * scales[:, groups]
     return replace(linear, weight=packed), meant if order is None else meant[:, order.argsort()]
 

@@ -146,7 +146,7 @@ def test_a_setting_that_cannot_be_met_names_its_flag(model, fields, words):
         (compress("pack-quantized", sparsity_config={"format": "sparse-24-bitmask"}), "'sparse-24-bitmask'"),
         (compress("int-quantized", {"type": "int", "num_bits": 8}), "'int-quantized'.*pack-quantized"),
         (compress("nvfp4-pack-quantized", {"type": "float", "num_bits": 4}), "num_bits 4"),
-        (edit_config(model_type="mixtral"), "model_type 'mixtral'.*qwen3"),
+        (edit_config(model_type="dbrx"), "model_type 'dbrx'.*qwen3"),
         (edit_config(intermediate_size=208), r"gate_proj.weight has shape \[200, 72\]"),
         (edit_config(num_key_value_heads=2), "must divide"),
         (edit_config(num_hidden_layers=0), "above zero"),

@@ -1,4 +1,4 @@
-"""Causal attention over paged KV, with RoPE, and optionally a sliding window, a soft cap and an output gate.
+"""Causal attention over paged KV, with RoPE, and optionally a sliding window, a soft cap, sinks and an output gate.
 
 Prompt tokens and generated tokens take different kernels, and each always takes its own:
 

@@ -5,7 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorax_server.kernels.attention.tiles import AttentionTiling, Cache, attend_range, load_queries, store_result
+from lorax_server.kernels.attention.tiles import (
+    AttentionTiling,
+    Cache,
+    attend_range,
+    load_queries,
+    sink_share,
+    store_result,
+)
 from lorax_server.kernels.launch import Launcher, await_previous, release_next, stay_for_previous
 from lorax_server.kernels.records import COUNTS, GENERATED, ROW, SPLIT
 from lorax_server.layout import batch as layout
@@ -61,6 +68,7 @@ def reduce_splits_kernel(
     generated: tl.tensor,
     means: tl.tensor,
     log_masses: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     FEATURES: tl.constexpr,
     PDL: tl.constexpr,
@@ -79,12 +87,21 @@ def reduce_splits_kernel(
         mean = tl.load(means + at[:, None] * cache.PADDED + d[None, :], (split < count)[:, None], 0.0)
         weights = tl.exp2(log_mass - tl.max(log_mass))
         mixed = tl.sum(mean * weights[:, None], 0) / tl.sum(weights)
+        if sinks is not None:
+            mixed *= sink_share(sinks, head, tl.max(log_mass) + tl.log2(tl.sum(weights)))
         store_result(qkv, cache, out, row, head, d, mixed, d < cache.SIZE)
     stay_for_previous(PDL)
 
 
 def decode(
-    launch: Launcher, qkv: Tensor, cache: Cache, lane: int, batch: Batch, out: Tensor, tiling: AttentionTiling
+    launch: Launcher,
+    qkv: Tensor,
+    cache: Cache,
+    lane: int,
+    sinks: Tensor | None,
+    batch: Batch,
+    out: Tensor,
+    tiling: AttentionTiling,
 ) -> None:
     queries, padded = cache.QUERIES.value, cache.PADDED.value
     means = qkv.new_empty(len(batch.splits), queries, padded, dtype=torch.float32)
@@ -116,6 +133,7 @@ def decode(
         generated=batch.generated,
         means=means,
         log_masses=log_masses,
+        sinks=sinks,
         out=out,
         FEATURES=features,
         num_warps=1,

@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorax_server.kernels.attention.tiles import AttentionTiling, Cache, attend_range, load_queries, store_result
+from lorax_server.kernels.attention.tiles import (
+    AttentionTiling,
+    Cache,
+    attend_range,
+    load_queries,
+    sink_share,
+    store_result,
+)
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.records import CHUNK, COUNTS
 from lorax_server.layout.batch import PREFILL_ROWS, Batch
@@ -20,6 +27,7 @@ def prefill_kernel(
     tiles: tl.tensor,
     tables: tl.tensor,
     lane: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     PIECES: tl.constexpr,
     VALUES: tl.constexpr,
@@ -42,14 +50,23 @@ def prefill_kernel(
             pages = tables + tl.load(tile + CHUNK.page_lists + cache.GROUP) + lane
             query, kv_head = load_queries(qkv, cache, row, head, m < size), head // (cache.QUERIES // cache.KV)
             end, oldest = start + size, start - cache.WINDOW + 1
-            mixed, _ = attend_range(
+            mixed, log_mass = attend_range(
                 cache, pages, kv_head, query, 0, end, start, oldest, first_value, VALUES, 1, BN, STAGES
             )
+            if sinks is not None:
+                mixed *= sink_share(sinks, head, log_mass)[:, None]
             store_result(qkv, cache, out, row, head, d, mixed, (m < size) & (d < cache.SIZE))
 
 
 def prefill(
-    launch: Launcher, qkv: Tensor, cache: Cache, lane: int, batch: Batch, out: Tensor, tiling: AttentionTiling
+    launch: Launcher,
+    qkv: Tensor,
+    cache: Cache,
+    lane: int,
+    sinks: Tensor | None,
+    batch: Batch,
+    out: Tensor,
+    tiling: AttentionTiling,
 ) -> None:
     tiles, pieces = min(len(batch.prefill_tiles), len(qkv) // PREFILL_ROWS + SPARE_TILES), PREFILL_ROWS // tiling.rows
     launch(
@@ -61,6 +78,7 @@ def prefill(
         tiles=batch.prefill_tiles,
         tables=batch.tables,
         lane=lane,
+        sinks=sinks,
         out=out,
         PIECES=pieces,
         VALUES=cache.PADDED.value // tiling.value_blocks,

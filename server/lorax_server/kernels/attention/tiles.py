@@ -12,6 +12,8 @@ from lorax_server.kernels.interface import Heads
 from lorax_server.kernels.linear.slices import tanh
 from lorax_server.layout.pages import Pool
 
+LOG2_E = tl.constexpr(math.log2(math.e))
+
 
 class AttentionTiling(NamedTuple):
     """It orders sums, so it follows the chip and the model but never the batch."""
@@ -60,6 +62,12 @@ def cache_of(heads: Heads, pool: Pool, qkv: Tensor) -> Cache:
 def load_queries(qkv: tl.tensor, cache: Cache, row: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
     d = tl.arange(0, cache.PADDED)[None, :]
     return tl.load(qkv + row * cache.WIDTH + head * cache.QUERY_STRIDE + d, live & (d < cache.SIZE), 0.0)
+
+
+@triton.jit
+def sink_share(sinks: tl.tensor, head: tl.tensor, log_mass: tl.tensor) -> tl.tensor:
+    """What is left of the softmax once the head's sink has joined it. `log_mass` is in base 2."""
+    return 1.0 / (1.0 + tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - log_mass))
 
 
 @triton.jit

@@ -33,9 +33,9 @@ class Code(NamedTuple):
 
 
 def code_of(weight: Packed, dtype: torch.dtype) -> Code:
-    paired = weight.coding == "int4" and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
+    paired = weight.planes == 4 and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
     layout = constants(
-        weight.coding == "fp8",
+        weight.coding in ("fp8", "fp4"),
         weight.planes,
         weight.plane,
         weight.group,
@@ -58,6 +58,24 @@ def paired_assembly(bfloat: bool, plane: int) -> str:
         lop3.b32 code, code, 0x000F000F, 0x{magic}{magic}, 0xEA;
         fma.rn.{kind} code, code, one, $2;
         fma.rn.{kind} $0, code, $3, nothing;
+    }}"""
+
+
+@triton.constexpr_function
+def paired_float_assembly(bfloat: bool, plane: int) -> str:
+    """An e2m1 code, set where a wider float's exponent meets its mantissa, is its value over a power of two, `big`."""
+    kind, shift, big = ("bf16x2", 6, "7E80") if bfloat else ("f16x2", 9, "7400")
+    return f"""{{
+        .reg .b32 code, sign, big, nothing;
+        mov.b32 big, 0x{big}{big};
+        mov.b32 nothing, 0x80008000;
+        shl.b32 sign, $1, {12 - 4 * plane};
+        shr.u32 code, $1, {4 * plane};
+        and.b32 code, code, 0x00070007;
+        shl.b32 code, code, {shift};
+        lop3.b32 code, sign, 0x80008000, code, 0xEA;
+        fma.rn.{kind} code, code, big, nothing;
+        fma.rn.{kind} $0, code, $2, nothing;
     }}"""
 
 
@@ -86,11 +104,20 @@ def unpack(codes: tl.tensor, words: tl.tuple, code: Code, P: tl.constexpr, DTYPE
     """[rows, PLANE] weights: plane P of a block of codes."""
     word = words[P][:, None]
     scale, zero = (word & ~ZERO_MASK).to(tl.float32, bitcast=True), word & ZERO_MASK
-    if code.PAIRED:
-        BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
+    BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
+    if code.PAIRED and code.FLOATS:
+        scale = scale.to(DTYPE)
+        return tl.inline_asm_elementwise(
+            paired_float_assembly(BFLOAT, P), "=r,r,r", [codes, scale], scale.dtype, True, 2
+        )
+    elif code.PAIRED:
         offset = (zero + (0xC300 if BFLOAT else 0xE400)).to(tl.int16).to(DTYPE, bitcast=True)  # -(magic + zero)
         operands = [codes, offset, scale.to(DTYPE)]
         return tl.inline_asm_elementwise(paired_assembly(BFLOAT, P), "=r,r,r,r", operands, offset.dtype, True, 2)
+    elif code.PLANES == 4 and code.FLOATS:
+        own = codes >> 4 * P
+        half = (((own & 8) << 12) | ((own & 7) << 9)).to(tl.int16).to(tl.float16, bitcast=True)
+        return (half.to(tl.float32) * 2.0**14 * scale.to(DTYPE).to(tl.float32)).to(DTYPE)
     elif code.PLANES == 4:
         return ((((codes >> 4 * P) & 15) - zero).to(tl.float32) * scale.to(DTYPE).to(tl.float32)).to(DTYPE)
     elif not code.FLOATS:

@@ -36,31 +36,97 @@ class GemmTiling(NamedTuple):
     registers: int | None = None  # the most for a thread
 
 
+class Rows(NamedTuple):
+    """A tile's rows of a matrix: those from `first` that are before `end`. `places` says where each of them is."""
+
+    first: tl.tensor
+    end: tl.tensor
+    places: tl.tensor
+
+
+@triton.jit
+def run_of(first: tl.tensor, end: tl.tensor, COUNT: tl.constexpr) -> Rows:
+    return Rows(first, end, first + tl.arange(0, COUNT))
+
+
 @triton.jit
 def load_tile(
     matrix: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
+    rows: Rows,
     k: tl.tensor,
     K: tl.constexpr,
-    ROWS: tl.constexpr,
     BK: tl.constexpr,
     TMA: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tensor:
-    """WHOLE says that no tile reaches past K."""
+    """WHOLE says that no tile reaches past K. TMA takes only a run of rows."""
     if TMA:
-        return matrix.load([first, k])
+        return matrix.load([rows.first, k])
     else:
-        row, column = (first + tl.arange(0, ROWS))[:, None], tl.arange(0, BK)[None, :]
-        live = row < end if WHOLE else (row < end) & (k + column < K)
-        return tl.load(matrix + row.to(tl.int64) * K + column + k, live, 0.0)
+        held, column = (rows.first + tl.arange(0, rows.places.shape[0]) < rows.end)[:, None], tl.arange(0, BK)[None, :]
+        live = held if WHOLE else held & (k + column < K)
+        return tl.load(matrix + rows.places[:, None].to(tl.int64) * K + column + k, live, 0.0)
 
 
 @triton.jit
 def add_last(total: tl.tensor, bias: tl.tensor) -> tl.tensor:
     """A plain add would let the compiler use the bias as the accumulator of a one-step GEMM, which rounds otherwise."""
     return tl.fma(total, 1.0, bias.to(tl.float32))
+
+
+@triton.jit
+def base_gemm(
+    x: tl.tensor,
+    inputs: Rows,
+    weight: tl.tensor,
+    code: Code,
+    bias: tl.tensor,
+    offset: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ROWS_FIRST: tl.constexpr,
+    X_TMA: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tuple:
+    """A tile of `x @ weight.T + bias` in float32, for the slice of `width` outputs at `offset`; and if GATED, the same
+    tile of the next slice.
+    """
+    SHAPE: tl.constexpr = (BM, BN) if ROWS_FIRST else (BN, BM)
+    COLUMN_AXIS: tl.constexpr = 0 if ROWS_FIRST else 1  # the axis along which a column's value is repeated
+    own = run_of(offset + first_column, offset + width, BN)
+    next_ = run_of(offset + width + first_column, offset + width + width, BN)
+    live = own.places < own.end
+    total, second = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
+    if code is None:
+        for k in tl.range(0, K, BK, num_stages=STAGES):
+            x_tile = load_tile(x, inputs, k, K, BK, X_TMA, K % BK == 0)
+            total = dot(load_tile(weight, own, k, K, BK, TMA, K % BK == 0), x_tile, total, ROWS_FIRST)
+            if GATED:
+                second = dot(load_tile(weight, next_, k, K, BK, TMA, K % BK == 0), x_tile, second, ROWS_FIRST)
+    else:
+        for block in tl.range(0, code.WIDTH, BK, num_stages=STAGES):
+            k = block * code.PLANES
+            codes = load_tile(weight, own, block, code.WIDTH, BK, TMA, True)
+            words = load_words(code, own.places, live, k)
+            if GATED:
+                second_words = load_words(code, next_.places, live, k)
+                second_codes = load_tile(weight, next_, block, code.WIDTH, BK, TMA, True)
+            for p in tl.static_range(code.PLANES):
+                x_tile = load_tile(x, inputs, k + p * BK, K, BK, X_TMA, code.WIDTH * code.PLANES == K)
+                total = dot(unpack(codes, words, code, p, x_tile.dtype), x_tile, total, ROWS_FIRST)
+                if GATED:
+                    second = dot(unpack(second_codes, second_words, code, p, x_tile.dtype), x_tile, second, ROWS_FIRST)
+    if bias is not None:
+        total = add_last(total, tl.expand_dims(tl.load(bias + own.places, live), COLUMN_AXIS))
+        if GATED:
+            second = add_last(second, tl.expand_dims(tl.load(bias + next_.places, live), COLUMN_AXIS))
+    return total, second
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -89,7 +155,6 @@ def gemm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     GATED: tl.constexpr = ACTIVATION is not None
-    SECOND: tl.constexpr = widths[0]  # where a gated linear's second slice starts
     SHAPE: tl.constexpr = (BM, BN) if ROWS_FIRST else (BN, BM)
     ROW_AXIS: tl.constexpr = 1 if ROWS_FIRST else 0  # the axis along which a row's value is repeated
     # Programs that run together cover a block of GROUP row tiles by a few column tiles, which L2 can hold.
@@ -111,36 +176,10 @@ def gemm_kernel(
     elif terms is None:
         await_previous(PDL)
 
-    total, second = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
-    if code is None:
-        for k in tl.range(0, K, BK, num_stages=STAGES):
-            x_tile = load_tile(x, first_row, rows, k, K, BM, BK, TMA, K % BK == 0)
-            w_tile = load_tile(weight, offset + first_column, offset + width, k, K, BN, BK, TMA, K % BK == 0)
-            total = dot(w_tile, x_tile, total, ROWS_FIRST)
-            if GATED:
-                w_tile = load_tile(weight, first_column + SECOND, 2 * SECOND, k, K, BN, BK, TMA, K % BK == 0)
-                second = dot(w_tile, x_tile, second, ROWS_FIRST)
-    else:
-        for block in tl.range(0, code.WIDTH, BK, num_stages=STAGES):
-            k = block * code.PLANES
-            codes = load_tile(weight, offset + first_column, offset + width, block, code.WIDTH, BN, BK, TMA, True)
-            words = load_words(code, offset + column, column < width, k)
-            if GATED:
-                second_words = load_words(code, column + SECOND, column < width, k)
-                second_codes = load_tile(
-                    weight, first_column + SECOND, 2 * SECOND, block, code.WIDTH, BN, BK, TMA, True
-                )
-            for p in tl.static_range(code.PLANES):
-                x_tile = load_tile(x, first_row, rows, k + p * BK, K, BM, BK, TMA, code.WIDTH * code.PLANES == K)
-                w_tile = unpack(codes, words, code, p, x_tile.dtype)
-                total = dot(w_tile, x_tile, total, ROWS_FIRST)
-                if GATED:
-                    w_tile = unpack(second_codes, second_words, code, p, x_tile.dtype)
-                    second = dot(w_tile, x_tile, second, ROWS_FIRST)
-    if bias is not None:
-        total = add_last(total, tl.expand_dims(tl.load(bias + offset + column, column < width), 1 - ROW_AXIS))
-        if GATED:
-            second = add_last(second, tl.expand_dims(tl.load(bias + column + SECOND, column < width), 1 - ROW_AXIS))
+    inputs = run_of(first_row, rows, BM)
+    total, second = base_gemm(
+        x, inputs, weight, code, bias, offset, first_column, width, K, GATED, BM, BN, BK, STAGES, ROWS_FIRST, TMA, TMA
+    )
     y, second_y = total.to(out.dtype.element_ty), second.to(out.dtype.element_ty)
 
     release_next(PDL)

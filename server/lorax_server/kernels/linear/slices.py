@@ -5,9 +5,11 @@ import math
 import triton
 import triton.language as tl
 
+from lorax_server.kernels import interface
 from lorax_server.kernels.constants import cdiv
 
 GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
+SWIGLU_ALPHA, SWIGLU_LIMIT = tl.constexpr(interface.SWIGLU_ALPHA), tl.constexpr(interface.SWIGLU_LIMIT)
 
 
 def column_tiles(widths: tuple[int, ...], columns: int) -> int:
@@ -49,4 +51,9 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def gate(first: tl.tensor, second: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    return (activated(first.to(tl.float32), ACTIVATION) * second.to(tl.float32)).to(first.dtype)
+    if ACTIVATION == "clamped_swiglu":
+        capped = tl.minimum(first.to(tl.float32), SWIGLU_LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(second.to(tl.float32), -SWIGLU_LIMIT, SWIGLU_LIMIT, tl.PropagateNan.ALL)
+        return (capped * tl.sigmoid(SWIGLU_ALPHA * capped) * (up + 1)).to(first.dtype)
+    else:
+        return (activated(first.to(tl.float32), ACTIVATION) * second.to(tl.float32)).to(first.dtype)

@@ -1,5 +1,7 @@
 """The delta rule for generated rows. One program holds a head's whole state, and does all from convolution to norm."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -25,7 +27,11 @@ from lorax_server.kernels.recurrent.state import (
 from lorax_server.layout.batch import Batch
 
 MAX_PROGRAMS = 64  # for each head. They loop when a step has more requests
-WARPS = 4  # it orders the sums
+
+
+class StepTiling(NamedTuple):
+    warps: int  # it orders the sums, so it must not follow the batch
+    registers: int | None = None
 
 
 @triton.jit(do_not_specialize=["first_head", "rate_site", "bias_site", "norm_site"])
@@ -78,7 +84,9 @@ def delta_step_kernel(
     stay_for_previous(PDL)
 
 
-def step(launch: Launcher, net: Net, heads: DeltaHeads, batch: Batch, extras: Extras, out: Tensor) -> None:
+def step(
+    launch: Launcher, net: Net, heads: DeltaHeads, batch: Batch, extras: Extras, out: Tensor, tiling: StepTiling
+) -> None:
     launch(
         delta_step_kernel,
         (heads.value_heads, min(len(batch.runs), MAX_PROGRAMS)),
@@ -93,5 +101,6 @@ def step(launch: Launcher, net: Net, heads: DeltaHeads, batch: Batch, extras: Ex
         rate_site=heads.log_rate.site,
         bias_site=heads.decay_bias.site,
         norm_site=heads.norm.site,
-        num_warps=WARPS,
+        num_warps=tiling.warps,
+        maxnreg=tiling.registers,
     )

@@ -66,11 +66,16 @@ def rotate(x: Tensor, rope: RopeTables | None, sets: Tensor, positions: Tensor) 
 
 
 def mix(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, heads: Heads) -> Tensor:
-    if heads.cap is None and not queries.is_cuda:  # on a GPU, torch's fused kernels are slow to load
+    # On a GPU, torch's fused kernels are slow to load.
+    if heads.cap is None and heads.sinks is None and not queries.is_cuda:
         return F.scaled_dot_product_attention(queries, keys, values, visible, scale=heads.scale, enable_gqa=True)
     keys, values = (it.float().repeat_interleave(heads.queries // heads.kv, 1) for it in (keys, values))
     scores = capped(queries.float() @ keys.mT * heads.scale, heads.cap)
-    return (scores if visible is None else scores.masked_fill_(~visible, -torch.inf)).softmax(-1) @ values
+    if visible is not None:
+        scores.masked_fill_(~visible, -torch.inf)
+    if heads.sinks is not None:
+        scores = torch.cat([scores, heads.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : keys.shape[2]] @ values
 
 
 def capped(x: Tensor, cap: float | None) -> Tensor:

@@ -26,9 +26,12 @@ class OwnExtras:
 
     def read(self, line_field: int, rows: int | Tensor, features: int) -> Tensor:
         """The first so many rows of an array, or those listed."""
+        return self.read_from(self.field(line_field), rows, features)
+
+    def read_from(self, first_line: int, rows: int | Tensor, features: int) -> Tensor:
         device, per_row, per_page = self.buffer.device, extras.lines(features), self.pool.pages.shape[1] // extras.LINE
         rows = torch.arange(rows, device=device) if isinstance(rows, int) else rows
-        line = self.field(line_field) + rows[:, None] * per_row + torch.arange(per_row, device=device)
+        line = first_line + rows[:, None] * per_row + torch.arange(per_row, device=device)
         line = self.buffer[self.record - 1 - line // per_page].long() * per_page + line % per_page
         return self.pool.pages.view(-1, extras.LINE)[line].flatten(1)[:, :features]
 
@@ -51,6 +54,13 @@ class OwnExtras:
         if (rank := self.field(layer + extras.RANK)) <= 0:
             return None
         return self.read(layer + extras.BY_FEATURE, rank, hidden), self.read(layer + extras.BY_TOKEN, rank, columns)
+
+    def expert_factors(self, at: int, slice_: int, expert: int, inputs: int, outputs: int) -> tuple[Tensor, ...]:
+        """One expert's A and its B transposed, or nothing."""
+        fields = self.buffer[self.record + at + slice_ * extras.EXPERT_INTS :][: extras.EXPERT_INTS]
+        rank, *arrays = fields.cpu().numpy().view(extras.EXPERT_FACTORS).tolist()[0]
+        sizes = zip(arrays, (inputs, outputs), strict=True) if rank > 0 else ()
+        return tuple(self.read_from(line + expert * stride, rank, features) for (line, stride), features in sizes)
 
 
 def rows_with_extras(rows: Tensor | int, pool: Pool, buffer: Tensor) -> Iterator[tuple[Tensor, OwnExtras]]:

@@ -4,8 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorax_server.kernels.interface import DeltaHeads, Embedding, Head, Heads, LayerEmbedding, Linear, Norm, Update
+from lorax_server.kernels.interface import (
+    DeltaHeads,
+    Embedding,
+    Head,
+    Heads,
+    LayerEmbedding,
+    Linear,
+    Mixture,
+    Norm,
+    Update,
+)
 from lorax_server.kernels.reference.attention import attend, capped
+from lorax_server.kernels.reference.experts import experts, gated
 from lorax_server.kernels.reference.extras import normed, rows_with_extras
 from lorax_server.kernels.reference.lora import add_lora
 from lorax_server.kernels.reference.recurrent import delta_rule
@@ -71,10 +82,8 @@ class ReferenceKernels:
                 outputs[listed] = own.adjusted(outputs[listed], site)
         if linear.activation is None:
             return y
-        first, *second = y.float().split(list(linear.widths), 1)
-        first = F.silu(first) if linear.activation == "silu" else F.gelu(first, approximate="tanh")
-        factor = second[0] if second else factor
-        return (first if factor is None else first * factor).to(x.dtype)
+        first, *second = y.split(list(linear.widths), 1)
+        return gated(first, second[0] if second else factor, linear.activation).to(x.dtype)
 
     def gemm(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
@@ -91,6 +100,11 @@ class ReferenceKernels:
 
     def delta_rule(self, qkvz: Tensor, ba: Tensor, heads: DeltaHeads, pool: Pool, batch: Batch) -> Tensor:
         return delta_rule(qkvz, ba, heads, pool, batch)
+
+    def experts(
+        self, x: Tensor, logits: Tensor, mixture: Mixture, shared: Tensor | None, pool: Pool, batch: Batch
+    ) -> Tensor:
+        return experts(x, logits, mixture, shared, pool, batch, self.gemm)
 
     def gather(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return hidden[rows[:, 0]]

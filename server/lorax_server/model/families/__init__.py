@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Final
 
-from lorax_server.model.families import gemma, gpt2, llama, qwen3_5
+from lorax_server.model.families import gemma, gpt2, llama, mixtures, qwen3_5
 from lorax_server.model.families.blocks import Config, saved_dtype
 from lorax_server.model.files import unsupported
 from lorax_server.model.spec import ModelSpec
@@ -17,10 +17,10 @@ TEXT_FAMILIES: Final[dict[str, Family]] = {
         *(llama.llama, llama.mistral, llama.ministral, llama.ministral3, llama.qwen2, llama.qwen3, llama.phi3),
         *(llama.granite, llama.granitemoehybrid, llama.smollm3, llama.olmo3, qwen3_5.qwen3_5_text),
         *(gemma.gemma2, gemma.gemma3_text, gemma.gemma4_text, gemma.gemma4_unified_text, gemma.muse_glimmer_text),
-        gpt2.gpt2,
+        *(mixtures.mixtral, mixtures.qwen3_moe, mixtures.gpt_oss, qwen3_5.qwen3_5_moe_text, gpt2.gpt2),
     )
 }
-WRAPPERS: Final = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "muse_glimmer", "qwen3_5")
+WRAPPERS: Final = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "muse_glimmer", "qwen3_5", "qwen3_5_moe")
 
 
 def wrapped(config: Config) -> ModelSpec:

@@ -8,7 +8,18 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from lorax_server.model.files import unsupported
-from lorax_server.model.layers import Activation, Attention, DeltaNet, LayerSpec, Mlp, NormSpec, Projection, Rope, Split
+from lorax_server.model.layers import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    LayerSpec,
+    Mlp,
+    NormSpec,
+    Projection,
+    Rope,
+    Split,
+)
 from lorax_server.model.spec import ModelSpec
 
 Config = Any  # each family's class has fields of its own
@@ -20,7 +31,11 @@ ACTIVATIONS: Final[dict[str, Activation]] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 ROPE_TYPES: Final = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
-PARTIAL_ROPE_FAMILIES: Final = ("phi3", "qwen3_5_text")  # the others' models ignore the share, or fail on it
+PARTIAL_ROPE_FAMILIES: Final = (
+    "phi3",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+)  # the others' models ignore the share, or fail on it
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
@@ -45,7 +60,7 @@ def by_type(layer_types: Sequence[str], build: Callable[[str], LayerSpec]) -> li
     return [kinds[kind] for kind in layer_types]
 
 
-def pre_norm(config: Config, mixer: Attention | DeltaNet, ffn: Mlp, offset: float = 0.0) -> LayerSpec:
+def pre_norm(config: Config, mixer: Attention | DeltaNet, ffn: Mlp | None, offset: float = 0.0) -> LayerSpec:
     before_mixer, before_ffn = "input_layernorm", "post_attention_layernorm"
     return LayerSpec(mixer, ffn, norm(config, before_mixer, offset=offset), norm(config, before_ffn, offset=offset))
 
@@ -54,11 +69,23 @@ def norm(config: Config, name: str | None, width: int | None = None, offset: flo
     return NormSpec(name, width or config.hidden_size, config.rms_norm_eps, offset)
 
 
-def mlp(config: Config, width: int | None = None, bias: bool = False, activation_field: str = "hidden_act") -> Mlp:
+def mlp(
+    config: Config,
+    width: int | None = None,
+    bias: bool = False,
+    activation_field: str = "hidden_act",
+    prefix: str = "mlp.",
+) -> Mlp:
     hidden, width = config.hidden_size, width or config.intermediate_size
-    inputs = tuple(Projection(f"mlp.{it}_proj", hidden, width, bias, Split.OUTPUTS, width) for it in ("gate", "up"))
-    out = Projection("mlp.down_proj", width, hidden, bias, Split.INPUTS, width)
+    inputs = tuple(Projection(f"{prefix}{it}_proj", hidden, width, bias, Split.OUTPUTS, width) for it in ("gate", "up"))
+    out = Projection(f"{prefix}down_proj", width, hidden, bias, Split.INPUTS, width)
     return Mlp(inputs, out, activation(config, activation_field))
+
+
+def experts(config: Config, width: int, bias: bool = False) -> Experts:
+    router = Projection("mlp.gate", config.hidden_size, config.num_experts, bias)
+    expert = mlp(config, width, bias, prefix="")
+    return Experts("mlp.experts", config.num_experts, config.num_experts_per_tok, expert, router)
 
 
 def fused(block: Mlp, name: str) -> Mlp:

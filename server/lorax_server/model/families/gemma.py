@@ -5,6 +5,7 @@ from dataclasses import replace
 from lorax_server.model.families.blocks import (
     FULL,
     Config,
+    activation,
     attention,
     by_type,
     decoder,
@@ -13,7 +14,7 @@ from lorax_server.model.families.blocks import (
     require,
     with_qk_norms,
 )
-from lorax_server.model.layers import Attention, LayerSpec, Mlp, Projection, Rope
+from lorax_server.model.layers import Attention, ExpertNorms, Experts, LayerSpec, Mlp, Projection, Rope
 from lorax_server.model.spec import ModelSpec, Names, PerLayerEmbedding
 
 
@@ -71,14 +72,17 @@ def gemma4_unified_text(config: Config) -> ModelSpec:
 
 
 def gemma4_text(config: Config) -> ModelSpec:
-    require(config, enable_moe_block=False)
     spec, hidden, width = gemma4_unified_text(config), config.hidden_size, config.hidden_size_per_layer_input
+    if config.enable_moe_block:
+        routed = gemma4_experts(config)
+        spec = replace(spec, layers=tuple(replace(it, experts=routed) for it in spec.layers))
     if not width:
         return spec
     if config.vocab_size_per_layer_input != config.vocab_size:
         raise ValueError("vocab_size_per_layer_input must equal vocab_size")
     gate, out = Projection("per_layer_input_gate", hidden, width), Projection("per_layer_projection", width, hidden)
-    injection, output_norm = Mlp((gate,), out, spec.layers[0].ffn.activation), norm(config, "post_per_layer_input_norm")
+    injection = Mlp((gate,), out, activation(config, "hidden_activation"))
+    output_norm = norm(config, "post_per_layer_input_norm")
     return replace(
         spec,
         layers=tuple(replace(it, injection=injection, injection_output_norm=output_norm) for it in spec.layers),
@@ -87,6 +91,19 @@ def gemma4_text(config: Config) -> ModelSpec:
             projection=Projection("model.per_layer_model_projection", hidden, len(spec.layers) * width),
             norm=norm(config, "model.per_layer_projection_norm", width),
         ),
+    )
+
+
+def gemma4_experts(config: Config) -> Experts:
+    names = "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2", "post_feedforward_layernorm_1"
+    return Experts(
+        name="experts",
+        count=config.num_experts,
+        top_k=config.top_k_experts,
+        expert=mlp(config, config.moe_intermediate_size, activation_field="hidden_activation", prefix=""),
+        router=Projection("router.proj", config.hidden_size, config.num_experts),
+        scales="router.per_expert_scale",
+        norms=ExpertNorms("router.scale", *(norm(config, name) for name in names)),
     )
 
 

@@ -8,20 +8,31 @@ from lorax_server.model.families.blocks import (
     attention,
     by_type,
     decoder,
+    experts,
     mlp,
     norm,
     pre_norm,
     with_qk_norms,
 )
 from lorax_server.model.files import unsupported
-from lorax_server.model.layers import Attention, DeltaNet, LayerSpec, Projection, Split
+from lorax_server.model.layers import Attention, DeltaNet, Experts, LayerSpec, Mlp, Projection, Split
 from lorax_server.model.spec import ModelSpec, Names
 
 
 def qwen3_5_text(config: Config) -> ModelSpec:
+    return hybrid(config, mlp(config), None)
+
+
+def qwen3_5_moe_text(config: Config) -> ModelSpec:
+    shared = mlp(config, config.shared_expert_intermediate_size, prefix="mlp.shared_expert.")
+    gate = Projection("mlp.shared_expert_gate", config.hidden_size, 1)
+    return hybrid(config, shared, replace(experts(config, config.moe_intermediate_size), mlp_gate=gate))
+
+
+def hybrid(config: Config, ffn: Mlp, routed: Experts | None) -> ModelSpec:
     def layer(kind: str) -> LayerSpec:
         mixer = delta_net(config) if kind == "linear_attention" else gated_attention(config, kind)
-        return pre_norm(config, mixer, mlp(config), offset=1.0)
+        return replace(pre_norm(config, mixer, ffn, offset=1.0), experts=routed)
 
     names = Names(unused=(*Names().unused, "mtp."))  # a layer that drafts tokens for speculation
     return decoder(config, by_type(config.layer_types, layer), norm_offset=1.0, names=names)
