@@ -15,6 +15,8 @@ from pathlib import Path
 
 import httpx
 
+from .forking import forking_python
+
 START_SECONDS = 400
 READY = re.compile(r"Ready at (http://[\w.\[\]:]+:\d+)")
 DEVICE_FLAGS = {
@@ -70,6 +72,8 @@ class Cases:
 
 class Server:
     """A launcher process. `output` is all that it has printed so far, on either stream."""
+
+    forked = False
 
     def __init__(self, arguments, env=None, cwd=None):
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -148,13 +152,21 @@ def python_running(script: str, folder: Path) -> str:
 
 
 @contextmanager
-def serve(model, cache_dir: Path, *flags, device="cpu", env=None, cwd=None) -> Iterator[Server]:
-    """A server that is ready, on a free port of the loopback interface."""
+def serve(model, cache_dir: Path, *flags, device="cpu", env=None, cwd=None, forked=True) -> Iterator[Server]:
+    """A server that is ready, on a free port of the loopback interface.
+
+    On the CPU, and with no variables of its own, its children are forked from a Python that has done their imports.
+    A test that looks at them as processes passes `forked=False`.
+    """
+    forked = forked and device == "cpu" and (env or {}).keys() <= {*OFFLINE}
+    if forked:
+        env = (env or {}) | {"LORAX_PYTHON": forking_python(env)}
     where = ["--port", "0", "--hostname", "127.0.0.1", "--cache-dir", cache_dir]
     with tempfile.TemporaryDirectory() as folder:
         if device == "turing":
             env = (env or {}) | {"LORAX_PYTHON": python_running("turing_python.py", Path(folder))}
         server = Server(["--model-id", model, *where, "--poison-freed-pages", *DEVICE_FLAGS[device], *flags], env, cwd)
+        server.forked = forked
         try:
             server.wait_until_ready()
             yield server

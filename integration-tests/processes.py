@@ -5,14 +5,24 @@ import psutil
 from .harness import wait_for
 
 
+def launcher_of(server):
+    assert not server.forked, "its children only stand in for the real ones; pass forked=False to serve()"
+    return psutil.Process(server.process.pid)
+
+
 def descendants(server, at_least=3):
-    launcher = psutil.Process(server.process.pid)
+    launcher = launcher_of(server)
     wait_for(lambda: len(launcher.children(recursive=True)) >= at_least, 30, server)
     return launcher.children(recursive=True)
 
 
 def children(server, role):
-    return [it for it in psutil.Process(server.process.pid).children() if f"lorax_server.{role}" in it.cmdline()]
+    return [it for it in launcher_of(server).children() if f"lorax_server.{role}" in it.cmdline()]
+
+
+def count_children(server, role):
+    """A forked child has one stand-in, so this holds for any server."""
+    return sum(f"lorax_server.{role}" in it.cmdline() for it in psutil.Process(server.process.pid).children())
 
 
 def child(server, role):

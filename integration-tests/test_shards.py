@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from .harness import OFFLINE, serve, wait_for
-from .processes import children
+from .processes import children, count_children
 from .test_adapters import all_at_once, ask, assert_matches_peft, assert_same_as_alone, served
 
 SPLITS = [("llama", 2), ("llama", 4), ("awq", 2), ("awq", 4), ("gpt2", 2)]
 
 
-def split(cases, cache, base, count, device="cpu"):
+def split(cases, cache, base, count, device="cpu", **options):
     flags = ["--num-shard", count, "--collectives", "gloo", "--max-batch-prefill-tokens", "64"]
     flags += ["--pool-memory", "16MiB", "--host-cache-size", "4MiB"]
-    return serve(cases.base(base), cache, *flags, device=device, cwd=cases.folder, env=OFFLINE)
+    return serve(cases.base(base), cache, *flags, device=device, cwd=cases.folder, env=OFFLINE, **options)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def split(cases, cache, base, count, device="cpu"):
 def test_every_case_matches_peft_in_one_batch_and_alone(cases, tmp_path, base, count, device):
     chosen = served(cases, base)
     with split(cases, tmp_path, base, count, device) as server:
-        assert len(children(server, "shard")) == count
+        assert count_children(server, "shard") == count
         together = all_at_once(lambda case: ask(server, case), chosen)
         alone = [ask(server, case) for case in chosen[-3:]]
     for case, answer in zip(chosen, together, strict=True):
@@ -40,7 +40,7 @@ def test_every_case_matches_peft_in_one_batch_and_alone(cases, tmp_path, base, c
 
 def test_ranks_share_grammars_and_damaged_packed_adapters_and_are_restarted_together(cases, tmp_path):
     case = cases["dora-fused"]
-    with split(cases, tmp_path, "phi3", 2) as server:
+    with split(cases, tmp_path, "phi3", 2, forked=False) as server:
         schema = {"type": "json_object", "schema": {"enum": ["north", "south"]}}
         answer = server.generate("the boat", response_format=schema, do_sample=True, max_new_tokens=30)
         assert json.loads(answer["generated_text"]) in ("north", "south")

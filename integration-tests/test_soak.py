@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from .forking import forking_python
+
 SOAK = Path(__file__).parents[1] / "benchmarks" / "soak.py"
 # Requests and weights are seeded. Their closest call is 0.002 apart, and rounding moves a logit by 1e-5.
 SHORT = ["--shape", "tiny", "--requests", "20", "--longest-prompt", "300"]
@@ -63,7 +65,7 @@ def soak(work, out, *options, **environment):
 
 @pytest.fixture(scope="module")
 def passing(work, tmp_path_factory):
-    return soak(work, tmp_path_factory.mktemp("out"), "--record", work / "record.json")
+    return soak(work, tmp_path_factory.mktemp("out"), "--record", work / "record.json", LORAX_PYTHON=forking_python())
 
 
 def test_answers_under_load_are_those_given_alone(passing):

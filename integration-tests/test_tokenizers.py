@@ -7,7 +7,6 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 import sentencepiece
 import transformers
@@ -15,6 +14,7 @@ import transformers
 from .adapter_cases import TEXT, VOCAB
 from .conftest import REPOSITORY, SMOL
 from .harness import OFFLINE, serve
+from .processes import launcher_of
 from .text_files import with_files
 
 TEXTS = ["<s>[INST] Hi", "Steps:\n\n1.", "the small  boat, 1234 東京 🦜", "a</s>b <|im_end|>\n"]
@@ -85,7 +85,7 @@ def test_a_tokenizer_saved_to_append_an_end_token_appends_none(smol, in_reposito
 @contextmanager
 def memory_capped(server, room):
     """The launcher and each of its children may grow by `room` bytes."""
-    launcher = psutil.Process(server.process.pid)
+    launcher = launcher_of(server)
     limits = {process: process.rlimit(resource.RLIMIT_DATA) for process in [launcher, *launcher.children()]}
     for process, (_, hard) in limits.items():
         process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + room, hard))

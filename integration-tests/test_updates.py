@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save
 from lorax import Client
 
 from .harness import OFFLINE, logprobs, serve, token_ids, wait_for
-from .processes import child
+from .processes import child, launcher_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Over two blocks long, so that KV which an old version left in the prefix cache would be found.
@@ -76,7 +76,7 @@ def home(tmp_path_factory):
 
 def replica(cases, home, name, *flags):
     shared = ["--allow-adapter-updates", "--state-dir", home / "state", "--adapter-root", home / "trainer"]
-    return serve(cases.base(), home / name, *shared, *flags, env=OFFLINE)
+    return serve(cases.base(), home / name, *shared, *flags, env=OFFLINE, forked=False)
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +155,7 @@ def test_200_pushes_under_load_on_two_launchers(roomy, small, versions, home):
             answers.append((newest, *ask(server, "policy", lengths.choice([1, 3, 12]))))
 
     def footprint():
-        launcher = psutil.Process(roomy.process.pid)
+        launcher = launcher_of(roomy)
         family = [launcher, *launcher.children()]
         return sum(it.memory_info().rss for it in family), sum(it.num_fds() for it in family)
 

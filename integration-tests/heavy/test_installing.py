@@ -59,5 +59,6 @@ def test_a_wheel_built_from_the_sdist_serves_an_adapter_to_the_sdk_alone(tmp_pat
     client = installed(tmp_path / "client", tmp_path / "source")
     shutil.copytree(ROOT / "examples/adapters/pirate", tmp_path / "pirate")
     monkeypatch.setenv("LORAX_LAUNCHER", str(python.with_name("lorax-launcher")))
-    with serve(MODEL, tmp_path / "cache", "--pool-memory", "256MiB", "--host-cache-size", "0", cwd=tmp_path) as server:
+    flags = ["--pool-memory", "256MiB", "--host-cache-size", "0"]
+    with serve(MODEL, tmp_path / "cache", *flags, cwd=tmp_path, forked=False) as server:
         assert run(client, "-c", ASK, server.url, cwd=tmp_path, no_proxy="127.0.0.1").startswith("Arr")

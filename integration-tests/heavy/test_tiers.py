@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import peft
-import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
 from ..harness import logprobs, serve
+from ..processes import launcher_of
 from ..reference import assert_greedy_answer_of, peft_model, randomise
 
 ADAPTERS, ON_DEVICE, ON_HOST, ON_DISK = 500, 8, 32, 100
@@ -60,7 +60,7 @@ def server(cases, folders, cache):
     flags = ["--adapter-root", folders[0].parent, "--max-total-tokens", "32"]
     flags += ["--pool-memory", (ON_DEVICE * ADAPTER_PAGES + KV_PAGES) * PAGE_BYTES]
     flags += ["--host-cache-size", ON_HOST * ADAPTER_PAGES * PAGE_BYTES, "--disk-cache-size", ON_DISK * PACKED_BYTES]
-    with serve(cases.base(), cache, *flags, env={"HF_HUB_OFFLINE": "1"}) as server:
+    with serve(cases.base(), cache, *flags, env={"HF_HUB_OFFLINE": "1"}, forked=False) as server:
         yield server
 
 
@@ -96,7 +96,7 @@ def packed_files(cache):
 
 def footprint(server):
     """Memory and open files of the launcher, the shard and the loader."""
-    launcher = psutil.Process(server.process.pid)
+    launcher = launcher_of(server)
     servers = [process for process in launcher.children() if "--socket" in process.cmdline()]
     return [(process.memory_info().rss, process.num_fds()) for process in [launcher, *servers]]
 
