@@ -14,6 +14,8 @@ import torch
 from shapes import AWQ, SHAPES, Shape, model_config
 from transformers import AutoConfig
 
+from lorax_server.adapters.adapter import Adapter, Factors
+from lorax_server.adapters.packing import ShardLayout
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.interface import Linear
 from lorax_server.kernels.launch import Chip, build_stubs
@@ -21,14 +23,14 @@ from lorax_server.kernels.tuning import Tuning
 from lorax_server.layout.batch import Batch, BatchLayout, Limits, buckets
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.pages import Pool
-from lorax_server.layout.plan import Chunks, Resident, Slots, locate_strips
-from lorax_server.layout.tiles import strip_count, strip_tiles
+from lorax_server.layout.plan import Chunks, Resident, Slots
 from lorax_server.layout.writer import write_batch
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.model.families import FAMILIES
 from lorax_server.model.sharding import Sharding
 from lorax_server.model.spec import ModelSpec
 from lorax_server.model.weights import Weights
+from lorax_server.shard.residents import resident_in
 
 POSITIONS = 32768
 POOL_BYTES = 12 << 30
@@ -61,6 +63,8 @@ def random_weights(spec: ModelSpec, awq: bool, dtype: torch.dtype, device: torch
     weights = Weights(Sharding(spec), dtype, device, POSITIONS)
     for tensor in weights.tensors:
         tensor.normal_(0, 0.02) if tensor.ndim == 2 else tensor.fill_(1)
+    if spec.experts:  # so that each token chooses its own
+        weights.embedding.table.normal_()
     if awq:
         weights.with_linears(packed)
     return weights
@@ -80,14 +84,23 @@ class Bench:
         self.state = State(pool, last_tokens, pool.pages.new_zeros(self.limits.rows, spec.hidden))
 
     def resident(self, rank: int, pages: Iterator[int]) -> Resident:
-        """An adapter on every projection, made of whatever the next pages hold."""
+        """An adapter on every projection but routers, made of whatever the next pages hold."""
         if rank == 0:
             return Resident.base(self.limits.modules, self.spec.vocab)
-        widths, page_tiles = np.array([(it.inputs, it.outputs) for it in self.spec.modules]), self.spec.pages.page_tiles
-        tiles = np.vectorize(strip_tiles)(widths) * strip_count(rank)
-        directory = np.column_stack([tiles.cumsum().reshape(-1, 2) - tiles, np.full(len(tiles), strip_count(rank))])
-        own = list(islice(pages, int(-(-tiles.sum() // page_tiles))))
-        return Resident(locate_strips(directory, widths, own, page_tiles), self.spec.vocab)
+        spec, routers = self.spec, {it.router.name for it in self.spec.experts.values()}
+
+        def factors(outputs: int, inputs: int, *experts: int) -> Factors:
+            a, b = (torch.empty(*experts, *shape, device="meta") for shape in ((rank, inputs), (outputs, rank)))
+            return Factors(a, b)
+
+        dense = {path: factors(*spec.shapes[path]) for path in spec.linears if not path.endswith(tuple(routers))}
+        experts = {
+            path: tuple(factors(it.outputs, it.inputs, own.count) for it in own.projections)
+            for path, own in spec.experts.items()
+        }
+        layout = ShardLayout(spec, Adapter(dense, spec.vocab, experts=experts))
+        own_pages = list(islice(pages, -(-layout.elements // spec.pages.page_elements)))
+        return resident_in(own_pages, layout.directory, spec)
 
     def batch(self, load: Load) -> Batch:
         requests, pages, slots = load.decodes + load.prompts, count(), Slots(self.limits)
@@ -147,6 +160,8 @@ def changed(tuning: Tuning, change: str) -> Tuning:
 
     def choose(subject: Linear, *arguments: Any) -> Any:
         tiling = getattr(tuning, method)(subject, *arguments)
+        if isinstance(tiling, int):
+            return fields["rows"]
         return tiling._replace(**fields) if not shape or "x".join(map(str, subject.weight.shape)) == shape else tiling
 
     variant = Tuning(tuning.chip, torch.bfloat16)

@@ -200,7 +200,8 @@ class Tuning:
         if tile > SMALL_ROWS:  # LoRA's terms need as many registers again as the GEMM's sums
             columns = (256 if lora is Lora.NONE else 128) // sides
             share = 1 if lora is Lora.NONE else 2
-            return GemmTiling(tile, columns, *self.fit(tile + columns * sides, 64, 4, share), 8, True, tma, tail)
+            tiling = GemmTiling(tile, columns, *self.fit(tile + columns * sides, 64, 4, share), 8, True, tma, tail)
+            return tiling._replace(registers=None if lora is Lora.NONE else CROWDED_REGISTERS)
         return GemmTiling(tile, 64, *self.fit(tile + 64 * sides, 128, 4, share=2), 4, False, tma, tail)
 
     def expert_shrink(self, linear: ExpertLinear, tile: int, lora: Lora) -> ExpertShrinkTiling:

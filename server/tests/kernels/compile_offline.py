@@ -1,4 +1,4 @@
-"""`compile_offline.py CAPABILITY MODEL[:quantised|awq|mixers]...`: compiles what a server would, for an absent GPU.
+"""`compile_offline.py CAPABILITY MODEL[:VARIANT]...`: compiles what a server would, for an absent GPU.
 
 It prints the model, the name and the spare bytes of shared memory of each kernel. Triton caches them on disk.
 """
@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import torch
 import triton
-from specs import gemma4_spec, gemma_spec, gpt2_spec, llama_spec, olmo_spec, qwen_spec
+from specs import gemma4_spec, gemma_spec, gpt2_spec, gpt_oss_spec, llama_spec, mixture_spec, olmo_spec, qwen_spec
 from triton.backends.compiler import GPUTarget
 
 from lorax_server.kernels.gpu import TritonKernels
+from lorax_server.kernels.interface import ExpertLinear
 from lorax_server.kernels.launch import Chip
 from lorax_server.layout.batch import BatchLayout, Limits, Shape
 from lorax_server.layout.extras import SPARE_COLUMNS
@@ -36,6 +37,8 @@ MODELS = {
     "qwen3.5": qwen_spec(16, 32, 128, 128, hidden=4096, mlp=12288, heads=16, kv_heads=4, head_size=256),
     "gemma4": gemma4_spec(hidden=2560, mlp=10240, heads=8, kv_heads=2, head_size=512),
     "olmo": olmo_spec(hidden=4096, mlp=11008, heads=32, kv_heads=32, head_size=128, layers=1),
+    "qwen3-moe": mixture_spec(128, 8, hidden=2048, mlp=768, heads=32, kv_heads=4, head_size=128, layers=1),
+    "gpt-oss": gpt_oss_spec(count=32, top_k=4, hidden=2880, mlp=2880, heads=64, kv_heads=8, head_size=64, layers=1),
     "half-70b": llama_spec(hidden=8192, mlp=14336, heads=32, kv_heads=4, head_size=128, layers=1, vocab=128256),
 }
 MIXED_CODINGS = [("int8", 32, True), ("fp8", 0, False), ("int4", 128, False)]
@@ -69,14 +72,26 @@ def quantise(weights, kind):
     weights.with_linears(packed)
 
 
+def in_mxfp4(linear):
+    if not isinstance(linear, ExpertLinear):
+        return linear
+    return replace(linear, weight=Packed.empty(*linear.weight.shape, "fp4", 32, None, linear.weight.device))
+
+
 def compile_model(spec, chip, variant=None):
-    """No weight is ever filled, so this takes little memory. `mixers` leaves out linears, head and sampling."""
+    """No weight is ever filled, so this takes little memory.
+
+    `mixers` and `mxfp4` leave out the dense linears, the head and sampling.
+    """
     triton.runtime.driver.set_active(AbsentDriver(chip.capability))
     dtype = torch.bfloat16 if chip.tensor_cores and variant != "awq" else torch.float16  # as AWQ is published
     limits, device = Limits(8192, 256, 512, 1024, len(spec.modules), spec.pages, dtype), torch.device("cpu")
     kernels, weights = TritonKernels(chip, dtype, limits.cells, device), Weights(Sharding(spec), dtype, device, 1024)
     if variant in ("quantised", "awq"):
         quantise(weights, variant)
+    if variant == "mxfp4":
+        weights.with_linears(in_mxfp4)
+        variant = "mixers"
     decoder, buffer = Decoder(weights, kernels), torch.empty(BatchLayout(limits.rows, limits).size, dtype=torch.int32)
     hidden = torch.empty(limits.rows, spec.hidden, dtype=dtype)
     state = State(Pool.empty(1, spec.pages, dtype, device), torch.empty(limits.slots, dtype=torch.int32), hidden)

@@ -8,10 +8,14 @@ import pytest
 
 NOT_IN_LLAMA = {f"{name}_kernel" for name in ("rescale", "dense", "reorder", "layer_inputs", "mean_squares")}
 NOT_IN_LLAMA |= {f"delta_{name}_kernel" for name in ("convolve", "solve", "scan", "finish", "step")}
+NOT_IN_LLAMA |= {f"{name}_kernel" for name in ("route", "sort_pairs", "list_bands", "expert_shrink", "grouped_gemm")}
+NOT_IN_LLAMA |= {"combine_kernel"}
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("model", ["gemma:quantised qwen3.5:mixers gemma4:mixers olmo:mixers", "llama3-8b"])
+@pytest.mark.parametrize(
+    "model", ["gemma:quantised qwen3.5:mixers gemma4:mixers olmo:mixers gpt-oss:mxfp4", "llama3-8b"]
+)
 def test_every_kernel_compiles_for_hopper_within_its_shared_memory(model):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_offline.py"), "90", *model.split()]

@@ -143,5 +143,6 @@ def grouped_gemm(
         TMA=tiling.tma,
         BANDS=tiling.tail.bands,
         num_warps=tiling.warps,
+        maxnreg=tiling.registers,
     )
     return out
