@@ -2,7 +2,7 @@
 
 LORAX_LAUNCHER  the binary to test; by default the one beside this Python
 LORAX_CASES     a folder that adapter_cases.py has already filled; by default target/cases, which is built again
-                when its scripts or their libraries change
+                when the helper modules here or their libraries change
 """
 
 import fcntl
@@ -20,12 +20,11 @@ from .harness import DEVICE_FLAGS, OFFLINE, Cases, serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPOSITORY = Path(__file__).parent.parent
-CASE_SCRIPTS = ["adapter_cases", "quantising", "tiny_models"]
 CASE_PACKAGES = ["peft", "safetensors", "tokenizers", "torch", "transformers"]
 
 
 def digest_of_case_sources() -> str:
-    scripts = [Path(__file__).with_name(f"{name}.py").read_text() for name in CASE_SCRIPTS]
+    scripts = [it.read_text() for it in sorted(Path(__file__).parent.glob("*.py")) if not it.match("test_*")]
     packages = [metadata.version(name) for name in CASE_PACKAGES]
     return hashlib.sha256(repr([scripts, packages]).encode()).hexdigest()[:16]
 

@@ -179,8 +179,8 @@ def test_a_grammar_uses_an_adapters_own_tokens_and_end_token(served, cases, scra
 
 
 def test_a_schema_that_cannot_be_compiled_gets_a_4xx_with_the_reason(server):
-    native = server.post("the", response_format={"type": "json_schema", "schema": {"not": {}}})
-    assert native.status_code == 422 and "`not`, at #, is not supported" in native.json()["error"]
+    native = server.post("the", response_format={"type": "json_schema", "schema": {"divisibleBy": 2}})
+    assert native.status_code == 422 and "`divisibleBy`, at #, is not supported" in native.json()["error"]
     body = {"prompt": "the", "response_format": json_schema({"type": "string", "pattern": "("})}
     openai = server.http.post("/v1/completions", json=body)
     assert openai.status_code == 400 and "unclosed group" in openai.json()["error"]["message"]

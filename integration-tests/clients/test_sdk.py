@@ -104,13 +104,15 @@ def test_a_batch_wider_than_the_server_is_answered_in_order(server, cases, kind)
     assert [tokens(answer) for answer in answers] == [case.tokens for case in asked]
 
 
-def test_a_call_outlasts_a_full_server(server, admin, cases, full):
+def test_a_call_outlasts_a_full_server(server, cases, full):
+    """It has the flood's key. Another key is another tenant, which would be let in."""
+
     def refusals():
         return server.metric("lorax_request_failure", err="overloaded")
 
     case, before = cases["llama-base"], refusals()
-    with ThreadPoolExecutor(1) as thread:
+    with Client(server.url, api_key=server.api_key, timeout=180) as client, ThreadPoolExecutor(1) as thread:
         with full():
-            answer = thread.submit(admin.generate, case.prompt, max_new_tokens=4)
+            answer = thread.submit(client.generate, case.prompt, max_new_tokens=4)
             wait_for(lambda: refusals() > before, 60)
         assert tokens(answer.result()) == case.tokens[:4]
