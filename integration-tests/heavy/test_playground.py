@@ -120,6 +120,36 @@ def test_one_prompt_is_answered_side_by_side_by_keyboard_alone(visit, smol):
     expect(page.get_by_label("Prompt")).to_have_value(QUESTION)
 
 
+def test_a_reply_goes_on_from_each_columns_own_answer_and_reasoning_is_apart(visit, smol):
+    [thinker] = copies(smol, "./thinker")
+    template = "{% for it in messages %}<|im_start|>{{ it.role }}\n{{ it.content }}<|im_end|>\n{% endfor %}"
+    template += "<|im_start|>assistant\n<think>"
+    (smol.folder / thinker / "chat_template.jinja").write_text(template)
+    page, sent = visit([BASE, thinker]), []
+    page.on("request", lambda it: it.url.endswith("/chat/completions") and sent.append(it.post_data_json))
+    ask(page, QUESTION, 6)
+    finish(page)
+    base, thinking = page.get_by_role("article").all()
+    answer, thought = base.locator(".output").text_content(), thinking.locator(".reasoning").text_content()
+    assert answer and thought and not thinking.locator(".output").text_content()
+    expect(base.locator(".thought")).to_be_hidden()
+
+    page.get_by_label("Prompt").fill("And of Peru?")
+    page.get_by_role("button", name="Reply").click()
+    expect(base.locator(".question")).to_have_text("And of Peru?")
+    finish(page)
+    histories = {request["model"]: request["messages"] for request in sent[2:]}
+    assert [message["content"] for message in histories[BASE]] == [QUESTION, answer, "And of Peru?"]
+    assert histories[thinker][1] == {"role": "assistant", "content": "", "reasoning": thought}
+    expect(base.locator(".answered")).to_have_text(answer)
+
+    page.get_by_role("button", name="New chat").click()
+    expect(page.locator(".turn")).to_have_count(0)
+    ask(page, QUESTION, 1)
+    finish(page)
+    assert len(sent[-1]["messages"]) == 1
+
+
 def test_markup_in_names_output_and_errors_stays_text(visit, smol):
     """With the policy off, so that it is the page that keeps them so."""
     [adapter] = copies(smol, f"./{MARKUP}")
@@ -223,7 +253,7 @@ def test_a_copied_command_gives_the_same_answer(visit, smol):
     command = page.evaluate("navigator.clipboard.readText()")
     assert smol.api_key not in command
     answer = subprocess.check_output(command, shell=True, env=os.environ | {"API_KEY": smol.api_key})
-    assert json.loads(answer)["generated_text"] == page.locator(".output").text_content()
+    assert json.loads(answer)["choices"][0]["message"]["content"] == page.locator(".output").text_content()
 
 
 @pytest.mark.parametrize(("system", "path"), [("light", "/ui"), ("dark", "/ui/")])

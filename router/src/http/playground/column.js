@@ -1,12 +1,15 @@
-// One model's answer, with its timings.
+// One model's side of the conversation, with the timings of its last answer.
 
 import * as api from "./api.js";
 import { BASE, find, fromTemplate, paint, shortName, write } from "./page.js";
 
-const ENDINGS = { length: "Cut at the token limit", eos_token: "", stop_sequence: "" };
+const INVITATION = "Run a prompt to see its answer";
+const CUT = "Cut at the token limit";
 
 export class Column {
   #controller = new AbortController();
+  #history = []; // the messages before the last question
+  #question = null; // the last one, in a chat
 
   /** `request` gives the body that the form now stands for. */
   constructor(id, { modelId, request, onRemove }) {
@@ -14,7 +17,7 @@ export class Column {
     this.element = fromTemplate("column-template");
     this.element.setAttribute("aria-label", shortName(id));
     paint(this.element, id);
-    this.#write({ name: shortName(id), id: id === BASE ? modelId : id, note: "Run a prompt to see its answer" });
+    this.#write({ name: shortName(id), id: id === BASE ? modelId : id, note: INVITATION });
     this.#part("id").title = this.#part("id").textContent;
     this.#part("remove").setAttribute("aria-label", `Remove ${shortName(id)}`);
     this.#part("remove").addEventListener("click", onRemove);
@@ -25,8 +28,11 @@ export class Column {
   prepare(body) {
     this.stop();
     const { signal } = (this.#controller = new AbortController());
-    this.#write({ output: "", first: "–", rate: "–", count: "–" });
+    this.#question = body.messages?.at(-1).content ?? null;
+    this.#part("thought").hidden = true;
+    this.#write({ question: this.#history.length ? (this.#question ?? "") : "", reasoning: "", output: "", first: "–", rate: "–", count: "–" });
     this.#enter("queued", `Queued: the browser streams ${api.MAX_STREAMS} answers at a time`);
+    this.#part("conversation").scrollTop = this.#part("conversation").scrollHeight;
     return async () => {
       try {
         signal.throwIfAborted();
@@ -40,6 +46,36 @@ export class Column {
     };
   }
 
+  /** The conversation that leads up to this question. */
+  messages(question) {
+    return [...this.#history, { role: "user", content: question }];
+  }
+
+  /** Makes the last question and its answer, as far as it got, part of the conversation. */
+  keepTurn() {
+    this.stop();
+    const [content, reasoning] = [this.#part("output").textContent, this.#part("reasoning").textContent];
+    if (this.#question === null || !(content || reasoning)) return;
+    this.#history = [...this.messages(this.#question), { role: "assistant", content, ...(reasoning && { reasoning }) }];
+    const turn = fromTemplate("turn-template");
+    write(find(".asked", turn), this.#question);
+    write(find(".thought div", turn), reasoning);
+    find(".thought", turn).hidden = !reasoning;
+    write(find(".answered", turn), content);
+    this.#part("history").append(turn);
+    this.#question = null;
+  }
+
+  forget() {
+    this.stop();
+    this.#history = [];
+    this.#question = null;
+    this.#part("history").replaceChildren();
+    this.#part("thought").hidden = true;
+    this.#write({ question: "", reasoning: "", output: "", first: "–", rate: "–", count: "–" });
+    this.#enter("idle", INVITATION);
+  }
+
   stop() {
     this.#controller.abort();
     if (["queued", "waiting", "streaming"].includes(this.element.dataset.state)) this.#enter("stopped", "Stopped");
@@ -49,7 +85,7 @@ export class Column {
     this.#enter("waiting", "Waiting for the first token…");
     const sent = performance.now();
     let [count, first, ending] = [0, 0, null];
-    for await (const { token, details } of api.generate(body, signal)) {
+    for await (const token of api.generate(body, signal)) {
       signal.throwIfAborted(); // tokens that were already read must not reach the next answer
       const now = performance.now();
       if (++count === 1) {
@@ -61,20 +97,27 @@ export class Column {
         this.#write({ rate: rate.toFixed(rate < 100 ? 1 : 0) });
       }
       this.#write({ count: String(count) });
-      if (!token.special) this.#append(token.text);
-      ending = details?.finish_reason;
+      this.#append(token);
+      ending = token.ending;
     }
     signal.throwIfAborted();
     if (!ending) throw new Error("the stream ended early");
-    this.#enter("done", this.#part("output").textContent ? ENDINGS[ending] : "The answer is empty");
+    this.#enter("done", ending === "length" ? CUT : this.#part("output").textContent ? "" : "The answer is empty");
   }
 
   /** Follows the end of the text, unless the reader has scrolled away from it. */
-  #append(text) {
-    const output = this.#part("output");
-    const following = output.scrollHeight - output.scrollTop - output.clientHeight < 8;
-    output.append(text);
-    if (following) output.scrollTop = output.scrollHeight;
+  #append({ text, reasoning }) {
+    const [view, thought, output] = [this.#part("conversation"), this.#part("thought"), this.#part("output")];
+    const following = view.scrollHeight - view.scrollTop - view.clientHeight < 8;
+    if (reasoning) {
+      if (thought.hidden) Object.assign(thought, { hidden: false, open: true });
+      this.#part("reasoning").append(reasoning);
+    }
+    if (text) {
+      if (!output.textContent) thought.open = false; // the answer is what is compared
+      output.append(text);
+    }
+    if (following) view.scrollTop = view.scrollHeight;
   }
 
   async #copy(text) {
@@ -98,7 +141,7 @@ export class Column {
   }
 
   #part(name) {
-    return find(`.${name}`, this.element);
+    return find(`.${name}:not(.turn *)`, this.element);
   }
 }
 

@@ -41,15 +41,21 @@ function choose(id, wanted) {
   if (modelId) kept.set(`columns.${modelId}`, chosen);
 }
 
+const isChat = () => fields.chat.checked && !fields.chat.disabled;
+
 function request(id, seed = fields.seed.valueAsNumber) {
-  const parameters = { adapter_id: id, max_new_tokens: fields.tokens.valueAsNumber, details: true };
-  if (fields.chat.checked && !fields.chat.disabled) parameters.apply_chat_template = true;
-  const temperature = fields.temperature.valueAsNumber;
+  const [prompt, tokens, temperature] = [fields.prompt.value, fields.tokens.valueAsNumber, fields.temperature.valueAsNumber];
+  if (isChat()) {
+    const messages = columns.get(id).messages(prompt);
+    return { model: id, messages, max_tokens: tokens, temperature, ...(temperature > 0 && { seed }) };
+  }
+  const parameters = { adapter_id: id, max_new_tokens: tokens, details: true };
   if (temperature > 0) Object.assign(parameters, { do_sample: true, temperature, seed });
-  return { inputs: fields.prompt.value, parameters };
+  return { inputs: prompt, parameters };
 }
 
 async function run() {
+  if (!isChat()) forget();
   // One seed for all, so that answers differ only by their adapters.
   const seed = fields.seed.value ? fields.seed.valueAsNumber : Math.floor(Math.random() * 2 ** 32);
   const queue = [...columns.values()].map((column) => column.prepare(request(column.id, seed)));
@@ -72,6 +78,10 @@ function stop() {
   for (const column of columns.values()) column.stop();
 }
 
+function forget() {
+  for (const column of columns.values()) column.forget();
+}
+
 function showRunning(announcement) {
   write(find("#run span"), currentRun ? "Stop" : "Run");
   write(find("#run kbd"), currentRun ? "Esc" : RUN_KEYS);
@@ -79,6 +89,10 @@ function showRunning(announcement) {
   find("#run").classList.toggle("stop", Boolean(currentRun));
   write(find("#announcement"), announcement);
   wake();
+}
+
+function showChatControls() {
+  for (const button of [find("#reply"), find("#new-chat")]) button.hidden = !isChat();
 }
 
 // Status
@@ -90,6 +104,7 @@ async function refresh() {
   write(find("#device"), `${info.device_name} · ${info.model_dtype.replace("torch.", "")}`);
   fields.chat.disabled = !info.has_chat_template;
   find("#chat-label").title = info.has_chat_template ? "Send the prompt as a user's message" : "The model has none";
+  showChatControls();
   list.show({ adapters, weightBytes: info.weight_bytes });
   showPool(info, adapters, metrics);
 }
@@ -154,7 +169,12 @@ function setTheme(theme) {
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
+  if (event.submitter === find("#reply")) for (const column of columns.values()) column.keepTurn();
   run();
+});
+find("#new-chat").addEventListener("click", () => {
+  forget();
+  fields.prompt.select();
 });
 find("#run").addEventListener("click", (event) => {
   if (!currentRun) return;
@@ -166,7 +186,7 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") stop();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
-    form.requestSubmit();
+    form.requestSubmit(event.shiftKey && isChat() ? find("#reply") : null);
   }
 });
 
@@ -175,6 +195,7 @@ const valueOf = (input) => (input.type === "checkbox" ? "checked" : "value");
 const saved = kept.get("form") ?? {};
 for (const input of inputs) input[valueOf(input)] = saved[input.name] ?? input[valueOf(input)];
 form.addEventListener("input", () => {
+  showChatControls();
   kept.set("form", Object.fromEntries(inputs.map((input) => [input.name, input[valueOf(input)]])));
 });
 
