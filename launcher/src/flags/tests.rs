@@ -46,6 +46,28 @@ fn vllms_spellings_mean_the_same_as_ours() {
 }
 
 #[test]
+fn a_format_of_calls_or_reasoning_that_is_not_read_is_refused() {
+    let named = config("--enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3");
+    assert_eq!(named.router.call_format, Some(lorax_router::CallFormat::QwenXml));
+    assert!(refusal("--tool-call-parser jamba").contains("possible values: hermes"));
+    assert!(refusal("--reasoning-parser hunyuan_a13b").contains("possible values"));
+}
+
+#[test]
+fn the_chat_template_is_read_from_its_file_and_its_variables_from_json() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\u{feff}{{ messages }}").unwrap();
+    let line = format!("--chat-template {} --default-chat-template-kwargs {{\"a\":1}}", file.path().display());
+    let settings = config(&line).router;
+    assert_eq!(
+        (settings.chat_template.as_deref(), &settings.chat_template_kwargs["a"]),
+        (Some("{{ messages }}"), &1.into())
+    );
+    assert!(refusal("--chat-template /absent.jinja").contains("a Jinja file"));
+    assert!(refusal("--default-chat-template-kwargs {\"tools\":[]}").contains("`tools` is a field of the request"));
+}
+
+#[test]
 fn limits_and_sizes_reach_the_process_that_enforces_them() {
     let config = config(
         "--max-num-seqs 3 --max-batch-prefill-tokens 64 --max-total-tokens 99 --max-batch-total-tokens 500 \

@@ -67,6 +67,7 @@ impl Structure {
             match (part, &request.expect) {
                 (Part::Content(text), _) if answer_schema.is_some() => self.answer += text,
                 (Part::Call(name), Some(expect)) => {
+                    self.check_no_strict_call_is_open()?;
                     let function = expect.functions.iter().find(|it| it.name == *name && expect.is_strict(it));
                     self.strict_call = function.map(|function| (function.clone(), String::new()));
                 }
@@ -88,10 +89,25 @@ impl Structure {
         let has_ended = token.finish.as_ref().is_some_and(|finish| {
             finish.reason == Some(FinishReason::EndToken) && request.text.end_tokens.contains(&token.id)
         });
+        if has_ended || token.finish.is_some_and(|finish| finish.reason.is_none() && finish.stop_string.is_none()) {
+            self.check_no_strict_call_is_open()?;
+        }
+        if has_ended && self.calls_begun == 0 && request.expect.as_ref().is_some_and(|expect| expect.must_call) {
+            return Err(Error::invalid(
+                "the call that the model wrote cannot be read back; give the function and its arguments names of \
+                 letters, digits, `_` and `-`",
+            ));
+        }
         if let Some(schema) = answer_schema.filter(|_| has_ended && self.calls_begun == 0) {
             let shown_end = self.answer.strip_suffix(&token.piece).filter(|_| token.text.ends_with(&token.piece));
             breach("the answer".to_owned(), schema.clone(), shown_end.unwrap_or(&self.answer).to_owned()).await?;
         }
         Ok(())
+    }
+
+    fn check_no_strict_call_is_open(&self) -> Result<()> {
+        let Some((function, _)) = &self.strict_call else { return Ok(()) };
+        let name = Quoted(&function.name);
+        Err(Error::invalid(format!("the call of {name} that the model wrote is malformed; sample again")))
     }
 }

@@ -74,6 +74,11 @@ impl Expect {
         function.strict || !self.is_free()
     }
 
+    pub fn needs_grammar(&self) -> bool {
+        let has_budget = self.thinking_budget.is_some() && self.dialect.start != Start::Answer;
+        !self.is_free() || self.guards_calls() || has_budget
+    }
+
     fn call_format(&self) -> CallFormat {
         self.dialect.calls.unwrap_or_default()
     }

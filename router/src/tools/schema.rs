@@ -91,10 +91,11 @@ pub fn listed_values(schema: &Value) -> Option<&[Value]> {
     schema.get("const").map(std::slice::from_ref).or_else(|| schema["enum"].as_array().map(Vec::as_slice))
 }
 
-/// Whether one of `Function::choices` allows values of this type. A type that JSON Schema lacks rules out none.
+/// Whether one of `Function::choices` allows values of this type. A type that JSON Schema lacks rules out none, and a long
+/// `enum` is judged by its start.
 pub fn allows(choice: &Value, kind: &str) -> bool {
     match (&choice["type"], listed_values(choice)) {
-        (_, Some(values)) => values.iter().any(|value| type_of(value) == kind),
+        (_, Some(values)) => values.iter().take(MAX_CHOICES).any(|value| type_of(value) == kind),
         (Value::String(only), _) if TYPES.contains(&only.as_str()) => only == kind,
         (Value::Array(kinds), _) => kinds.iter().any(|listed| listed == kind),
         _ => true,

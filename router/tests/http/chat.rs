@@ -177,6 +177,9 @@ async fn a_strict_tool_brings_a_grammar_under_auto_and_its_calls_are_checked() {
     assert!(last_grammar(&harness).grammars.contains("[lazy]"));
     assert_eq!(message(&harness, calling("now", "[1, 1]")).await[2], "tool_calls");
     harness.post(PATH, calling("add", "[1, 1]")).await.assert_error(400, "the call of `add` that the model wrote");
+    harness.post(PATH, calling("add", "one")).await.assert_error(400, "is malformed");
+    let unread = saying("<tool_call>", json!({"tools": tools, "tool_choice": "required"}));
+    harness.post(PATH, unread).await.assert_error(400, "cannot be read back");
 }
 
 #[tokio::test]

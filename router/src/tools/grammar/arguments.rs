@@ -4,7 +4,7 @@
 //! choices, lengths and simple patterns are built here, and each value that is JSON goes to llguidance. The finished
 //! arguments are checked against the whole schema.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::Value;
 
@@ -45,7 +45,7 @@ struct Builder<'a> {
 impl<'a> Builder<'a> {
     /// An object's members, without its brackets.
     fn members(&mut self, object: &'a Value) -> Result<String> {
-        let needed: Vec<_> = object.as_object().into_iter().flat_map(required).collect();
+        let needed: BTreeSet<_> = object.as_object().into_iter().flat_map(required).collect();
         let other = object.get("additionalProperties").unwrap_or(&ANYTHING);
         let listed = object["properties"].as_object().into_iter().flatten().map(|(key, schema)| (key.as_str(), schema));
         let unlisted = needed.iter().filter(|&&key| object["properties"].get(key).is_none()).map(|&key| (key, other));

@@ -12,6 +12,9 @@ pub const ANY: &str = "/(?s:.*)/";
 /// Enough for the ways in which models space their markers, and too few to pad with.
 const WHITESPACE: &str = r"[ \n]{0,2}";
 
+/// Each reference copies its whole schema, so this bounds the work where many arguments have the same one.
+const MAX_OFFERED_BYTES: usize = 16 * MAX_BYTES;
+
 #[derive(Default)]
 pub struct Lark {
     text: String,
@@ -20,6 +23,8 @@ pub struct Lark {
     /// Of `parts`, by their JSON.
     names: HashMap<String, String>,
     part_bytes: usize,
+    /// With the parts that turned out to be repeats.
+    offered_bytes: usize,
 }
 
 impl Lark {
@@ -59,7 +64,8 @@ impl Lark {
     /// A grammar of its own.
     pub fn part(&mut self, kind: &str, source: Value) -> Result<String> {
         let key = source.to_string();
-        if let Some(name) = self.names.get(&key) {
+        self.offered_bytes += key.len();
+        if let Some(name) = self.names.get(&key).filter(|_| self.offered_bytes <= MAX_OFFERED_BYTES) {
             return Ok(name.clone());
         }
         self.part_bytes += key.len();
@@ -72,7 +78,11 @@ impl Lark {
     }
 
     pub fn check_size(&self) -> Result<()> {
-        if self.text.len() + self.part_bytes > MAX_BYTES { Err(too_large()) } else { Ok(()) }
+        if self.text.len() + self.part_bytes > MAX_BYTES || self.offered_bytes > MAX_OFFERED_BYTES {
+            Err(too_large())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn finish(mut self, start: &str) -> Result<Rules> {

@@ -57,23 +57,19 @@ impl Source {
         Self { rules: Rules::Schema(schema), markers: None, budget: None, answer_schema: None }
     }
 
-    /// `None` if the model is free throughout.
-    pub fn of(expect: &Expect) -> Result<Option<Self>> {
+    pub fn of(expect: &Expect) -> Result<Self> {
         let (thought, start) = (expect.dialect.thought.thought(), expect.dialect.start);
         let opens = start == Start::Turn && expect.may_think();
         let opener = if opens { thought.opener() } else { String::new() };
         let thinks = opens || start == Start::Thought;
         let budget = expect.thinking_budget.filter(|_| thinks);
         let budget = budget.map(|tokens| Budget { tokens, opener: opener.clone(), closer: thought.closer() });
-        if expect.is_free() && budget.is_none() && !expect.guards_calls() {
-            return Ok(None);
-        }
         if let Some(answer) = &expect.answer
             && !thinks
             && expect.functions.is_empty()
             && (thought.channels.is_none() || start == Start::Answer)
         {
-            return Self::raw(answer.clone()).map(Some);
+            return Self::raw(answer.clone());
         }
 
         let mut lark = Lark::default();
@@ -97,7 +93,7 @@ impl Source {
             Some(Constraint::Json(schema)) if !expect.must_call => Some(schema.clone()),
             _ => None,
         };
-        Ok(Some(Self { rules: lark.finish(&any_of(choices))?, markers: Some(expect.markers()), budget, answer_schema }))
+        Ok(Self { rules: lark.finish(&any_of(choices))?, markers: Some(expect.markers()), budget, answer_schema })
     }
 }
 
@@ -151,7 +147,7 @@ fn free_text(lark: &mut Lark, expect: &Expect, thought: Option<&String>) -> Resu
             // With no marker, only a function's name tells a call from text.
             for (function, arguments) in expect.functions.iter().zip(&calls.arguments) {
                 let head = pattern(&[" ", syntax.open, syntax.head.trim_end()].concat())
-                    .replace(NAME, &escape(&function.name));
+                    .replace(NAME, &name_in(syntax, function));
                 let space = lexeme(&syntax.head[syntax.head.trim_end().len()..]);
                 choices.push(format!("{} {space} {arguments} {}", lark.lazy(&terminal(&head)), calls.rest));
             }
@@ -182,7 +178,7 @@ fn calls(lark: &mut Lark, expect: &Expect, syntax: &Syntax) -> Result<Calls> {
         let loose = Function::new(String::new(), json!({"type": "object"}).as_object().cloned(), false);
         let rule = arguments::rule(lark, syntax.arguments, if expect.is_strict(function) { function } else { &loose })?;
         let rest = lark.rule(&format!("{rule} {}", lexeme(syntax.tail)));
-        whole.push(format!("{} {rest}", terminal(&pattern(syntax.head).replace(NAME, &escape(&function.name)))));
+        whole.push(format!("{} {rest}", terminal(&pattern(syntax.head).replace(NAME, &name_in(syntax, function)))));
         arguments.push(rest);
     }
     let one = lark.rule(&any_of(whole));
@@ -193,6 +189,16 @@ fn calls(lark: &mut Lark, expect: &Expect, syntax: &Syntax) -> Result<Calls> {
     });
     let close = lexeme(&[syntax.close, if is_followed_by_space { "\n" } else { "" }].concat());
     Ok(Calls { arguments, one, rest: format!("{} {close}", more.unwrap_or_default()) })
+}
+
+/// The regex for a function's name in a call.
+fn name_in(syntax: &Syntax, function: &Function) -> String {
+    let json = Value::from(function.name.as_str()).to_string();
+    escape(if matches!(syntax.arguments, Arguments::Wrapped { .. }) {
+        &json[1..json.len() - 1]
+    } else {
+        &function.name
+    })
 }
 
 fn wrapped_call(function: &Function, key: &str) -> Value {

@@ -30,7 +30,10 @@ impl Reader {
         let after_call = self.after_call;
         self.input.take_while(|letter| letter.is_whitespace() || (after_call && ";,".contains(letter))).await;
         let here = self.input.at;
-        for syntax in self.syntaxes.clone().into_iter().filter(|syntax| leading || !syntax.leading) {
+        let next = self.input.peek().await;
+        let may_open = |syntax: &&Syntax| if syntax.leading { leading } else { syntax.open.chars().next() == next };
+        let candidates: Vec<_> = self.syntaxes.iter().copied().filter(may_open).collect();
+        for syntax in candidates {
             if self.input.eat(syntax.open).await && self.one_call(syntax).await {
                 self.more_calls(syntax).await;
                 return true;

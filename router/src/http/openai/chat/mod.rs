@@ -82,9 +82,11 @@ async fn prepare(call: Call, body: Body) -> Result<(Job, Arc<[u32]>)> {
     if !expect.functions.is_empty() || expect.answer.is_some() {
         job.request.body = Some(Arc::new(job.share.keep_body()));
     }
-    // The prompt shows the tools, so its size bounds theirs.
-    let size = if expect.functions.is_empty() { 0 } else { size };
-    let source = service.workers.run(Party::new(tenant, "grammar"), size, move || Source::of(&expect)).await?;
-    job.request.grammar = service.grammar(tenant, job.request.adapter.as_ref(), &job.request.text, source).await?;
+    if expect.needs_grammar() {
+        // The prompt shows the tools, so its size stands for theirs.
+        let source = service.workers.run(Party::new(tenant, "grammar"), size, move || Source::of(&expect)).await?;
+        job.request.grammar =
+            service.grammar(tenant, job.request.adapter.as_ref(), &job.request.text, Some(source)).await?;
+    }
     Ok((job, prompt))
 }
