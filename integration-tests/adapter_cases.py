@@ -7,8 +7,10 @@ Seeded and offline. OUT_DIR/cases.json lists the cases; its paths are relative t
 wins by MARGIN or more, and the bare base model would have chosen otherwise at least once.
 Compare logprobs too (within 1e-3 in float32): some faults keep the tokens.
 A case with a `refuse_word` has no tokens: its error should contain that word, in any letter case.
-Tier `core` is plain LoRA on Llama, `extended` the rest of PEFT's LoRA, `families` the other classic bases, and
-`hybrid` everything on HYBRID_BASES.
+Tier `core` is plain LoRA on Llama, `extended` the rest of PEFT's LoRA, `families` the other classic bases,
+`hybrid` everything on HYBRID_BASES, and `experts` everything on EXPERT_BASES. There, every choice of experts wins by
+ROUTER_MARGIN or more, which is ample in float32. An adapter in another trainer's layout is converted from PEFT's once
+its answer is recorded. OUT_DIR/originals keeps PEFT's, and the dense form of each quantised base with experts.
 The answers for a quantised base are those of a dense model of its dequantised weights.
 """
 
@@ -21,7 +23,7 @@ import random
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,9 +35,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from .expert_layouts import NUMBERED, PROJECTIONS, Layouts
+from .routing import narrowest_lead
 from .tiny_models import (
     BASES,
     CLASSIC_BASES,
+    EXPERT_BASES,
     HYBRID_BASES,
     NOT_TEXT,
     QUANTISED,
@@ -50,6 +55,7 @@ from .tiny_models import (
 )
 
 NEW_TOKENS, MARGIN = 12, 0.15
+ROUTER_MARGIN = 0.002  # in logits, between the last expert that is chosen and the first that is left out
 RANK, ALPHA = 8, 16  # unless a case says otherwise
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -162,6 +168,48 @@ def hybrid(name: str, base: str, lora: Options | None, **options: Any) -> Case:
     return Case(f"{base}-{name}", "hybrid", base, lora, **{"prompt_words": 64} | options)
 
 
+def routed(name: str, base: str, lora: Options | None, **options: Any) -> Case:
+    words = 64 if "linear_num_key_heads" in BASES[base].text else 16  # a delta net's prompt must span a scan chunk
+    return Case(f"{base}-{name}", "experts", base, lora, **{"prompt_words": words} | options)
+
+
+def fused(*modules: str, only: str | None = None, r: int = 4, **options: object) -> Options:
+    """LoRA on both of the experts' parameters, or on one, beside these modules."""
+    names = [only] if only else ["down_proj", "gate_up_proj"]  # the order here has no effect
+    return on(*modules, target_parameters=[f"experts.{name}" for name in names], r=r, **options)
+
+
+def separable(*modules: str) -> Options:
+    """Twice the rank and alpha on `gate_up_proj`, which `Layouts.separate` divides between gate and up."""
+    return fused(*modules, rank_pattern={"gate_up_proj": 8}, alpha_pattern={"gate_up_proj": 2 * ALPHA})
+
+
+def plain_config(**fields: object) -> Edit:
+    """The config of a trainer that knows nothing of fused parameters."""
+
+    def edit(folder: Path) -> None:
+        config = json.loads((folder / CONFIG).read_text())
+        kept = ("peft_type", "task_type", "base_model_name_or_path", "r", "lora_alpha", "bias")
+        (folder / CONFIG).write_text(json.dumps({name: config[name] for name in kept} | fields, indent=2))
+
+    return edit
+
+
+def per_expert(name: str, base: str, layouts: Layouts, *training: Any, **config: object) -> Case:
+    names, renamed = (NUMBERED, [rename(".mlp.", ".block_sparse_moe.")]) if "mixtral" in base else (PROJECTIONS, [])
+    edits = edit_tensors(partial(layouts.by_expert, names=names)), *renamed
+    edits += (plain_config(target_modules=["q_proj", "v_proj", *names], **config),)
+    training = tuple(map(edit_tensors, (layouts.separate, *training)))
+    return routed(name, base, separable("q_proj", "v_proj"), training=training, edits=edits)
+
+
+def tinker(base: str, layouts: Layouts, *edits: Edit) -> Case:
+    lora = separable("q_proj", "k_proj", "v_proj", "o_proj", "lm_head")
+    training = edit_tensors(layouts.separate), edit_tensors(layouts.share_outer)
+    edits = edit_tensors(layouts.tinker), plain_config(target_modules="all-linear"), *edits
+    return routed("tinker", base, lora, training=training, edits=edits)
+
+
 def saved(*modules: str) -> Options:
     return QV | {"modules_to_save": list(modules)}
 
@@ -174,6 +222,11 @@ VOCAB_LAYERS = ["embed_tokens", "lm_head"]
 TRAINED_ROWS = {"trainable_token_indices": list(range(VOCAB - 1, 259, -2))}
 ADDED = ("<tool>", "</tool>", "<note>")
 DORA = {"use_dora": True}
+FOUR, SIX, EIGHT = Layouts(4), Layouts(6), Layouts(8)
+GROUPED = edit_tensors(EIGHT.grouped), set_config(**EIGHT.unsloth_marker("grouped_by_expert"))
+PEFT_018 = set_config(peft_version="0.18.1")
+EXPERT_PATTERNS = {"rank_pattern": {"experts.gate_up_proj": 6, r"1\.mlp\.experts\.down_proj": 2}}
+EXPERT_PATTERNS |= {"alpha_pattern": {"experts.down_proj": 5}}
 # fmt: off
 CASES = [
     *(Case(f"{b}-base", "core" if b == "llama" else "families", b, None) for b in CLASSIC_BASES),
@@ -259,6 +312,30 @@ CASES = [
     separate_qkv("separate-qkv", "qwen3_5", "all-linear"),
     separate_qkv("separate-qkv", "qwen3_5-wrapped",
                  ["in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z", "out_proj", "q_proj", "down_proj"]),
+
+    *(routed("base", b, None) for b in EXPERT_BASES),
+    *(routed("all-linear", b, {}) for b in EXPERT_BASES),
+    *(routed("both-parameters", b, fused("q_proj")) for b in EXPERT_BASES),
+    *(routed("gate-up-only", b, fused(only="gate_up_proj", r=RANK)) for b in ("qwen3_moe", "gpt_oss")),
+    routed("down-only", "qwen3_moe", fused(only="down_proj", r=3)),
+    routed("rank-40", "qwen3_moe", fused(r=40)),
+    routed("long", "gpt_oss", fused("v_proj", r=16), prompt_words=70),
+    *(routed("rank-pattern", b, fused(**EXPERT_PATTERNS)) for b in ("qwen3_moe", "qwen3_5_moe")),
+    routed("router", "qwen3_moe", on(target_parameters=["mlp.gate.weight"])),
+    routed("router", "gpt_oss", on(target_parameters=["mlp.router.weight"])),
+    routed("router", "gemma4-experts", on("router.proj")),
+    per_expert("per-expert", "mixtral", FOUR),
+    *(per_expert("per-expert", b, EIGHT) for b in ("qwen3_moe", "qwen3_moe-fused")),
+    per_expert("equal-copies", "qwen3_moe-fused", EIGHT, EIGHT.share_outer),
+    per_expert("some-experts", "qwen3_moe-odd", SIX, SIX.thin_out, rank_pattern={r"experts\.1\..*": 2},
+               alpha_pattern={r"experts\.1\..*": ALPHA // 2}),
+    routed("peft-0.18", "qwen3_moe", fused(), edits=(edit_tensors(EIGHT.swapped), PEFT_018)),
+    routed("peft-0.18", "qwen3_moe-odd", fused(), edits=(edit_tensors(SIX.swapped), PEFT_018)),
+    routed("peft-0.18", "gpt_oss", fused(), edits=(PEFT_018,)),  # its weights do have their inputs first
+    *(routed("unsloth-grouped", b, fused("q_proj"), edits=GROUPED) for b in ("qwen3_moe", "qwen3_5_moe-fused")),
+    routed("unsloth-rank-major", "gemma4-experts", fused(), edits=(set_config(**EIGHT.unsloth_marker("rank_major")),)),
+    tinker("qwen3_moe", EIGHT),
+    tinker("gpt_oss-mxfp4", Layouts(8, interleaved=True), rename(".self_attn.", ".attn.")),
 ]
 # fmt: on
 
@@ -320,6 +397,17 @@ def greedy(model: Any, prompt: list[int]) -> tuple[list[int], list[float]]:
     return tokens, logprobs
 
 
+def routes_clearly(base: str, model: Any, ids: list[int]) -> bool:
+    return base not in EXPERT_BASES or narrowest_lead(model, ids) >= ROUTER_MARGIN
+
+
+def starting_clearly(base: str, build: Callable[[], Any]) -> Any:
+    """Every prompt opens with the same token, so a close call there needs other weights."""
+    while not routes_clearly(base, model := build(), [1]):
+        pass
+    return model
+
+
 def find_answer(case: Case, model: Any, base: Any, tokenizer: Any) -> Options:
     """Try prompts until the output is clear-cut, varied and shows the adapter at work."""
     rng = random.Random(case.name)
@@ -327,12 +415,12 @@ def find_answer(case: Case, model: Any, base: Any, tokenizer: Any) -> Options:
         words = rng.choices(TEXT.split(), k=case.prompt_words + rng.randrange(10))
         prompt = " ".join(words) + "".join(case.added_tokens)
         ids = tokenizer(prompt).input_ids
-        if case.kept_tokens <= max(ids) < VOCAB:
+        if case.kept_tokens <= max(ids) < VOCAB or not routes_clearly(case.base, model, ids):
             continue
         tokens, logprobs = greedy(model, ids)
         if len(tokens) < NEW_TOKENS or len(set(tokens)) < NEW_TOKENS * 2 // 3:
             continue
-        if case.added_tokens and max(tokens) < VOCAB:
+        if (case.added_tokens and max(tokens) < VOCAB) or not routes_clearly(case.base, model, ids + tokens):
             continue
         if case.lora is not None:
             plain = base(torch.tensor([ids + tokens])).logits[0, len(ids) - 1 : -1].log_softmax(-1)
@@ -358,10 +446,12 @@ def build_case(case: Case, base: Any, out: Path) -> Options:
     if case.kept_tokens < VOCAB:
         base = copy.deepcopy(base)
         base.resize_token_embeddings(case.kept_tokens)
-    model = build_adapter(case, base, folder) if adapter else base
+    model = starting_clearly(case.base, partial(build_adapter, case, base, folder)) if adapter else base
     answer = {"prompt": TEXT, "prompt_ids": tokenizer(TEXT).input_ids, "tokens": [], "logprobs": []}
     if case.refuse_word is None:
         answer = find_answer(case, model, base, tokenizer)
+    if case.edits and case.base in EXPERT_BASES:
+        shutil.copytree(folder, out / "originals" / case.name, dirs_exist_ok=True)
     for edit in case.edits:
         edit(folder)
     head = {"name": case.name, "tier": case.tier, "base": f"bases/{case.base}", "adapter": adapter}
@@ -371,7 +461,9 @@ def build_case(case: Case, base: Any, out: Path) -> Options:
 @torch.no_grad()
 def build_base_and_cases(out: Path, name: str) -> list[Options]:
     torch.manual_seed(zlib.crc32(name.encode()))
-    base, records = build_base(BASES[name], out / "bases" / name), []
+    base, records = starting_clearly(name, partial(build_base, BASES[name], out / "bases" / name)), []
+    if name in EXPERT_BASES and BASES[name].quantised:
+        base.save_pretrained(out / "originals" / name, save_original_format=False)
     for case in (case for case in CASES if case.base == name):
         torch.manual_seed(zlib.crc32(case.name.encode()))
         records.append(build_case(case, base, out))

@@ -53,6 +53,16 @@ def to_floats(weight, height=None, width=None):
     return Rounded(codes, scales, torch.zeros_like(scales), group_of, 8)
 
 
+def to_mxfp4(weight):
+    """4-bit floats, with a power of two for each 32 inputs. Returns the rounded weight, its blocks and its scales."""
+    sizes, groups = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), weight.unflatten(-1, (-1, 32))
+    power = (groups.abs().amax(-1, keepdim=True) / 6).log2().ceil()
+    nearest = ((groups.abs() / 2**power)[..., None] - sizes).abs().argmin(-1)
+    codes = (nearest + 8 * (groups < 0)).byte()
+    rounded = sizes[nearest].copysign(groups) * 2**power
+    return rounded.flatten(-2), codes[..., 0::2] | codes[..., 1::2] << 4, (power[..., 0] + 127).byte()
+
+
 def words(codes, bits, order=None):
     """Packs the last axis into int32, lowest bits first."""
     count = 32 // bits
@@ -112,6 +122,7 @@ def pack_quantized_format(bits, group, **options):
 
 FORMATS = {
     "awq": Format({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}, awq),
+    "gptq": gptq_format(4, 32, symmetric=True),
     "gptq-act-order": gptq_format(4, 32, act_order=True),
     "gptq-8-bit": gptq_format(8, 64),
     "gptq-v2-one-group": gptq_format(4, None, version=2),
@@ -149,14 +160,44 @@ FORMATS = {
 }
 
 
+def linear_weights(model):
+    """The path of each linear as quantisers see it, the name under which it was saved, and its weight."""
+    for path, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            yield path, f"{path}.weight", module.weight.data
+        elif path.endswith(".experts"):
+            for expert, (gate_up, down) in enumerate(zip(module.gate_up_proj.data, module.down_proj.data, strict=True)):
+                for name, weight in zip(("gate_proj", "up_proj"), gate_up.chunk(2), strict=True):
+                    yield f"{path}.{expert}.{name}", f"{path}.gate_up_proj", weight
+                yield f"{path}.{expert}.down_proj", f"{path}.down_proj", down
+
+
 def save_quantised(model, folder, choose):
     """Rewrites a saved model, and rounds `model` to match. `choose` gives a linear's format, or None, by its path."""
     tensors = load_file(folder / "model.safetensors")
-    for path, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and (chosen := choose(path)):
-            rounded, written = chosen.tensors(tensors.pop(f"{path}.weight"))
+    for path, saved_as, weight in linear_weights(model):
+        if chosen := choose(path):
+            rounded, written = chosen.tensors(weight)
+            tensors.pop(saved_as, None)
             tensors |= {f"{path}.{name}": tensor for name, tensor in written.items()}
-            module.weight.data, described = rounded.weight, chosen.config
+            weight.copy_(rounded.weight)
+            described = chosen.config
+    rewrite(folder, tensors, described)
+
+
+def save_mxfp4(model, folder):
+    """As gpt-oss is published. Its dense experts have their inputs first, and these have them last."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in model.named_parameters():
+        if weight.ndim == 3:
+            del tensors[name]
+            rounded, tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = to_mxfp4(weight.data.mT.contiguous())
+            weight.data.copy_(rounded.mT)
+    dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    rewrite(folder, tensors, {"quant_method": "mxfp4", "modules_to_not_convert": dense})
+
+
+def rewrite(folder, tensors, described):
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "quantised")
     (folder / "quantised").replace(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": described}

@@ -18,7 +18,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from .quantising import FORMATS, save_quantised
+from .quantising import FORMATS, save_mxfp4, save_quantised
 
 VOCAB = 384
 TEXT = (
@@ -31,8 +31,10 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 NOT_TEXT = r".*(visual|vision|projector).*"
-NEVER_QUANTISED = rf"lm_head|.*in_proj_[ab]|{NOT_TEXT}"
+ROUTER = r".*\.(mlp\.gate|mlp\.router|router\.proj)"
+NEVER_QUANTISED = rf"lm_head|.*in_proj_[ab]|.*shared_expert_gate|{ROUTER}|{NOT_TEXT}"
 SLIDING, FULL, DELTA = "sliding_attention", "full_attention", "linear_attention"
+EXACT = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
 Options = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 Edit = Callable[[Path], object]
@@ -43,8 +45,11 @@ class Base:
     text: Options  # the decoder's config
     wrapper: Options | None = None  # a multimodal config to put it in
     edits: tuple[Edit, ...] = ()  # applied to the folder before anything is loaded from it
-    quantised: str | None = None  # one of FORMATS
+    quantised: str | None = None  # one of FORMATS, or "mxfp4"
     shard_size: str = "1GB"
+    fused: bool = False  # experts are saved as transformers holds them, even if the family is published otherwise
+    dtype: torch.dtype = torch.float32  # of the checkpoint
+    quantised_edits: tuple[Edit, ...] = ()
 
 
 def edit_tensors(change: Callable[[Tensors], Tensors], file: str = "adapter_model.safetensors") -> Edit:
@@ -94,6 +99,15 @@ def add_unused_kv(sources: dict[int, int]) -> Edit:
         }
 
     return edit_tensors(change, "model.safetensors")
+
+
+def to_mixtrals_names(tensors: Tensors) -> Tensors:
+    def renamed(name: str) -> str:
+        for new, old in {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}.items():
+            name = name.replace(f".{new}.", f".{old}.")
+        return name
+
+    return {renamed(name): tensor for name, tensor in tensors.items()}
 
 
 def decoder(model_type: str, **overrides: object) -> Options:
@@ -198,8 +212,37 @@ HYBRID_BASES = {
     "muse_glimmer": Base(decoder("muse_glimmer_text", head_dim=32, sliding_window=8, num_hidden_layers=4),
                          GLIMMER_WRAPPER),
 }
+
+ROUTED = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MIXTRAL = decoder("mixtral", num_local_experts=4, intermediate_size=96)
+QWEN3_MOE = decoder("qwen3_moe", head_dim=64, norm_topk_prob=True, **ROUTED)
+QWEN3_5_MOE = decoder("qwen3_5_moe_text", shared_expert_intermediate_size=64, **QWEN3_5 | ROUTED | layers(DELTA, FULL))
+GPT_OSS = decoder("gpt_oss", head_dim=64, intermediate_size=128, num_local_experts=8, num_experts_per_tok=4,
+                  sliding_window=8, rope_parameters=yarn(1.5e5, 8.0, 64, truncate=False), **layers(SLIDING, FULL))
+GEMMA4_EXPERTS = GEMMA4_LARGE | layers(SLIDING, FULL) | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2,
+                                                         "moe_intermediate_size": 32}
+EXPERT_BASES = {
+    "mixtral": Base(MIXTRAL),
+    "mixtral-fused": Base(MIXTRAL, fused=True),
+    "qwen3_moe": Base(QWEN3_MOE),
+    "qwen3_moe-fused": Base(QWEN3_MOE, fused=True),
+    # One layer is dense, the weights are not rescaled, `gate_up_proj` is square, and no count is a power of two.
+    "qwen3_moe-odd": Base(QWEN3_MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False,
+                                       "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64}),
+    "qwen3_5_moe": Base(QWEN3_5_MOE),
+    "qwen3_5_moe-fused": Base(QWEN3_5_MOE, QWEN3_5_WRAPPER | {"model_type": "qwen3_5_moe"}, (add_draft_layer,),
+                              fused=True),
+    "gpt_oss": Base(GPT_OSS, dtype=torch.bfloat16),
+    "gpt_oss-mxfp4": Base(GPT_OSS, quantised="mxfp4", dtype=torch.bfloat16),
+    "gemma4-experts": Base(GEMMA4_EXPERTS),
+    "qwen3_moe-fp8": Base(QWEN3_MOE | {"moe_intermediate_size": 128}, quantised="fp8-blocks"),
+    "qwen3_moe-gptq": Base(QWEN3_MOE | {"moe_intermediate_size": 64}, quantised="gptq"),
+    "mixtral-awq": Base(MIXTRAL, quantised="awq",
+                        quantised_edits=(edit_tensors(to_mixtrals_names, "model.safetensors"),)),
+    "gemma4-experts-w4a16": Base(GEMMA4_EXPERTS | {"moe_intermediate_size": 256}, quantised="w4a16"),
+}
 # fmt: on
-BASES = CLASSIC_BASES | HYBRID_BASES
+BASES = CLASSIC_BASES | HYBRID_BASES | EXPERT_BASES
 
 
 def build_tokenizer() -> Any:
@@ -234,6 +277,14 @@ def randomise(model: Any) -> None:
             weight.normal_(0, config.hidden_size_per_layer_input**-0.5)
         elif any(part in name for part in ("embed_tokens", "wte", "wpe", "lm_head")):
             weight.normal_(0, embedding_std)
+        elif re.fullmatch(rf"{ROUTER}\.weight", name):  # logits of spread 2; Gemma's router scales its own input
+            weight.normal_(0, 2 if scaled_embedding else 2 * width**-0.5)
+        elif name.endswith("proj_bias"):
+            weight.normal_(0, 0.3)
+        elif name.endswith("sinks"):
+            weight.normal_(2, 1)
+        elif config.model_type == "gpt_oss" and weight.ndim == 3:  # inputs first, and large enough to meet the clamps
+            weight.normal_(0, (3.5 if "gate_up" in name else 0.2) * weight.shape[1] ** -0.5)
         elif weight.ndim > 1:
             weight.normal_(0, weight.shape[0 if ".c_" in name else -1] ** -0.5)
         elif weight is final_norm.weight:
@@ -251,21 +302,30 @@ def randomise(model: Any) -> None:
                 weight *= 1.5 * len(weight) ** -0.5  # its attention has no scale of its own
 
 
+def auto_class(base: Base) -> Any:
+    return transformers.AutoModelForImageTextToText if base.wrapper else transformers.AutoModelForCausalLM
+
+
 def build_base(base: Base, folder: Path) -> Any:
     """Saves a random model, and returns what transformers loads from the folder, with quantised weights rounded."""
     options = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | base.text
     if base.wrapper:
         options = base.wrapper | {"tie_word_embeddings": options["tie_word_embeddings"], "text_config": options}
-    auto = transformers.AutoModelForImageTextToText if base.wrapper else transformers.AutoModelForCausalLM
+    auto = auto_class(base)
     model = auto.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(options)), dtype=torch.float32)
     randomise(model)
     shutil.rmtree(folder, ignore_errors=True)
-    model.save_pretrained(folder, max_shard_size=base.shard_size, save_original_format=not base.quantised)
+    as_published = not (base.quantised or base.fused)
+    model.to(base.dtype).save_pretrained(folder, max_shard_size=base.shard_size, save_original_format=as_published)
     build_tokenizer().save_pretrained(folder)
     for edit in base.edits:
         edit(folder)
-    model, report = auto.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    model, report = auto.from_pretrained(folder, output_loading_info=True, **EXACT)
     assert not report["missing_keys"], f"{folder.name}: {report}"
-    if base.quantised:
+    if base.quantised == "mxfp4":
+        save_mxfp4(model, folder)
+    elif base.quantised:
         save_quantised(model, folder, lambda path: not re.fullmatch(NEVER_QUANTISED, path) and FORMATS[base.quantised])
+    for edit in base.quantised_edits:
+        edit(folder)
     return model
