@@ -24,7 +24,7 @@ from lorax_server.adapters.base import Base
 from lorax_server.adapters.builder import adapter_in, pack_checked
 from lorax_server.adapters.config import CONFIG, parse_json
 from lorax_server.adapters.folder import Folder
-from lorax_server.adapters.names import Role, normalise
+from lorax_server.adapters.names import Form, Role, expert_module, normalise
 from lorax_server.adapters.packing import Layout
 from lorax_server.adapters.space import DiskSpace
 from lorax_server.adapters.weights import parse_weights
@@ -35,6 +35,7 @@ from lorax_server.loader.models import fetch_model, has_weights
 from lorax_server.loader.roots import Roots
 from lorax_server.loader.sources import Sources
 from lorax_server.loader.tokenizer import build_tokenizer
+from lorax_server.model.spec import ModelSpec
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.sizes import size_text
 
@@ -113,7 +114,7 @@ def _judge(folder: Folder, base: Base, report: Report) -> None:
         with suppress(UserError):
             tensors = parse_weights(folder.weights_name, content.weights)
             report.parameters = sum(tensor.numel() for tensor in tensors.values())
-            report.targets = _targets(tensors)
+            report.targets = _targets(tensors, base.spec)
             report.rank = max((target.ranks[-1] for target in report.targets), default=0)
 
         adapter, dtype = adapter_in(folder, content, base), getattr(torch, str(report.dtype))
@@ -129,12 +130,17 @@ def _judge(folder: Folder, base: Base, report: Report) -> None:
         report.fits, report.problem = False, str(error)
 
 
-def _targets(tensors: Mapping[str, Tensor]) -> list[Target]:
+def _targets(tensors: Mapping[str, Tensor], spec: ModelSpec) -> list[Target]:
     ranks: dict[str, dict[str, int]] = defaultdict(dict)
     for name, tensor in tensors.items():
         found = normalise(name)
         if found.role in (Role.A, Role.EMBEDDING_A) and tensor.ndim:
-            ranks[re.sub(r"\.\d+(?=\.|$)", ".*", found.module)][found.module] = len(tensor)
+            rank, place = len(tensor), expert_module(spec.names.respelt(found.module))
+            if place and place.form is Form.FUSED and place.experts in spec.experts:
+                rank //= spec.experts[place.experts].count
+            elif place and tensor.ndim == 3:
+                rank = tensor.shape[1]
+            ranks[re.sub(r"\.\d+(?=\.|$)", ".*", found.module)][found.module] = rank
     return [Target(name, len(each), sorted(set(each.values()))) for name, each in sorted(ranks.items())]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.config import CONFIG, PLAIN_LORA
-from lorax_server.adapters.names import Role, normalise
+from lorax_server.adapters.names import EXPERT_PROJECTIONS, Role, expert_module, normalise_all
 from lorax_server.errors import UserError
 
 OTHER_BASE: Final = "use an adapter that was trained on this base model"
@@ -34,18 +34,21 @@ class Saved(NamedTuple):
 Module = dict[Role, Saved]
 
 
-def by_module(tensors: Mapping[str, Tensor], base: Base) -> dict[str, Module]:
-    """Groups the tensors by module, and leaves out those that serving never reads."""
+def by_module(tensors: Mapping[str, Tensor], base: Base) -> tuple[dict[str, Module], dict[str, Module]]:
+    """Groups the tensors by module, the experts' apart, and leaves out those that serving never reads."""
     modules: dict[str, Module] = {}
-    adapters = set()
-    for name, tensor in tensors.items():
-        role, path, trained_as, adapter = normalise(name)
+    of_experts: dict[str, Module] = {}
+    adapters, names = set(), normalise_all(tensors, base.spec.names)
+    for (name, tensor), (role, path, trained_as, adapter) in zip(tensors.items(), names, strict=True):
         if adapter:
             adapters.add(adapter)
-        if role is Role.UNUSED or not base.spec.names.needs(name):
+        if role is Role.UNUSED:
             continue
-        _check_role(path, role, name, base)
-        first = modules.setdefault(path, {}).setdefault(role, Saved(name, trained_as, tensor))
+        is_expert = (role is Role.A or role is Role.B) and (path in of_experts or _is_expert(path, base))
+        if not is_expert:
+            _check_role(path, role, name, base)
+        module = (of_experts if is_expert else modules).setdefault(path, {})
+        first = module.setdefault(role, Saved(name, trained_as, tensor))
         if first.name != name and not torch.equal(first.tensor, tensor):
             raise UserError(
                 f"tensors {first.name!r:.200} and {name!r:.200} mean the same but hold different values; "
@@ -53,11 +56,18 @@ def by_module(tensors: Mapping[str, Tensor], base: Base) -> dict[str, Module]:
             )
     if len(adapters) > 1:
         raise UserError(f"the tensors are of several adapters, {sorted(adapters)!r:.200}; save one adapter to a folder")
-    return modules
+    return modules, of_experts
+
+
+def _is_expert(path: str, base: Base) -> bool:
+    place = expert_module(path)
+    return bool(place and (experts := base.spec.experts.get(place.experts)) and (place.number or 0) < experts.count)
 
 
 def _check_role(path: str, role: Role, name: str, base: Base) -> None:
     spec, tensor = base.spec, f"tensor {name!r:.200}"
+    if role not in (Role.A, Role.B) and any(f"{path}.".startswith(f"{it}.") for it in spec.experts):
+        raise UserError(f"{tensor} changes experts by more than lora_A and lora_B; train them with plain LoRA alone")
     if role is Role.UNKNOWN:
         raise UserError(f"{tensor} does not belong to LoRA; {PLAIN_LORA}")
     if path in spec.fixed and role is not Role.WEIGHT:  # a saved copy may still equal the base's
@@ -113,11 +123,15 @@ def checked_factors(a: Saved, b: Saved, configured: float, inputs: int, outputs:
     rank = a.tensor.shape[0] if a.tensor.ndim == 2 and a.tensor.shape[0] else int(configured)
     factors = a.shaped(rank, inputs), b.shaped(outputs, rank)
     if rank != configured:
-        raise UserError(
-            f"tensor {a.name!r:.200} has rank {rank}, but r and rank_pattern in {CONFIG} give {configured}; "
-            "use the config that was saved with these weights"
-        )
+        raise wrong_rank(a, rank, configured)
     return factors
+
+
+def wrong_rank(a: Saved, rank: int, configured: float) -> UserError:
+    return UserError(
+        f"tensor {a.name!r:.200} has rank {rank}, but r and rank_pattern in {CONFIG} give {configured}; "
+        "use the config that was saved with these weights"
+    )
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -143,6 +157,11 @@ def _tensors(adapter: Adapter) -> Iterator[tuple[str, Tensor, float]]:
     for path, pair in adapter.factors.items():
         yield f"tensor '{path}.lora_A.weight'", pair.a, 1.0
         yield f"tensor '{path}.lora_B.weight'", pair.b, pair.scale
+    for path, pairs in adapter.experts.items():
+        for name, own in zip(EXPERT_PROJECTIONS, pairs, strict=True):
+            for role, stack, scale in ((Role.A, own.a, 1.0), (Role.B, own.b, own.scale)) if own else ():
+                for number in range(stack.shape[0]):
+                    yield f"the {role.value} of '{path}.{number}.{name}'", stack[number : number + 1], scale
     for path, vectors in adapter.vectors.items():
         yield from ((f"a weight, bias or magnitude of {path!r}", it, 1.0) for it in vectors if it is not None)
     for path, rows in adapter.rows.items():

@@ -17,10 +17,10 @@ CONFIG: Final = "adapter_config.json"
 PEFT_DEFAULT: Final = 8  # of both `r` and `lora_alpha`
 PATTERN_SECONDS: Final = 5.0
 MAX_NAME_LENGTH: Final = 300
+MAX_WORDS: Final = 16  # in a parameter's path
 
 PLAIN_LORA: Final = "use an adapter trained as LoRA or DoRA"
 REFUSED: Final = {
-    "target_parameters": "LoRA on bare parameters, such as experts, is not supported",
     "alora_invocation_tokens": "an activated LoRA applies to only part of a prompt, which is not supported",
     "layer_replication": "it changes the base's stack of layers, which all adapters share",
     "use_qalora": "QA-LoRA pools its input, which is not supported",
@@ -33,7 +33,8 @@ CONVERTIBLE_INITS: Final = ("pissa", "olora", "corda", "astra", "lora_ga")
 # Fields that are read below, or that only chose which tensors exist or how they were trained.
 KNOWN: Final = frozenset(REFUSED) | {
     *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
-    *("use_dora", "lora_bias", "trainable_token_indices"),
+    *("use_dora", "lora_bias", "trainable_token_indices", "target_parameters"),
+    *("lora_B_layout", "lora_A_layout", "unsloth_fused_expert_lora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
     *("ensure_weight_tying", "fan_in_fan_out", "lora_dropout", "inference_mode", "qalora_group_size"),
     *("velora_config", "monteclora_config", "eva_config", "corda_config", "loftq_config", "lora_ga_config"),
@@ -50,7 +51,7 @@ class Setting:
     overrides: dict[str, float]
 
     def of(self, paths: list[str]) -> list[float]:
-        if not self.overrides:
+        if not self.overrides or not paths:
             return [self.default] * len(paths)
         try:
             answer = subprocess.run(
@@ -79,6 +80,16 @@ class LoraConfig:
     b_bias: bool
     trained_tokens: object  # as the file has it
     base_model_name: str | None
+    target_parameters: frozenset[str]
+    fields: dict[str, Any]  # all of the file, in which trainers leave marks of their layouts
+
+    def targets_parameter(self, path: str) -> bool:
+        words = path.split(".")[-MAX_WORDS:]
+        return any(".".join(words[first:]) in self.target_parameters for first in range(len(words)))
+
+    def pattern_key(self, module: str) -> str:
+        """What PEFT matches patterns with. A module that is no `Linear`, such as a router, goes by its weight."""
+        return weight if self.targets_parameter(weight := f"{module}.weight") else module
 
     def scale(self, alpha: float, rank: int) -> float:
         return alpha / (math.sqrt(rank) if self.rank_stabilised else rank)
@@ -115,6 +126,9 @@ def parse_config(content: bytes) -> LoraConfig:
             raise _invalid(switch, fields[switch], "true or false")
     if fields.get("use_dora") and fields.get("lora_bias"):
         raise UserError(f"{CONFIG} sets both use_dora and lora_bias, which PEFT does not combine; unset one")
+    parameters = fields.get("target_parameters") or []
+    if not isinstance(parameters, list) or not all(isinstance(it, str) for it in parameters):
+        raise _invalid("target_parameters", parameters, "a list of names")
     return LoraConfig(
         rank=_setting(fields, "r", "rank_pattern"),
         alpha=_setting(fields, "lora_alpha", "alpha_pattern"),
@@ -123,6 +137,8 @@ def parse_config(content: bytes) -> LoraConfig:
         b_bias=bool(fields.get("lora_bias")),
         trained_tokens=fields.get("trainable_token_indices"),
         base_model_name=_base_model_name(fields.get("base_model_name_or_path")),
+        target_parameters=frozenset(parameters),
+        fields=fields,
     )
 
 

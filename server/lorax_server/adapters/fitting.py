@@ -21,6 +21,7 @@ from lorax_server.adapters.checks import (
     factor_pair,
 )
 from lorax_server.adapters.config import CONFIG, PLAIN_LORA, LoraConfig
+from lorax_server.adapters.experts import fit_experts
 from lorax_server.adapters.names import Role
 from lorax_server.adapters.text import added_tokens, check_tokens_have_rows
 from lorax_server.adapters.workers import spread
@@ -33,17 +34,19 @@ READ_ROWS: Final = 4 * BLOCK_ROWS  # decoding a whole quantised linear of a 70B 
 
 
 def fit(tensors: Mapping[str, Tensor], config: LoraConfig, text: dict[str, bytes], base: Base) -> Adapter:
-    work, tokens = Fitting(by_module(tensors, base), config, base), added_tokens(text, base)
+    modules, of_experts = by_module(tensors, base)
+    work, tokens = Fitting(modules, config, base), added_tokens(text, base)
     check_tokens_have_rows(tokens, text, work.vocab)
+    experts = fit_experts(of_experts, config, base.spec)
     rows = work.vocabulary_rows()
     factors = work.factors()
     paths = [path for path, module in work.modules.items() if module.keys() != {Role.A, Role.B}]
     pairs = zip(paths, spread(lambda path: work.vectors(path, factors), paths), strict=True)
     vectors = {path: pair for path, pair in pairs if any(vector is not None for vector in pair)}
     factors |= work.replaced_linears()
-    if not (factors or vectors or rows):
+    if not (factors or vectors or rows or experts):
         raise UserError(f"the adapter holds no lora_A and lora_B tensors; {PLAIN_LORA}")
-    return Adapter(factors, work.vocab, vectors, rows, tuple(sorted(work.features)), tokens, text)
+    return Adapter(factors, work.vocab, vectors, rows, tuple(sorted(work.features)), tokens, text, experts=experts)
 
 
 class Fitting:
@@ -184,7 +187,11 @@ class Fitting:
 
     def factors(self) -> dict[str, Factors]:
         pairs = {path: pair for path, module in self.modules.items() if (pair := factor_pair(module))}
-        trained_as, found = [a.trained_as for a, _ in pairs.values()], {}
+        trained_as, found = [self.config.pattern_key(a.trained_as) for a, _ in pairs.values()], {}
+        if self.spec.saved_transposed and self.config.target_parameters:
+            raise UserError(
+                f"{CONFIG} sets target_parameters, which transposes this model's updates; train with target_modules"
+            )
         for path, rank, alpha in zip(
             pairs, self.config.rank.of(trained_as), self.config.alpha.of(trained_as), strict=True
         ):

@@ -2,11 +2,12 @@
 
 Each module merges the parts that target it. `cat` is the exact `sum(w * scale * B @ A)`. The other strategies are a
 function f of one factor from each part, and give `scale * f(B) @ f(A)` with the first part's scale.
+Only `cat` takes LoRA on experts, whose layouts factor the same update in different ways.
 """
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lorax_server.adapters import cancellation
-from lorax_server.adapters.adapter import Adapter, Factors
+from lorax_server.adapters.adapter import Adapter, ExpertFactors, ExpertPair, Factors, LazyStack, Stack
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.checks import is_finite, non_finite
 from lorax_server.adapters.config import LoraConfig
@@ -53,6 +54,11 @@ def merge(parts: Sequence[MergePart], recipe: Recipe, base: Base) -> Adapter:
     for part in parts:
         cancellation.check()
         _check_plain(part)
+        if part.adapter.experts and recipe.strategy != "cat":
+            raise UserError(
+                f"{part.name!r:.200} has LoRA on experts, for which the `merge_strategy` `{recipe.strategy}` is not "
+                "defined; use `cat`"
+            )
     first = parts[0]
     paths = list(dict.fromkeys(path for part in parts for path in part.adapter.factors))
     scales = {} if recipe.strategy == "cat" else _first_scales(parts, paths)
@@ -73,7 +79,37 @@ def merge(parts: Sequence[MergePart], recipe: Recipe, base: Base) -> Adapter:
     factors = dict(zip(paths, spread(merge_module, paths), strict=True))
     if not all(is_finite(pair.a) and is_finite(pair.b) for pair in factors.values()):
         raise UserError("the merge overflows to infinity; use smaller `weights`")
-    return Adapter(factors, first.adapter.vocab, added_tokens=first.adapter.added_tokens, text=first.adapter.text)
+    own, experts = first.adapter, {path: _cat_experts(parts, recipe.weights, path) for path in base.spec.experts}
+    experts = {path: pairs for path, pairs in experts.items() if any(pairs)}
+    return Adapter(factors, own.vocab, added_tokens=own.added_tokens, text=own.text, experts=experts)
+
+
+def _cat_experts(parts: Sequence[MergePart], weights: Sequence[float], path: str) -> ExpertFactors:
+    """A factor stays shared, by the experts or by gate and up, if it is shared in every part."""
+    layers = [part.adapter.experts.get(path, (None, None, None)) for part in parts]
+
+    def cat(projection: int) -> ExpertPair | None:
+        pairs = [(pair, weight) for own, weight in zip(layers, weights, strict=True) if (pair := own[projection])]
+        if not pairs:
+            return None
+        a = _side_by_side([(pair.a, 1.0) for pair, _ in pairs], 1)
+        return ExpertPair(a, _side_by_side([(pair.b, weight * pair.scale) for pair, weight in pairs], 2))
+
+    gate, up, down = map(cat, range(3))
+    same_a = all((own[0] and own[0].a) is (own[1] and own[1].a) for own in layers)
+    return gate, replace(up, a=gate.a) if gate and up and same_a else up, down
+
+
+def _side_by_side(scaled: Sequence[tuple[Stack, float]], rank_axis: int) -> Stack:
+    shape = [max(it.shape[0] for it, _ in scaled), *scaled[0][0].shape[1:]]
+    shape[rank_axis] = sum(it.shape[rank_axis] for it, _ in scaled)
+
+    def read(some: slice) -> Tensor:
+        count = len(range(shape[0])[some])
+        pieces = (it[some if it.shape[0] > 1 else slice(1)].float() * scale for it, scale in scaled)
+        return torch.cat([it.expand(count, -1, -1) for it in pieces], rank_axis)
+
+    return LazyStack(tuple(shape), read)
 
 
 def _combined(factors: Sequence[Tensor], weights: Tensor, recipe: Recipe, seeds: Sequence[str]) -> Tensor:

@@ -1,7 +1,9 @@
 """Turns the many spellings of a saved tensor's name into a module path and a role."""
 
 import re
+from collections.abc import Iterable, Iterator
 from enum import Enum
+from functools import cache
 from typing import Final, NamedTuple
 
 from lorax_server.model.spec import Names
@@ -29,6 +31,27 @@ class TensorName(NamedTuple):
     adapter: str | None = None  # the name that PEFT knew the adapter by, where a factor's name keeps it
 
 
+class Form(Enum):
+    """Of LoRA on experts. `experts.py` describes each."""
+
+    FUSED = "fused"
+    BY_EXPERT = "by expert"
+    STACKED = "stacked"
+
+
+class ExpertModule(NamedTuple):
+    experts: str  # the path of all of a layer's
+    form: Form
+    name: str  # one of EXPERT_PROJECTIONS. In the fused form it is "base_layer" or empty
+    number: int | None
+
+
+EXPERT_PROJECTIONS: Final = "gate_proj", "up_proj", "down_proj"
+_NUMBERED_PROJECTIONS: Final = dict(zip(("w1", "w3", "w2"), EXPERT_PROJECTIONS, strict=True))
+_EXPERT_MODULE: Final = re.compile(
+    rf"(.+\.experts)(?:\.(base_layer)|(?:\.(0|[1-9][0-9]{{0,8}}))?\.({'|'.join(EXPERT_PROJECTIONS)}))?"
+)
+_EXPERT_NUMBER: Final = re.compile(r"\.experts\.[0-9]+(?=\.)")
 _NAME: Final = r"(?:\.[^.]+)?"  # the adapter's name, which some tools leave in
 _REPLACED: Final = rf"(?:(?:token_adapter\.)?base_layer\.|modules_to_save{_NAME}\.)?"
 _ENDINGS: Final = {
@@ -44,7 +67,7 @@ _ENDINGS: Final = {
     Role.BIAS: rf"{_REPLACED}bias",
 }
 # Tensors that belong to no module of their own. `ModelSpec.bare` has their paths, which end with these names.
-_BARE: Final = re.compile(rf"(?:\.modules_to_save{_NAME})?\.(A_log|dt_bias|layer_scalar)\Z")
+_BARE: Final = re.compile(rf"(?:\.modules_to_save{_NAME})?\.(A_log|dt_bias|layer_scalar|sinks|scale|per_expert_scale)\Z")
 _ENDING: Final = re.compile(r"\.(?:" + "|".join(f"(?P<{role.name}>{end})" for role, end in _ENDINGS.items()) + r")\Z")
 _FACTOR_OF: Final = re.compile(r"\.lora_[AB]\.([^.]+)\.weight")
 # With `bias="all"`, the biases inside a saved block are written a second time, under the name of its trained copy.
@@ -65,4 +88,33 @@ def normalise(name: str) -> TensorName:
     trained_as = name[: ending.start()]
     named, module = _FACTOR_OF.fullmatch(ending[0]), text_name(trained_as)
     module = Names.head if module == _TINKER_HEAD else module
+    parent, _, last = module.rpartition(".")
+    if last in _NUMBERED_PROJECTIONS and ".experts" in parent:
+        module = f"{parent}.{_NUMBERED_PROJECTIONS[last]}"
     return TensorName(Role[ending.lastgroup], module, trained_as, named[1] if named else None)
+
+
+def normalise_all(names: Iterable[str], base: Names) -> Iterator[TensorName]:
+    """In the base's spelling. An adapter may have 60,000 names, most of which differ only in an expert's number."""
+
+    @cache
+    def normalised(name: str) -> TensorName:
+        found = normalise(name)
+        return found._replace(module=base.respelt(found.module), role=found.role if base.needs(name) else Role.UNUSED)
+
+    for name in names:
+        if number := _EXPERT_NUMBER.search(name):
+            role, module, trained_as, adapter = normalised(name.replace(number[0], ".experts.0", 1))
+            change = ".experts.0", number[0], 1
+            yield TensorName(role, module.replace(*change), trained_as.replace(*change), adapter)
+        else:
+            yield normalised(name)
+
+
+def expert_module(path: str) -> ExpertModule | None:
+    if not (found := _EXPERT_MODULE.fullmatch(path)):
+        return None
+    experts, inner, number, projection = found.groups()
+    if number:
+        return ExpertModule(experts, Form.BY_EXPERT, projection, int(number))
+    return ExpertModule(experts, Form.STACKED if projection else Form.FUSED, projection or inner or "", None)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from lorax_server.model.files import unsupported
 
-METHODS = "awq, gptq, compressed-tensors, fp8, or unquantised weights"
+METHODS = "awq, gptq, compressed-tensors, fp8, mxfp4, or unquantised weights"
+MXFP4_GROUP = 32
 FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 
 # GPTQ's first format stores each zero point less one, so a zero point of 0 underflows. Writers differ on what follows:
@@ -20,7 +21,7 @@ LAST_BORROWING_GPTQMODEL = (7, 7, 0)
 
 @dataclass(frozen=True)
 class Quantisation:
-    method: str  # "awq", "gptq", "compressed-tensors" or "fp8"
+    method: str  # "awq", "gptq", "compressed-tensors", "fp8" or "mxfp4"
     group: int | None = None  # inputs that share a scale
     block_outputs: int | None = None  # and outputs that do
     zero_points: ZeroPoints = "exact"
@@ -52,6 +53,8 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
         case "fp8" | "fbgemm_fp8":
             height, width = fields.get("weight_block_size") or (None, None)
             return Quantisation("fp8", width, height)
+        case "mxfp4":
+            return Quantisation("mxfp4", MXFP4_GROUP)
         case "compressed-tensors":
             one_of(fields, "transform_config", {})
             one_of(fields.get("sparsity_config") or {}, "format", "dense")

@@ -12,13 +12,19 @@ from torch import Tensor
 
 from lorax_server.errors import UserError
 from lorax_server.layout.packed_weight import Coding, decoded
-from lorax_server.model.quantisation import Quantisation
+from lorax_server.model.quantisation import MXFP4_GROUP, Quantisation
 
 # The last words of the names that stand for a module's weight, and of those that only quantised activations would need.
 WEIGHT_SUFFIXES: Final = {"qweight", "qzeros", "scales", "g_idx"}
 WEIGHT_SUFFIXES.update(f"weight_{it}" for it in ("packed", "scale", "scale_inv", "zero_point", "g_idx", "shape"))
 UNUSED_SUFFIXES: Final = {"activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"}
 UNUSED_SUFFIXES.update(f"{it}_scale" for it in ("q", "k", "v", "kv", "prob"))
+
+# For a tensor that is fused over a layer's experts: by method, what follows its name, and the last word that it stands for.
+FUSED_SUFFIXES: Final = {
+    "mxfp4": {"_blocks": "blocks", "_scales": "scales"},
+    "fp8": {"": "weight", "_scale_inv": "weight_scale_inv"},
+}
 
 AWQ_NIBBLES: Final = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight outputs
 Read = Callable[[str], Tensor | None]  # a module's tensor, by the last word of its name
@@ -53,7 +59,7 @@ class SavedLinear(ABC):
 
     @property
     def bits(self) -> int:
-        return 4 if self.coding == "int4" else 8
+        return 4 if self.coding in ("int4", "fp4") else 8
 
     def words(self, count: int) -> int:
         return -(-count * self.bits // 32)
@@ -201,6 +207,27 @@ class Fp8(SavedLinear):
         if not height or -(-self.outputs // height) != len(scales):
             height = -(-self.outputs // len(scales))
         scales = scales[torch.arange(self.outputs) // height]
+        return scales, torch.tensor(0).expand_as(scales)
+
+
+class Mxfp4(SavedLinear):
+    """e2m1 codes, two to a byte with the low nibble first, and for each 32 inputs the exponent of a power of two."""
+
+    def settle(self) -> None:
+        self.coding = "fp4"
+        self.settle_groups(self.exponents().shape[1], MXFP4_GROUP)
+
+    def exponents(self) -> Tensor:
+        return self.tensor("scales", self.outputs, -(-self.inputs // MXFP4_GROUP), dtype=torch.uint8)
+
+    def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
+        pairs = self.tensor("blocks", *self.exponents().shape, MXFP4_GROUP // 2, dtype=torch.uint8)[rows].to(device)
+        return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)[:, : self.inputs][:, columns]
+
+    def scales_and_zeros(self) -> tuple[Tensor, Tensor]:
+        scales = self.exponents().view(torch.float8_e8m0fnu).float()
+        if scales.sum().isnan():
+            raise UserError(f"the scales of {self.path} hold NaN; download or save the model again")
         return scales, torch.tensor(0).expand_as(scales)
 
 

@@ -1,0 +1,208 @@
+"""Reads LoRA on experts, as any of its trainers saves it.
+
+With P for the experts' module, E experts and rank r, the forms are:
+
+    fused      PEFT's `target_parameters`. A is `[E * r, inputs]` and B is `[outputs, r * E]`. No key names the
+               parameter: a lone one is at P, and of two, `gate_up_proj` is at `P.base_layer`.
+    by expert  An ordinary pair at each `P.N.gate_proj`, `up_proj` and `down_proj`.
+    stacked    Tinker's. At `P.w1`, `w3` and `w2`, A is `[E, r, inputs]` and B is `[E, outputs, r]`. A factor that the
+               experts share has 1 in place of E.
+
+A wrong guess would give fluent, wrong answers, so what the files leave open is refused.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Final, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorax_server.adapters.adapter import ExpertFactors, ExpertPair, Factors, LazyStack, Stack
+from lorax_server.adapters.checks import Module, Saved, checked_factors, factor_pair, wrong_rank
+from lorax_server.adapters.config import CONFIG, LoraConfig
+from lorax_server.adapters.names import EXPERT_PROJECTIONS, Form, expert_module
+from lorax_server.adapters.unsloth import groups_by_expert
+from lorax_server.adapters.workers import spread
+from lorax_server.errors import UserError
+from lorax_server.model.layers import Experts, Projection
+from lorax_server.model.spec import FUSED_EXPERTS, ModelSpec
+
+GATE_UP, DOWN = FUSED_EXPERTS
+FIRST_UNSWAPPED_PEFT: Final = (0, 19, 0)
+
+
+class Pair(NamedTuple):
+    a: Saved
+    b: Saved
+    target: str  # the parameter, if it is fused, and otherwise the projection
+    number: int | None  # of its expert, if it is for one
+    trained_as: str  # what the config's patterns saw
+    rank: float = 0  # by the config
+    alpha: float = 0
+
+
+def fit_experts(modules: Mapping[str, Module], config: LoraConfig, spec: ModelSpec) -> dict[str, ExpertFactors]:
+    if modules and (config.dora or config.b_bias):
+        field = "use_dora" if config.dora else "lora_bias"
+        raise UserError(f"{CONFIG} sets {field}, which is not served on experts; train without it, or without them")
+    forms, layers = _by_layer(modules)
+    fused = [path for path, form in forms.items() if form is Form.FUSED]
+    layers |= {path: _with_parameters(layers[path], config) for path in fused}
+    names = [pair.trained_as for pairs in layers.values() for pair in pairs]
+    settings = zip(config.rank.of(names), config.alpha.of(names), strict=True)
+    layers = {path: [Pair(*it[:-2], *next(settings)) for it in pairs] for path, pairs in layers.items()}
+    swapped = bool(fused) and _roles_are_swapped([it for path in fused for it in layers[path]], spec, config)
+
+    def fit_layer(path: str) -> ExpertFactors:
+        experts, pairs = spec.experts[path], layers[path]
+        if forms[path] is Form.FUSED:
+            found = {it.target: _fused(it, experts, config, swapped) for it in pairs}
+            return *_gate_and_up(found.get(GATE_UP), experts), found.get(DOWN)
+        read = _by_expert if forms[path] is Form.BY_EXPERT else _stacked
+        gate, up, down = (
+            read(own, experts.count, projection, config) if own else None
+            for name, projection in zip(EXPERT_PROJECTIONS, experts.projections, strict=True)
+            for own in [[it for it in pairs if it.target == name]]
+        )
+        return gate, replace(up, a=gate.a) if gate and up and _equal(gate.a, up.a) else up, down
+
+    paths = [path for path in spec.experts if path in layers]
+    return dict(zip(paths, spread(fit_layer, paths), strict=True))
+
+
+def _by_layer(modules: Mapping[str, Module]) -> tuple[dict[str, Form], dict[str, list[Pair]]]:
+    forms: dict[str, Form] = {}
+    layers = defaultdict(list)
+    for path, module in modules.items():
+        place, pair = expert_module(path), factor_pair(module)
+        assert place and pair
+        if forms.setdefault(place.experts, place.form) is not place.form:
+            raise UserError(
+                f"tensors {layers[place.experts][0].a.name!r:.200} and {pair[0].name!r:.200} give the same experts "
+                "LoRA in two layouts; save one adapter to a folder"
+            )
+        layers[place.experts].append(Pair(*pair, place.name, place.number, pair[0].trained_as))
+    return forms, layers
+
+
+def _with_parameters(pairs: Sequence[Pair], config: LoraConfig) -> list[Pair]:
+    """PEFT nests a wrapper for each targeted parameter, the first that the module declares innermost."""
+    pairs = sorted(pairs, key=lambda it: not it.target)
+    module = pairs[-1].trained_as.removesuffix(".base_layer")
+    if any(config.targets_parameter(f"{module}.{name}_bias") for name in FUSED_EXPERTS):
+        raise UserError(f"target_parameters in {CONFIG} has a bias of the experts; train on their weights alone")
+    targets = [name for name in FUSED_EXPERTS if config.targets_parameter(f"{module}.{name}")]
+    if len(targets) != len(pairs) or pairs[-1].target:
+        raise UserError(
+            f"target_parameters in {CONFIG} names {len(targets)} of the parameters of {module!r:.200}, which does not "
+            f"match the tensors that are saved for it, such as {pairs[0].a.name!r:.200}; make it list those that were "
+            f'trained, of "experts.{GATE_UP}" and "experts.{DOWN}"'
+        )
+    return [it._replace(target=name, trained_as=f"{module}.{name}") for it, name in zip(pairs, targets, strict=True)]
+
+
+def _widths(parameter: str, experts: Experts) -> tuple[int, int]:
+    """Inputs and outputs."""
+    down = experts.expert.out
+    return (down.inputs, down.outputs) if parameter == DOWN else (down.outputs, 2 * down.inputs)
+
+
+def _roles_are_swapped(pairs: Sequence[Pair], spec: ModelSpec, config: LoraConfig) -> bool:
+    """Before 0.19, PEFT took every 3-D weight to have its inputs first. Its A then spans the outputs."""
+    experts = next(iter(spec.experts.values()))
+    for pair in pairs:
+        inputs, outputs = _widths(pair.target, experts)
+        if inputs != outputs:
+            return pair.a.tensor.shape[1:] + pair.b.tensor.shape[:1] == (outputs, inputs)
+    if experts.inputs_first:
+        return False
+    # The change came between two releases, so a build from between them may or may not have it.
+    found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", str(config.fields.get("peft_version")))
+    version = tuple(map(int, found.groups()[:3])) if found else ()
+    if not found or (found[4] and (0, 18, 0) < version <= FIRST_UNSWAPPED_PEFT):
+        raise UserError(
+            f"tensor {pairs[0].a.name!r:.200} is for a square weight, so its shape does not show whether A and B have "
+            f'the roles that PEFT 0.18 gave them; put "peft_version": "0.18.1" in {CONFIG} if they have, and '
+            '"peft_version": "0.19.0" if it was trained with that release or a later one'
+        )
+    return version < FIRST_UNSWAPPED_PEFT
+
+
+def _fused(pair: Pair, experts: Experts, config: LoraConfig, swapped: bool) -> ExpertPair:
+    count, saved = experts.count, pair.a.tensor
+    inputs, outputs = _widths(pair.target, experts)[:: -1 if swapped else 1]
+    rank = (len(saved) // count if saved.ndim == 2 else 0) or int(pair.rank)
+    a, b = pair.a.shaped(count * rank, inputs).unflatten(0, (count, rank)), pair.b.shaped(outputs, count * rank)
+    if rank != pair.rank:
+        raise wrong_rank(pair.a, rank, pair.rank)
+    if rank > 1 and groups_by_expert(config.fields, pair.target):  # at rank 1 the two packings are the same
+        b = b.unflatten(1, (count, rank)).transpose(0, 1)
+    else:
+        b = b.unflatten(1, (rank, count)).permute(2, 0, 1)
+    a, b = (b.mT, a.mT) if swapped else (a, b)
+    return ExpertPair(_once(a), b if pair.target == GATE_UP else _once(b), config.scale(pair.alpha, rank))
+
+
+def _gate_and_up(both: ExpertPair | None, experts: Experts) -> ExpertFactors:
+    if both is None:
+        return None, None
+    b = both.b[:]
+    return tuple(replace(both, b=_once(it)) for it in ((b[:, ::2], b[:, 1::2]) if experts.inputs_first else b.chunk(2, 1)))
+
+
+def _stacked(pairs: Sequence[Pair], count: int, projection: Projection, config: LoraConfig) -> ExpertPair:
+    [pair] = pairs
+    rank = (pair.a.tensor.shape[1] if pair.a.tensor.ndim == 3 else 0) or int(pair.rank)
+    a, b = (
+        saved.shaped(1 if saved.tensor.shape[:1] == (1,) else count, *shape)
+        for saved, shape in ((pair.a, (rank, projection.inputs)), (pair.b, (projection.outputs, rank)))
+    )
+    if rank != pair.rank:
+        raise wrong_rank(pair.a, rank, pair.rank)
+    return ExpertPair(_once(a), _once(b), config.scale(pair.alpha, rank))
+
+
+def _by_expert(pairs: Sequence[Pair], count: int, projection: Projection, config: LoraConfig) -> ExpertPair:
+    found: list[Factors | None] = [None] * count
+    for pair in pairs:
+        a, b = checked_factors(pair.a, pair.b, pair.rank, projection.inputs, projection.outputs)
+        found[pair.number or 0] = Factors(a, b, config.scale(pair.alpha, int(pair.rank)))
+    present = [it for it in found if it]
+    if len(present) == count and len({(it.rank, it.scale) for it in present}) == 1:
+        return ExpertPair(_stack([it.a for it in present]), _stack([it.b for it in present]), present[0].scale)
+
+    # Zeros fill each expert up to the highest rank, and the scales go into B.
+    rank = max(it.rank for it in present)
+
+    def padded(factors: Sequence[Tensor | None], *shape: int) -> Tensor:
+        out = torch.zeros(len(factors), *shape)
+        for place, factor in zip(out, factors, strict=True):
+            if factor is not None:
+                place[: factor.shape[0], : factor.shape[1]] = factor
+        return out
+
+    a_shape, b_shape = (rank, projection.inputs), (projection.outputs, rank)
+    return ExpertPair(
+        LazyStack((count, *a_shape), lambda some: padded([it and it.a for it in found[some]], *a_shape)),
+        LazyStack((count, *b_shape), lambda some: padded([it and it.b.float() * it.scale for it in found[some]], *b_shape)),
+    )
+
+
+def _stack(factors: list[Tensor]) -> Stack:
+    if all(torch.equal(factors[0], it) for it in factors[1:]):
+        return factors[0][None]
+    return LazyStack((len(factors), *factors[0].shape), lambda some: torch.stack(factors[some]))
+
+
+def _once(stack: Tensor) -> Tensor:
+    """Only the first expert's factor, if all the others are copies of it."""
+    first = stack[:1]
+    return first if torch.equal(first, stack[-1:]) and torch.equal(first.expand_as(stack), stack) else stack
+
+
+def _equal(one: Stack, other: Stack) -> bool:
+    each = (slice(number, number + 1) for number in range(one.shape[0]))
+    return one.shape == other.shape and all(torch.equal(one[it], other[it]) for it in each)
