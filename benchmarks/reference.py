@@ -32,6 +32,7 @@ MIXES: dict[str, list[Adapter]] = {
     "none": [],
     "1xr16": RANK_16[:1],
     "1xr256": [RANK_256],
+    "8xr16": RANK_16[:8],
     "32xr16": RANK_16,
     "mixed": [
         Adapter("r8-0", 8),
@@ -41,6 +42,14 @@ MIXES: dict[str, list[Adapter]] = {
         RANK_256,
     ],
 }
+DENSE_MIXES, EXPERT_MIXES = [mix for mix in MIXES if mix != "8xr16"], ["none", "1xr16", "8xr16"]
+# In place of `mixed`, since a rank of 256 on every expert takes 13 GB.
+MIXED_ON_EXPERTS = [
+    *(Adapter(f"r{rank}-0", rank) for rank in (1, 4, 8, 24)),
+    Adapter("attention-0", 64, ATTENTION),
+    Adapter("down-0", 32, ("down_proj",)),
+    *RANK_16[:2],
+]
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,20 @@ class Workspace:
 
     def elements(self, adapter: Adapter) -> int:
         return adapter.rank * sum(map(sum, self.projections(adapter.targets).values()))
+
+    def arithmetic(self, adapter: Adapter | None) -> float:
+        """The multiplications for one token: of an adapter, or of the projections that adapters target."""
+        experts, top_k = self.shape.experts
+        return sum(
+            (adapter.rank * (outputs + inputs) if adapter else outputs * inputs)
+            * (top_k / experts if ".experts." in path else 1)
+            for path, (outputs, inputs) in self.projections(adapter.targets if adapter else ALL_PROJECTIONS).items()
+        )
+
+    @property
+    def mixed(self) -> list[Adapter]:
+        """Eight adapters of unlike sizes."""
+        return MIXED_ON_EXPERTS if self.shape.experts[0] else MIXES["mixed"]
 
     def folder(self, adapter: Adapter) -> Path:
         return self.adapter_root / adapter.name

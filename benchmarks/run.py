@@ -16,15 +16,17 @@ from pathlib import Path
 
 from client import BenchmarkError
 from launch import exit_on_sigterm, launcher_path
-from reference import MIXES, Workspace
+from reference import DENSE_MIXES, EXPERT_MIXES, MIXES, Workspace
 from result import Result, markdown
 from scenarios import SCENARIOS
 from session import UNSEEN_PREFIX, Session
+from shapes import SHAPES
 from starting import use_an_empty_kernel_cache
 from table import WORKLOADS, Table
 
 # These need a certain device or shape.
 BY_NAME_ONLY = ["peft", "small-card", "quantised", "window", "accuracy", "resume", "long-requests"]
+BY_NAME_ONLY += ["never-seen", "routing", "small-card-adapters"]
 
 
 @dataclass
@@ -97,7 +99,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog="A list reads like a,b or all or all,-b or ''.")
     Workspace.add_options(parser)
     parser.add_argument("--out", type=Path, help="folder for results.json and the logs (default: in the work folder)")
-    parser.add_argument("--mixes", type=some_of(MIXES), default="all", help=", ".join(MIXES))
+    parser.add_argument("--mixes", type=some_of(MIXES), help=f"{', '.join(MIXES)} (default: by the shape)")
     parser.add_argument("--workloads", type=some_of(WORKLOADS), default="all", help=", ".join(WORKLOADS))
     parser.add_argument(
         "--scenarios",
@@ -111,6 +113,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--make-only", action="store_true", help="write the weights and stop")
     parser.add_argument("flags", nargs="*", help="after --, more flags for the server")
     options = parser.parse_args()
+    if options.mixes is None:
+        options.mixes = EXPERT_MIXES if SHAPES[options.shape].experts[0] else DENSE_MIXES
     if options.steady_repeats is None:
         options.steady_repeats = options.repeats
     if min(options.repeats, options.steady_repeats, options.timeout) < 1:

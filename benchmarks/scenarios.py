@@ -18,6 +18,7 @@ from accuracy import accuracy
 from caches import INTRUDING, WATCHED, chat, resume, window
 from client import BenchmarkError, Completion, Event, Streams
 from endurance import crowd, memory, warnings
+from experts import EIGHT, routing, small_card_adapters
 from large_models import long_requests, quantised, small_card
 from launch import Server, step_ms
 from push import push, versions
@@ -30,6 +31,7 @@ from starting import cold_start, startup
 EVERY_MIX = list(dict.fromkeys(adapter for mix in MIXES.values() for adapter in mix))
 NARROW = [Adapter("qv-0", 16, ("q_proj", "v_proj")), Adapter("k-0", 48, ("k_proj",))]
 FOOTPRINTS = [RANK_16[0], RANK_256, *NARROW, Adapter("down-0", 32, ("down_proj",))]
+EXPERT_FOOTPRINTS = [Adapter("r4-0", 4), Adapter("r8-0", 8), RANK_16[0]]
 STREAM_TOKENS = 7000  # more than a background stream ever gets to
 OVERLAP_TOKENS = 48  # enough that the first stream of a batch is still running when the last one begins
 
@@ -110,8 +112,8 @@ def sweep(run: Session) -> Iterator[Result]:
     yield Result("Least gain in throughput from a larger batch", least, "x", 1, at_least=True, detail=detail)
 
 
-def disturb(run: Session, name: str, request: Completion, limit: float) -> Result:
-    """Sends `request` among running streams, and takes their longest gap until its first token."""
+def disturb(run: Session, name: str, request: Completion, limit: float) -> tuple[Result, float]:
+    """Sends `request` among running streams. Gives their longest gap until its first token, and the seconds to that."""
     with background(run, 8).running() as streams:
         began = time.perf_counter()
         streams.advance(run.shape.tokens(64))
@@ -124,20 +126,35 @@ def disturb(run: Session, name: str, request: Completion, limit: float) -> Resul
         f"longest {longest * 1e3:.1f} ms at {ended - event.sent:.2f} of {event.arrived - event.sent:.2f} s, "
         f"median {median(gap for gap, _ in gaps) * 1e3:.1f}; before it {max(quiet)[0] * 1e3:.1f} and {usual * 1e3:.1f}"
     )
-    return Result(f"Longest gap {name}, over the usual step", longest / usual, "x", limit, detail=detail)
+    result = Result(f"Longest gap {name}, over the usual step", longest / usual, "x", limit, detail=detail)
+    return result, event.arrived - event.sent
+
+
+def worst_of(trials: Sequence[Result]) -> Result:
+    worst = max(trials, key=lambda trial: trial.measured)
+    return replace(worst, detail=f"the worst of {', '.join(f'{it.measured:.2f}' for it in trials)}: {worst.detail}")
 
 
 def loading(run: Session) -> Iterator[Result]:
     requests = [run.request(adapter, 8, 1) for adapter in run.unseen(256, run.repeats)]
-    trials = [disturb(run, "while a rank-256 adapter loads", request, 2) for request in requests]
-    worst = max(trials, key=lambda trial: trial.measured)
-    ratios = ", ".join(f"{trial.measured:.2f}" for trial in trials)
-    yield replace(worst, detail=f"the worst of {ratios}: {worst.detail}")
+    yield worst_of([disturb(run, "while a rank-256 adapter loads", request, 2)[0] for request in requests])
+
+
+def never_seen(run: Session) -> Iterator[Result]:
+    server, gaps, waits = run.server(), [], []
+    for adapter in run.unseen(16, run.repeats):
+        before = server.metrics()
+        gap, seconds = disturb(run, "while a never-seen adapter loads", run.request(adapter, 8, 1), 3)
+        after, series = server.metrics(), 'lorax_adapter_load_seconds_sum{{from="{}"}}'.format
+        detail = ", ".join(f"{after[series(it)] - before[series(it)]:.2f} from {it}" for it in ("source", "disk", "host"))
+        gaps.append(gap)
+        waits.append(Result("First token of a never-seen rank-16 adapter", seconds, " s", 1.5, detail=detail))
+    yield from map(worst_of, (waits, gaps))
 
 
 def long_prompt(run: Session) -> Iterator[Result]:
     tokens = run.shape.tokens(20_000)
-    yield disturb(run, f"beside a {tokens:,}-token prompt", run.request(None, tokens, 1), 6)
+    yield disturb(run, f"beside a {tokens:,}-token prompt", run.request(None, tokens, 1), 6)[0]
 
 
 def shared_prompt(run: Session) -> Iterator[Result]:
@@ -153,14 +170,18 @@ def shared_prompt(run: Session) -> Iterator[Result]:
     yield Result("Prefills for eight samples of one prompt", computed / tokens, "", once / tokens, detail=detail)
 
 
+def footprints(run: Session) -> list[Adapter]:
+    return EXPERT_FOOTPRINTS if run.shape.experts[0] else FOOTPRINTS
+
+
 def footprint(run: Session) -> Iterator[Result]:
     server = run.server()
-    for adapter in FOOTPRINTS:
+    for adapter in footprints(run):
         first_token_ms(run, server, adapter)
         tensors, pool = run.workspace.elements(adapter) * server.element_bytes, server.listing(adapter)["bytes"]
         targets = "all" if len(adapter.targets) > 2 else " and ".join(adapter.targets)
         name, limit = f"Pool bytes over tensors, rank {adapter.rank} on {targets}", 1.1
-        limit += server.info["page_bytes"] / tensors
+        limit += 0 if run.shape.experts[0] else server.info["page_bytes"] / tensors
         yield Result(name, pool / tensors, "x", limit, detail=f"{pool / 1e6:.1f} MB")
 
 
@@ -198,9 +219,9 @@ def tiers(run: Session) -> Iterator[Result]:
         return Result(name, took - resident, " ms", limit, detail=f"{took:.1f} ms against {resident:.1f}; {loads}")
 
     first_token_ms(run, server, RANK_16[0])  # whatever a server does only for its first adapter is not the tier's
-    never_seen = first_tokens(None)
+    from_folder = first_tokens(None)
     resident, _ = first_tokens("device")
-    yield result("a folder never seen", never_seen, 100)
+    yield result("a folder never seen", from_folder, 100)
     fill_the_pool()
     yield result("the host tier", first_tokens("host"), 5)
     for adapter in EVERY_MIX:  # more than the host cache holds
@@ -254,11 +275,12 @@ SCENARIOS = {
     "context": Scenario(context, lambda _: RANK_16[:1]),
     "sweep": Scenario(sweep, lambda _: RANK_16[:1]),
     "loading": Scenario(loading, lambda run: run.unseen(256, run.repeats)),
+    "never-seen": Scenario(never_seen, lambda run: run.unseen(16, run.repeats)),
     "long-prompt": Scenario(long_prompt),
     "shared-prompt": Scenario(shared_prompt),
     "chat": Scenario(chat),
     "window": Scenario(window),
-    "footprint": Scenario(footprint, lambda _: FOOTPRINTS),
+    "footprint": Scenario(footprint, footprints),
     "peft": Scenario(peft, lambda _: RANK_16[:8]),
     "crowd": Scenario(crowd),
     "memory": Scenario(memory),
@@ -272,6 +294,8 @@ SCENARIOS = {
     "resume": Scenario(resume, lambda _: [WATCHED, INTRUDING]),
     "long-requests": Scenario(long_requests),
     "small-card": Scenario(small_card),
+    "small-card-adapters": Scenario(small_card_adapters, lambda _: EIGHT),
+    "routing": Scenario(routing),
     "quantised": Scenario(quantised, lambda _: [RANK_16[0], RANK_256]),
     "warnings": Scenario(warnings),
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 AWQ: dict[str, Any] = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+MXFP4: dict[str, Any] = {"quant_method": "mxfp4"}
 FULL, SLIDING, DELTA = "full_attention", "sliding_attention", "linear_attention"
 
 
@@ -24,6 +25,7 @@ class Shape:
     std: float = 0.02
     hub_id: str | None = None
     awq: bool = False  # 4 bits, in groups of 128
+    mxfp4: bool = False  # its experts are
     # A small shape rehearses the same scenarios, with their sizes divided by these.
     token_divisor: int = 1
     count_divisor: int = 1
@@ -42,6 +44,12 @@ class Shape:
     def prompt_vocab(self) -> int:
         """Prompts are random token ids below this."""
         return min(self.vocab, 30_000)
+
+    @property
+    def experts(self) -> tuple[int, int]:
+        """How many a layer has, and how many of them a token takes."""
+        count = self.family.get("num_experts", self.family.get("num_local_experts", 0))
+        return count, self.family.get("num_experts_per_tok", 0)
 
     @property
     def layer_types(self) -> list[str]:
@@ -77,7 +85,7 @@ def model_config(shape: Shape) -> dict[str, Any]:
     }
     config |= shape.family or LLAMA
     config |= {"layer_types": shape.layer_types} if len(shape.pattern) > 1 else {}
-    return config | ({"quantization_config": AWQ} if shape.awq else {})
+    return config | ({"quantization_config": AWQ if shape.awq else MXFP4} if shape.awq or shape.mxfp4 else {})
 
 
 def tiny(name: str, shape: Shape, **family: object) -> Shape:
@@ -102,6 +110,12 @@ GEMMA4 = GEMMA | {"model_type": "gemma4_text", "global_head_dim": 512, "final_lo
 GEMMA4_E4B = GEMMA4 | {"num_kv_shared_layers": 18, "hidden_size_per_layer_input": 256}
 GEMMA4_31B = GEMMA4 | {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True,
                        "num_global_key_value_heads": 4}
+QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "num_experts": 128,
+             "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+QWEN3_5_MOE = QWEN3_5 | {"model_type": "qwen3_5_moe_text", "num_experts": 256, "num_experts_per_tok": 8,
+                         "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+GPT_OSS = {"model_type": "gpt_oss", "head_dim": 64, "sliding_window": 128, "num_local_experts": 32,
+           "num_experts_per_tok": 4}
 FIVE_TO_ONE = (*[SLIDING] * 5, FULL)
 
 SHAPES = {shape.name: shape for shape in (
@@ -115,6 +129,10 @@ SHAPES = {shape.name: shape for shape in (
     Shape("qwen3.5-9b", 4096, 12288, 32, 16, 4, 248_320, QWEN3_5, (DELTA, DELTA, DELTA, FULL)),
     Shape("gemma4-e4b", 2560, 10240, 42, 8, 2, 262_144, GEMMA4_E4B, FIVE_TO_ONE),
     Shape("gemma4-31b-awq", 5376, 21504, 60, 32, 16, 262_144, GEMMA4_31B, FIVE_TO_ONE, 65_536, std=0.014, awq=True),
+    # Qwen3-30B-A3B with 24 of its 48 layers, and Qwen3.5-35B-A3B with 12 of its 40.
+    Shape("qwen3-moe", 2048, 6144, 24, 32, 4, 151_936, QWEN3_MOE),
+    Shape("qwen3.5-moe", 2048, 512, 12, 16, 2, 248_320, QWEN3_5_MOE, (DELTA, DELTA, DELTA, FULL)),
+    Shape("gpt-oss-20b", 2880, 2880, 24, 64, 8, 201_088, GPT_OSS, (SLIDING, FULL), 131_072, mxfp4=True),
     # Gemma-3-27B's layers and window, with narrow widths.
     Shape("gemma3-27b-narrow", 256, 512, 62, 2, 1, 32_768, GEMMA3 | {"head_dim": 128, "sliding_window": 1024},
           FIVE_TO_ONE, std=0.08),
@@ -124,10 +142,15 @@ SHAPES = {shape.name: shape for shape in (
     Shape("gemma3-short", 3840, 15360, 6, 16, 8, 262_144, GEMMA3, FIVE_TO_ONE),
 )}
 TINY_GEMMA = {"head_dim": 32, "sliding_window": 32}
+TINY_DELTA = {"head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32,
+              "linear_value_head_dim": 32}
+TINY_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SHAPES |= {shape.name: shape for shape in (
     tiny("tiny", SHAPES["llama3-8b"]),
-    tiny("tiny-qwen3.5", SHAPES["qwen3.5-9b"], head_dim=64, linear_num_key_heads=2, linear_num_value_heads=4,
-         linear_key_head_dim=32, linear_value_head_dim=32),
+    tiny("tiny-qwen3.5", SHAPES["qwen3.5-9b"], **TINY_DELTA),
+    tiny("tiny-qwen3-moe", SHAPES["qwen3-moe"], **TINY_EXPERTS, head_dim=32),
+    tiny("tiny-qwen3.5-moe", SHAPES["qwen3.5-moe"], **TINY_DELTA, **TINY_EXPERTS, shared_expert_intermediate_size=64),
+    tiny("tiny-gpt-oss", SHAPES["gpt-oss-20b"], sliding_window=32, num_local_experts=8, num_experts_per_tok=2),
     tiny("tiny-gemma4", SHAPES["gemma4-e4b"], **TINY_GEMMA, global_head_dim=64, num_kv_shared_layers=2,
          hidden_size_per_layer_input=32, vocab_size_per_layer_input=512),
     tiny("tiny-gemma4-awq", SHAPES["gemma4-31b-awq"], **TINY_GEMMA, global_head_dim=64, num_global_key_value_heads=1),

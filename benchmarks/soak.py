@@ -24,9 +24,8 @@ from typing import Any
 
 from client import BenchmarkError, Completion, Streams, Token
 from launch import Server, exit_on_sigterm, launcher_path
-from reference import MIXES, Workspace
+from reference import Workspace
 
-ADAPTERS = MIXES["mixed"]
 CPU_TOLERANCE = 1e-4
 CLIENTS_IN_COMPANY = 8
 COUNTERS = {
@@ -104,7 +103,7 @@ def draw_requests(options: argparse.Namespace, workspace: Workspace, rng: random
     for _ in range(options.requests):
         length = log_uniform(rng, 1, options.longest_prompt)
         prompt = rng.choices(range(10, workspace.shape.prompt_vocab), k=length)
-        adapter = workspace.id(rng.choice([None, *ADAPTERS]))
+        adapter = workspace.id(rng.choice([None, *workspace.mixed]))
         if requests and rng.random() < 0.25:
             # It begins like an earlier one: with the same adapter they may share KV, and with another they must not.
             earlier = rng.choice(requests)
@@ -160,7 +159,7 @@ def step_tokens(flags: list[str], server: Server) -> int:
 def small_memory(options: argparse.Namespace, server: Server, requests: list[Completion]) -> list[str]:
     """A pool with little to spare beyond the largest request, and a host cache too small for all the adapters."""
     used = {request.adapter for request in requests}
-    ids = {server.workspace.id(adapter): adapter for adapter in ADAPTERS}
+    ids = {server.workspace.id(adapter): adapter for adapter in server.workspace.mixed}
     sizes = {name: server.listing(adapter)["bytes"] for name, adapter in ids.items() if name in used}
 
     longest_chunk = step_tokens(options.flags, server)
@@ -197,7 +196,7 @@ def read_record(path: Path, workspace: Workspace) -> tuple[list[Completion], lis
     record = json.loads(path.read_text())
     if record["shape"] != workspace.shape.name:
         sys.exit(f"{path} is a record of --shape {record['shape']}, and this is {workspace.shape.name}.")
-    ids = {adapter.name: workspace.id(adapter) for adapter in ADAPTERS}
+    ids = {adapter.name: workspace.id(adapter) for adapter in workspace.mixed}
     requests = [Completion(**request) for request in record["requests"]]
     requests = [replace(request, adapter=request.adapter and ids[request.adapter]) for request in requests]
     return requests, [[Token(*token) for token in answer] for answer in record["answers"]]
@@ -251,7 +250,7 @@ def compare(
 def company(server: Server, count: int, rng: random.Random) -> Streams:
     """Streams as long as the context. The requests end as fast as prompts are read, and so would not fill a step."""
     workspace, longest = server.workspace, server.info["max_total_tokens"]
-    ids, shape = [None, *workspace.ids(ADAPTERS)], workspace.shape
+    ids, shape = [None, *workspace.ids(workspace.mixed)], workspace.shape
     prompts = [
         rng.choices(range(10, shape.prompt_vocab), k=log_uniform(rng, 1, shape.tokens(512))) for _ in range(count)
     ]
@@ -366,7 +365,7 @@ def main() -> int:
     workspace = Workspace.from_options(options)
     out = options.out or workspace.root / "out"
     out.mkdir(parents=True, exist_ok=True)
-    workspace.make(ADAPTERS)
+    workspace.make(workspace.mixed)
     try:
         report = soak(options, workspace, out)
     except (BenchmarkError, HTTPException, OSError) as error:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 from launch import Row, Server
 from reference import MIXES, Workspace
@@ -24,6 +25,10 @@ class Targets:
     prefill: dict[str, float] = field(default_factory=dict)
     throughput: dict[str, float] = field(default_factory=dict)  # the least, over vLLM's best for the mix
     base: dict[str, float] = field(default_factory=dict)  # the most with no adapter, over vLLM with LoRA off
+    decode1: dict[str, float] = field(default_factory=dict)  # where batch 1 differs from `decode`
+
+    def over_none(self, workload: str) -> dict[str, float]:
+        return {"prefill": self.prefill, "decode1": self.decode | self.decode1}.get(workload, self.decode)
 
 
 LLAMA_TARGETS = Targets(
@@ -32,7 +37,17 @@ LLAMA_TARGETS = Targets(
     throughput={"none": 1.0, "1xr16": 1.2, "1xr256": 1.5, "32xr16": 1.9, "mixed": 2.4},
     base={"decode1": 1.0, "decode32": 1.0, "prefill": 1.03},
 )
+EXPERT_TARGETS = Targets(
+    decode={"1xr16": 1.1, "8xr16": 1.15},
+    decode1={"1xr16": 1.2},
+    prefill={"1xr16": 1.3, "8xr16": 1.3},
+    throughput={"none": 1.0, "8xr16": 1.3},
+    base={"decode1": 1.0, "decode32": 1.0, "prefill": 1.1},
+)
 TARGETS = {
+    "qwen3-moe": EXPERT_TARGETS,
+    "qwen3.5-moe": EXPERT_TARGETS,
+    "gpt-oss-20b": Targets(decode={"8xr16": 1.25}),
     "qwen3.5-9b": Targets(
         decode={"1xr16": 1.08, "32xr16": 1.22},
         throughput={"none": 1.0, "1xr16": 1.15},
@@ -68,8 +83,7 @@ class Table:
     def floor(self, mix: str, workload: str) -> float | None:
         """Over no adapter: in bytes read for decode, in the projections' arithmetic for prefill."""
         if workload == "prefill" and MIXES[mix]:
-            base = sum(outputs * inputs for outputs, inputs in self.workspace.projections().values())
-            return 1 + sum(map(self.workspace.elements, MIXES[mix])) / len(MIXES[mix]) / base
+            return 1 + fmean(map(self.workspace.arithmetic, MIXES[mix])) / self.workspace.arithmetic(None)
         floor = self.rows[mix][workload]["floor"]
         return floor["over_base"] if floor and MIXES[mix] else None
 
@@ -98,7 +112,7 @@ class Table:
                 elif mix == "none":
                     against, other, limit = "vLLM", self.theirs(mix, workload), targets.base.get(workload)
                 else:
-                    limits = targets.prefill if workload == "prefill" else targets.decode
+                    limits = targets.over_none(workload)
                     against, other, limit = "no adapter", self.ours("none", workload), limits.get(mix)
                 # Noise can make a decode figure, being a difference, negative; it then meets no target.
                 if limit and other and other > 0 and row["figure"] > 0:

@@ -14,7 +14,7 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from shapes import AWQ, SHAPES, Shape, model_config
 CHUNK_ELEMENTS = 2**23
 ELEMENT_BYTES = 2
 CODE_STD = 6.5  # of one random code less another
+FP4_STD = 2.93  # of a random e2m1 code
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
 
 
@@ -33,12 +34,19 @@ class Kind(Enum):
     """What a tensor holds. A file has them in this order."""
 
     CODES = "qweight", "qzeros"  # random bits, as int32
+    BLOCKS = ("_blocks",)  # MXFP4's: random bits, as bytes
+    EXPONENTS = ("_scales",)
     NORMAL = ()
     SCALES = ("scales",)
 
     @classmethod
     def of(cls, name: str) -> "Kind":
         return next((kind for kind in cls if name.endswith(kind.value)), cls.NORMAL)
+
+    @property
+    def dtype(self) -> tuple[str, int]:
+        """Its name in a header, and its bytes."""
+        return ("I32", 4) if self is Kind.CODES else ("U8", 1) if self in (Kind.BLOCKS, Kind.EXPONENTS) else ("BF16", 2)
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class WeightFile:
 
     def sizes(self, kind: Kind) -> dict[str, int]:
         """In bytes."""
-        each = 4 if kind is Kind.CODES else ELEMENT_BYTES
+        each = kind.dtype[1]
         return {name: math.prod(shape) * each for name, shape in self.tensors.items() if Kind.of(name) is kind}
 
     @property
@@ -64,7 +72,7 @@ class WeightFile:
         start = 0
         for kind in Kind:
             for name, size in self.sizes(kind).items():
-                dtype = "I32" if kind is Kind.CODES else "BF16"
+                dtype = kind.dtype[0]
                 entries[name] = {"dtype": dtype, "shape": self.tensors[name], "data_offsets": [start, start + size]}
                 start += size
         for name, tensor in self.given.items():
@@ -97,8 +105,10 @@ class Writer:
                     drawn = torch.empty(len(chunk), dtype=torch.bfloat16, device=self.device)
                     if kind is Kind.NORMAL:
                         drawn.normal_(0, file.std, generator=generator)
-                    elif kind is Kind.CODES:
+                    elif kind in (Kind.CODES, Kind.BLOCKS):
                         drawn.view(torch.uint8).random_(generator=generator)
+                    elif kind is Kind.EXPONENTS:
+                        drawn.view(torch.uint8).fill_(127 + round(math.log2(file.std / FP4_STD)))
                     else:
                         drawn.fill_(file.std / CODE_STD)
                     out.write(chunk.copy_(drawn).view(torch.uint8).numpy().data)
@@ -116,9 +126,30 @@ def empty_model(shape: Shape) -> torch.nn.Module:
     return model
 
 
-def projections(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
-    linears = ((path, module) for path, module in model.named_modules() if isinstance(module, torch.nn.Linear))
-    return {path: tuple(module.weight.shape) for path, module in linears if ".layers." in path}
+def projections(shape: Shape, model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
+    """Each expert counts as three linears."""
+    found: dict[str, tuple[int, ...]] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and ".layers." in path:
+            found[path] = tuple(module.weight.shape)
+        elif path.endswith(".experts"):
+            widths = shape.family.get("moe_intermediate_size", shape.mlp), shape.hidden
+            each = {"gate_proj": widths, "up_proj": widths, "down_proj": widths[::-1]}
+            found |= {f"{path}.{n}.{name}": size for n in range(shape.experts[0]) for name, size in each.items()}
+    return found
+
+
+def expert_tensors(shape: Shape, name: str, size: torch.Size) -> dict[str, tuple[int, ...]]:
+    """One of transformers' fused tensors, as its family is published."""
+    count, *widths = size
+    if shape.mxfp4:
+        inputs, outputs = widths
+        return {f"{name}_blocks": (count, outputs, inputs // 32, 16), f"{name}_scales": (count, outputs, inputs // 32)}
+    if shape.family["model_type"] != "qwen3_moe":
+        return {name: tuple(size)}
+    path, _, fused = name.rpartition(".")
+    parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+    return {f"{path}.{n}.{part}.weight": (widths[0] // len(parts), widths[1]) for n in range(count) for part in parts}
 
 
 def awq_tensors(path: str, outputs: int, inputs: int) -> dict[str, tuple[int, ...]]:
@@ -137,6 +168,8 @@ def small_tensor(name: str, size: torch.Size, shape: Shape) -> torch.Tensor:
         return torch.linspace(-4, 1, size[0])
     if name.endswith("dt_bias"):
         return torch.full(size, -2.0)
+    if name.endswith((".bias", "sinks")):
+        return torch.randn(size, generator=generator) * shape.std
     if name.endswith("layer_scalar"):
         return torch.full(size, 0.9)
     if not name.endswith("norm.weight"):
@@ -146,14 +179,16 @@ def small_tensor(name: str, size: torch.Size, shape: Shape) -> torch.Tensor:
         gains[::2] = -1  # or a tied head would always answer with its input token
     elif name.endswith("q_norm.weight") and family == "gemma4_text":
         gains *= size[0] ** -0.5  # its attention has no scale of its own
-    adds_one = family in ("gemma2", "gemma3_text", "qwen3_5_text") and ".linear_attn." not in name
+    adds_one = family in ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text") and ".linear_attn." not in name
     return gains - 1 if adds_one else gains
 
 
 def plan_model(shape: Shape, model: torch.nn.Module, folder: Path) -> list[WeightFile]:
     """Writes the small files, and returns the large ones: the embedding, what else is outside the layers, and each."""
-    count, quantised = shape.layers + 2, projections(model) if shape.awq else {}
+    count, quantised = shape.layers + 2, projections(shape, model) if shape.awq else {}
     files = [WeightFile(folder / f"model-{n + 1:05}-of-{count:05}.safetensors", {}, shape.std) for n in range(count)]
+    if shape.experts[0]:  # a token then outweighs its context, which keeps the requests' routing apart
+        files[0] = replace(files[0], std=1.0)
     for name, tensor in model.state_dict().items():
         if name == "lm_head.weight" and model_config(shape)["tie_word_embeddings"]:
             continue
@@ -161,6 +196,8 @@ def plan_model(shape: Shape, model: torch.nn.Module, folder: Path) -> list[Weigh
         file = files[2 + int(layer[1]) if layer else 0 if path.endswith("embed_tokens") else 1]
         if path in quantised:
             file.tensors.update(awq_tensors(path, *quantised[path]))
+        elif tensor.ndim == 3 and ".experts." in name:
+            file.tensors.update(expert_tensors(shape, name, tensor.shape))
         elif tensor.ndim == 2:
             file.tensors[name] = tuple(tensor.shape)
         else:
@@ -213,7 +250,7 @@ def make(workspace: Workspace, model: bool, adapters: list[Adapter]) -> None:
     staging = workspace.root / "unfinished"
     shutil.rmtree(staging, ignore_errors=True)
     empty = empty_model(workspace.shape)
-    write_json(workspace.projections_file, projections(empty))
+    write_json(workspace.projections_file, projections(workspace.shape, empty))
     files = [plan_adapter(workspace, adapter, staging / adapter.name) for adapter in adapters]
     folders = [workspace.folder(adapter) for adapter in adapters]
     if model:

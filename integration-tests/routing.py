@@ -8,6 +8,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+MAX_SWAPS = 6
+
 
 class Swap(NamedTuple):
     """A token takes one expert in place of another."""
@@ -49,3 +51,43 @@ def narrowest_lead(model: torch.nn.Module, ids: list[int]) -> float:
     with watch_routers() as calls:
         model(torch.tensor([ids]), use_cache=False)
     return min(float(call.leads().min()) for call in calls)
+
+
+class Explanation(NamedTuple):
+    swaps: tuple[Swap, ...]
+    error: float  # the largest of any logprob
+    widest: float  # the most by which an expert that was taken trails one that was left out, in logits
+
+
+@torch.no_grad()
+def explain(
+    model: torch.nn.Module, text: list[int], observed: list[dict[int, float]], tolerance: float, close: float
+) -> Explanation:
+    """Looks for close calls which, decided the other way, make `model` give the logprobs that were observed.
+
+    `observed` has some tokens' logprobs after each of the last positions of `text`. A call is close if the logits are
+    within `close`. Swaps are added one at a time, each the one that fits best, until the error is within `tolerance`.
+    """
+    rows, tokens = zip(*((row, token) for row, it in enumerate(observed, -len(observed)) for token in it), strict=True)
+    wanted = torch.tensor([logprob for it in observed for logprob in it.values()])
+
+    def attempt(swaps: tuple[Swap, ...]) -> tuple[float, Explanation, list[Routed]]:
+        with watch_routers(swaps) as calls:
+            logits = model(torch.tensor([text]), use_cache=False).logits[0]
+        errors = (logits.log_softmax(-1)[list(rows), list(tokens)] - wanted).abs()
+        widest = max(0.0, *(-float(call.leads().min()) for call in calls))
+        misfit = float(errors.square().sum()) if widest <= close else torch.inf
+        return misfit, Explanation(swaps, float(errors.max()), widest), calls
+
+    _, found, calls = attempt(())
+    while found.error > tolerance and len(found.swaps) < MAX_SWAPS:
+        candidates = [
+            Swap(router, position, int(call.chosen[position, place]), taken)
+            for router, call in enumerate(calls)
+            for position, place, taken in ((call.leads() >= 0) & (call.leads() <= close)).nonzero().tolist()
+        ]
+        attempts = [it for swap in candidates if (it := attempt((*found.swaps, swap)))[0] < torch.inf]
+        if not attempts:
+            break
+        _, found, calls = min(attempts, key=lambda it: it[0])
+    return found
