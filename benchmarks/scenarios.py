@@ -146,7 +146,9 @@ def never_seen(run: Session) -> Iterator[Result]:
         before = server.metrics()
         gap, seconds = disturb(run, "while a never-seen adapter loads", run.request(adapter, 8, 1), 3)
         after, series = server.metrics(), 'lorax_adapter_load_seconds_sum{{from="{}"}}'.format
-        detail = ", ".join(f"{after[series(it)] - before[series(it)]:.2f} from {it}" for it in ("source", "disk", "host"))
+        detail = ", ".join(
+            f"{after[series(it)] - before[series(it)]:.2f} from {it}" for it in ("source", "disk", "host")
+        )
         gaps.append(gap)
         waits.append(Result("First token of a never-seen rank-16 adapter", seconds, " s", 1.5, detail=detail))
     yield from map(worst_of, (waits, gaps))

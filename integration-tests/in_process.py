@@ -8,6 +8,7 @@ import threading
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -67,6 +68,7 @@ class Request:
     slot: int
     tokens: list[int] = field(default_factory=list)  # generated so far
     logprobs: list[float] = field(default_factory=list)
+    alternatives: list[dict[int, float]] = field(default_factory=list)
     position: int = 0  # of its next row
     seated: bool = False
     decoding: bool = False  # its last token was sampled in its last chunk, and so is still on the device
@@ -80,6 +82,7 @@ class Driver:
         self.engine, self.info, self.groups = engine, info, list(enumerate(info.cache_groups))
         self.free, self.holders = deque(), Counter()
         self.freed_window_blocks = self.hit_tokens = 0
+        self.alternatives = 0  # to ask for with each token
         self.prefixes = {}  # by case: the blocks and the snapshot from which its prompt can resume
         self.release(self.hold(range(info.device_pages)))
         self.handles = {name: handle for handle, name in enumerate(packed)}
@@ -131,6 +134,7 @@ class Driver:
     def admit(self, step, request):
         case, request.seated = request.case, True
         step.admissions.add(slot=request.slot, adapter=self.handles.get(case.name), prompt_tokens=len(case.prompt_ids))
+        step.admissions[-1].sampling.alternatives = self.alternatives
         for (number, block), pages in self.prefixes.get(case.name, {}).items():
             if self.info.cache_groups[number].kind == STATE:
                 step.restores.add(slot=request.slot, position=request.position, pages=pages)
@@ -185,9 +189,11 @@ class Driver:
             request.position, request.decoding = end, end == len(text)
             sampling += [request] * request.decoding
         result = self.ask(step=step).step
+        alternatives = zip(result.alternative_tokens, result.alternative_logprobs, strict=True)
         for request, token, logprob in zip(sampling, result.tokens, result.logprobs, strict=True):
             request.tokens.append(token)
             request.logprobs.append(logprob)
+            request.alternatives.append(dict(islice(alternatives, self.alternatives)))
         for request in requests:
             self.free_behind_windows(request)
 

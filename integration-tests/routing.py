@@ -1,4 +1,4 @@
-"""Watches, and can overrule, the experts that a transformers model chooses. Every family's router calls `torch.topk`."""
+"""Watches, and can overrule, the experts that a transformers model chooses. Every router calls `torch.topk`."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager

@@ -58,7 +58,7 @@ def test_prefix_hits_change_no_answer(shards, chunk_tokens):
     shards.assert_match_peft(script)
     [driver] = shards.drivers
     assert driver.hit_tokens == 2 * sum(map(driver.prefix_end, shards.cases))
-    long_prompts = [case for case in shards.cases if case.tier == "hybrid" or case.name.endswith("-long")]
+    long_prompts = [case for case in shards.cases if case.tier in ("hybrid", "experts") or case.name.endswith("-long")]
     assert all(map(driver.prefix_end, long_prompts)), "a prompt is too short for a hit"
 
 

@@ -12,11 +12,11 @@ from . import adapter_cases
 from .harness import Case
 from .in_process import Shards
 from .test_adapters import served
-from .tiny_models import CLASSIC_BASES, HYBRID_BASES, VOCAB, Base, build_base, decoder
+from .tiny_models import BASES, CLASSIC_BASES, VOCAB, Base, build_base, decoder
 
 # The tiny delta nets have two key heads.
-SPLITS = [(base, 2) for base in CLASSIC_BASES | HYBRID_BASES] + [(base, 4) for base in CLASSIC_BASES]
-SPLITS += [("gemma4-large", 4), ("olmo3", 4)]
+SPLITS = [(base, 2) for base in BASES] + [(base, 4) for base in CLASSIC_BASES]
+SPLITS += [("gemma4-large", 4), ("olmo3", 4), ("qwen3_moe", 4), ("gpt_oss-mxfp4", 4)]
 
 
 @pytest.mark.parametrize(("base", "count"), [split for split in SPLITS if split[0] != "llama"])

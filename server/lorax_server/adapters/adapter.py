@@ -1,5 +1,6 @@
 """An adapter once it is checked against the base: what it changes, by module path, however it was saved."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -7,10 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Factors:
-    """One module's update, `scale * b @ a`. An embedding's inputs are the tokens.
-
-    For experts, each factor has a first axis more: one for each expert, or one in all where they share it.
-    """
+    """One module's update, `scale * b @ a`. An embedding's inputs are the tokens."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
@@ -21,6 +19,36 @@ class Factors:
         return self.a.shape[-2]
 
 
+@dataclass(frozen=True, eq=False)
+class LazyStack:
+    """Stands in for a tensor of all the experts, and puts together only those that are asked for.
+
+    Such a tensor would be one more copy of an adapter that may take gigabytes.
+    """
+
+    shape: tuple[int, ...]
+    read: Callable[[slice], Tensor]
+
+    def __getitem__(self, experts: slice) -> Tensor:
+        return self.read(experts)
+
+
+Stack = Tensor | LazyStack
+
+
+@dataclass(frozen=True)
+class ExpertPair:
+    """The `Factors` of one projection of a layer's experts. A first axis of 1 is a factor that they all share."""
+
+    a: Stack  # [experts or 1, rank, inputs]
+    b: Stack  # [experts or 1, outputs, rank]
+    scale: float = 1.0
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[1]
+
+
 @dataclass(frozen=True)
 class Rows:
     """Stand in for rows of a vocabulary layer, or extend it."""
@@ -29,7 +57,7 @@ class Rows:
     values: Tensor  # [count, hidden]
 
 
-ExpertFactors = tuple[Factors | None, ...]  # of gate, up and down. Gate and up may have the very same A
+ExpertFactors = tuple[ExpertPair | None, ...]  # of gate, up and down. Gate and up may have the very same A
 Vectors = tuple[Tensor | None, Tensor | None]  # FIRST and SECOND of `extras.py`
 
 
@@ -47,5 +75,5 @@ class Adapter:
 
     @property
     def rank(self) -> int:
-        pairs = [*self.factors.values(), *(pair for own in self.experts.values() for pair in own if pair)]
-        return max((pair.rank for pair in pairs), default=0)
+        of_experts = (pair.rank for own in self.experts.values() for pair in own if pair)
+        return max((*(pair.rank for pair in self.factors.values()), *of_experts), default=0)

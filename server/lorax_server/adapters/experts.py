@@ -150,7 +150,9 @@ def _gate_and_up(both: ExpertPair | None, experts: Experts) -> ExpertFactors:
     if both is None:
         return None, None
     b = both.b[:]
-    return tuple(replace(both, b=_once(it)) for it in ((b[:, ::2], b[:, 1::2]) if experts.inputs_first else b.chunk(2, 1)))
+    return tuple(
+        replace(both, b=_once(it)) for it in ((b[:, ::2], b[:, 1::2]) if experts.inputs_first else b.chunk(2, 1))
+    )
 
 
 def _stacked(pairs: Sequence[Pair], count: int, projection: Projection, config: LoraConfig) -> ExpertPair:
@@ -187,7 +189,9 @@ def _by_expert(pairs: Sequence[Pair], count: int, projection: Projection, config
     a_shape, b_shape = (rank, projection.inputs), (projection.outputs, rank)
     return ExpertPair(
         LazyStack((count, *a_shape), lambda some: padded([it and it.a for it in found[some]], *a_shape)),
-        LazyStack((count, *b_shape), lambda some: padded([it and it.b.float() * it.scale for it in found[some]], *b_shape)),
+        LazyStack(
+            (count, *b_shape), lambda some: padded([it and it.b.float() * it.scale for it in found[some]], *b_shape)
+        ),
     )
 
 

@@ -67,7 +67,9 @@ _ENDINGS: Final = {
     Role.BIAS: rf"{_REPLACED}bias",
 }
 # Tensors that belong to no module of their own. `ModelSpec.bare` has their paths, which end with these names.
-_BARE: Final = re.compile(rf"(?:\.modules_to_save{_NAME})?\.(A_log|dt_bias|layer_scalar|sinks|scale|per_expert_scale)\Z")
+_BARE: Final = re.compile(
+    rf"(?:\.modules_to_save{_NAME})?\.(A_log|dt_bias|layer_scalar|sinks|scale|per_expert_scale)\Z"
+)
 _ENDING: Final = re.compile(r"\.(?:" + "|".join(f"(?P<{role.name}>{end})" for role, end in _ENDINGS.items()) + r")\Z")
 _FACTOR_OF: Final = re.compile(r"\.lora_[AB]\.([^.]+)\.weight")
 # With `bias="all"`, the biases inside a saved block are written a second time, under the name of its trained copy.

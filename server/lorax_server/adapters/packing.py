@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Final, NamedTuple
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.adapters.adapter import Adapter, ExpertFactors, Factors, Rows
+from lorax_server.adapters.adapter import Adapter, ExpertFactors, Factors, Rows, Stack
 from lorax_server.adapters.checks import is_finite
 from lorax_server.adapters.scratch import Allocate, fresh
 from lorax_server.adapters.sharding import shard_of
@@ -60,7 +61,7 @@ class Pages(NamedTuple):
 
 
 class Copy(NamedTuple):
-    source: Tensor
+    read: Callable[[], Tensor]
     start: int  # element
     end: int
     scale: float
@@ -99,7 +100,7 @@ class ShardLayout:
         self.directory = Directory(strips, record, self._extras_page, adapter.rank, adapter.vocab)
 
     def _take(self, copies: list[Copy], source: Tensor, elements: int, scale: float = 1.0) -> int:
-        copies.append(Copy(source, self.elements, self.elements + elements, scale))
+        copies.append(Copy(lambda: source, self.elements, self.elements + elements, scale))
         self.elements += elements
         return copies[-1].start
 
@@ -129,8 +130,16 @@ class ShardLayout:
         return self._line(self._take(self._arrays, array, _array_lines(array) * extras.LINE, scale))
 
     def _place_experts(self, factors: ExpertFactors) -> NDArray[np.int32]:
-        def place(array: Tensor, scale: float = 1.0) -> tuple[int, int]:
-            return self._place_array(array, scale), _array_lines(array[0]) * (len(array) > 1)
+        def place(stack: Stack, rank_axis: int, scale: float = 1.0) -> tuple[int, int]:
+            """A few experts at a time, so that a lazy stack is never whole in memory."""
+            count, first = stack.shape[0], self.elements
+            each = stack.shape[rank_axis] * extras.lines(stack.shape[3 - rank_axis]) * extras.LINE
+            for start in range(0, count, step := max(RUN_ELEMENTS // each, 1)):
+                end = min(start + step, count)
+                read = partial(lambda some: stack[some].transpose(1, rank_axis), slice(start, end))
+                self._arrays.append(Copy(read, first + start * each, first + end * each, scale))
+            self.elements += count * each
+            return self._line(first), each // extras.LINE * (count > 1)
 
         fields = np.full(len(factors), -1, extras.EXPERT_FACTORS)
         for index, pair in enumerate(factors):
@@ -138,8 +147,8 @@ class ShardLayout:
                 same_a = index and (before := factors[index - 1]) and before.a is pair.a
                 fields[index] = (
                     pair.rank,
-                    fields[index - 1]["a"] if same_a else place(pair.a),
-                    place(pair.b.mT, pair.scale),
+                    fields[index - 1]["a"] if same_a else place(pair.a, 1),
+                    place(pair.b, 2, pair.scale),
                 )
         return fields.view(np.int32)
 
@@ -185,7 +194,7 @@ class ShardLayout:
         @torch.no_grad()
         def fill(run: list[tuple[Copy, Views]]) -> int:
             for copy, views in run:
-                _copy(*views(copy.source, elements[copy.start :]), copy.scale)
+                _copy(*views(copy.read(), elements[copy.start :]), copy.scale)
             if not is_finite(elements[run[0][0].start : run[-1][0].end]):
                 raise NotFinite
             return run[-1][0].end
@@ -194,7 +203,8 @@ class ShardLayout:
         copies += [(it, _array_views) for it in self._arrays]
         runs = [list(run) for _, run in groupby(copies, lambda pair: pair[0].start // RUN_ELEMENTS)]
         yield from in_order(fill, runs, min(PACKERS, len(runs)))
-        for ids, start, *_ in self._ids:
+        for read, start, *_ in self._ids:
+            ids = read()
             padded = F.pad(ids.int(), (0, -len(ids) % extras.LINE_IDS)).view(-1, extras.LINE_IDS)
             lines = elements[start : start + len(padded) * extras.LINE].view(torch.int32).view(len(padded), -1)
             lines.zero_()[:, : extras.LINE_IDS] = padded

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lorax_server.adapters.adapter import Adapter, ExpertFactors, Factors
+from lorax_server.adapters.adapter import Adapter, ExpertFactors, Factors, LazyStack, Stack
 from lorax_server.model.sharding import Cut, Sharding
 
 
@@ -35,8 +35,12 @@ def shard_of(adapter: Adapter, sharding: Sharding) -> Adapter:
 
 
 def _of_experts(factors: ExpertFactors, inner: slice) -> ExpertFactors:
+    def cut(stack: Stack, axis: int) -> Stack:
+        shape = *stack.shape[:axis], inner.stop - inner.start, *stack.shape[axis + 1 :]
+        return LazyStack(shape, lambda experts: stack[experts].narrow(axis, inner.start, shape[axis]))
+
     *inputs, down = factors
-    return *(it and replace(it, b=it.b[:, inner]) for it in inputs), down and replace(down, a=down.a[:, :, inner])
+    return *(it and replace(it, b=cut(it.b, 1)) for it in inputs), down and replace(down, a=cut(down.a, 2))
 
 
 def _outputs(tensor: Tensor, cuts: list[Cut]) -> Tensor:

@@ -1,34 +1,42 @@
 """A safetensors checkpoint, in one file or several, read by the names and shapes that the decoder uses."""
 
+from collections.abc import Callable
 from copy import copy
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorax_server.errors import UserError
 from lorax_server.model.files import weight_files
 from lorax_server.model.quantised import ALL, SavedLinear, format_of
+from lorax_server.model.safetensors_file import SafetensorsFile
 from lorax_server.model.spec import ModelSpec
-from lorax_server.model.tensor_names import decoder_names, has_weight, is_by_expert, missing_tensor, refuse_leftovers
+from lorax_server.model.tensor_names import (
+    decoder_names,
+    fused_parts,
+    has_weight,
+    is_by_expert,
+    missing_tensor,
+    refuse_leftovers,
+)
 
 
 class Checkpoint:
     """Safe on many threads. A file is mapped anew for each tensor, so what was read does not stay in memory."""
 
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
-        self.spec, self.folder, self._open = spec, folder, _open
-        self._saved: dict[str, tuple[Path, str]] = {}
-        for file in weight_files(folder, spec.names.needs):
-            self._saved |= {name: (file, saved) for name, saved in decoder_names(spec, _open(file).keys()).items()}
+        self.spec, self.folder = spec, folder
+        self._map: Callable[[SafetensorsFile], memoryview] = SafetensorsFile.map
+        self._saved: dict[str, tuple[SafetensorsFile, str]] = {}
+        for file in map(SafetensorsFile, weight_files(folder, spec.names.needs)):
+            self._saved |= {name: (file, saved) for name, saved in decoder_names(spec, file.entries).items()}
 
     def keeping_files(self) -> "Checkpoint":
         """A copy that maps each file once, for a reader of many small tensors."""
         keeping = copy(self)
-        keeping._open = cache(_open)
+        keeping._map = cache(SafetensorsFile.map)
         return keeping
 
     def is_by_expert(self, path: str) -> bool:
@@ -45,7 +53,8 @@ class Checkpoint:
         return self.spec.tied_head
 
     def refuse_leftovers(self) -> None:
-        refuse_leftovers(self.spec, self.folder, self._saved, is_zero=lambda name: not self._read(name).any())
+        read = self.keeping_files()._read
+        refuse_leftovers(self.spec, self.folder, self._saved, is_zero=lambda name: not read(name).any())
 
     def quantised(self, path: str) -> SavedLinear | None:
         def read(suffix: str) -> Tensor | None:
@@ -54,6 +63,23 @@ class Checkpoint:
         scheme, shape = self.spec.quantisation, self.spec.shape(path)
         kind = scheme and len(shape) == 2 and format_of(lambda suffix: f"{path}.{suffix}" in self._saved, scheme)
         return kind(path, read, shape[0], shape[1], scheme) if kind and scheme else None
+
+    def fused_quantised(self, path: str) -> dict[str, Tensor]:
+        """The parts of a fused tensor of experts, by the words that `SavedLinear` reads. Empty if it is dense."""
+        parts = fused_parts(self.spec, path)
+        if not any(name in self._saved for name in parts.keys() - {path}):
+            return {}
+        found, count = {}, self.spec.shape(path)[0]
+        for name, word in parts.items():
+            if name not in self._saved:
+                raise missing_tensor(self.folder, name)
+            found[word] = tensor = self._read(name)
+            if tensor.ndim < 3 or len(tensor) != count:
+                raise UserError(
+                    f"tensor {name} has shape {list(tensor.shape)}, which does not fit {count} experts; "
+                    "use the config that was saved with these weights"
+                )
+        return found
 
     def weight(self, path: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """Dense, with a linear's as `[outputs, inputs]`. A tied model may be saved under either name of its table."""
@@ -84,13 +110,5 @@ class Checkpoint:
         return tensor
 
     def _read(self, name: str) -> Tensor:
-        path, saved = self._saved[name]
-        tensor: Tensor = self._open(path).get_tensor(saved)
-        return tensor
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read {path} ({error}); download or save the model again") from error
+        file, saved = self._saved[name]
+        return file.tensor(saved, self._map(file))

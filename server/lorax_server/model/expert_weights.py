@@ -1,44 +1,105 @@
 """Fills a layer's stacked experts from a checkpoint, which has modules for each expert or tensors fused over all."""
 
+from dataclasses import dataclass
+from functools import partial
+
+import torch
 from torch import Tensor
 
+from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
-from lorax_server.model.quantised import ALL
+from lorax_server.model.layers import Experts
+from lorax_server.model.quantised import ALL, Fp8, Mxfp4, SavedLinear
+from lorax_server.model.repacking import pack, room_for
+from lorax_server.model.sharding import Cut
 from lorax_server.model.spec import FUSED_EXPERTS
 
 
-def fill_gate_up(path: str, inner: slice, weight: Tensor, bias: Tensor | None, checkpoint: Checkpoint) -> None:
-    experts, fused = checkpoint.spec.experts[path], f"{path}.{FUSED_EXPERTS[0]}"
+@dataclass(frozen=True)
+class StackedLinear:
+    """A shard's cut of every expert's down projection, or of its gate and then its up. Each of those is a *piece*."""
 
-    def halves(saved: Tensor) -> Tensor:
-        """One expert's outputs, as its gate's and then its up's."""
-        both = saved.unflatten(0, (-1, 2)).transpose(0, 1) if experts.inputs_first else saved.unflatten(0, (2, -1))
-        return both[:, inner]
+    path: str  # of the experts
+    experts: Experts  # whole
+    inner: slice
+    is_down: bool
 
-    each = weight.view(experts.count, 2, -1, weight.shape[1])
-    if checkpoint.is_by_expert(path):
-        checkpoint = checkpoint.keeping_files()
-        for number, own in enumerate(each):
-            for half, projection in zip(own, experts.expert.inputs, strict=True):
-                half.copy_(checkpoint.weight(f"{path}.{number}.{projection.name}", inner))
-    else:
-        for own, saved in zip(each, checkpoint.weight(fused), strict=True):
-            own.copy_(halves(saved.T if experts.inputs_first else saved))
-    if bias is not None:
-        for own, saved in zip(bias.view(experts.count, 2, -1), checkpoint.weight(f"{fused}_bias"), strict=True):
-            own.copy_(halves(saved))
+    @property
+    def fused(self) -> str:
+        return f"{self.path}.{FUSED_EXPERTS[self.is_down]}"
 
+    def modules(self) -> list[str]:
+        """The pieces' paths, where each is saved as a module."""
+        own = [self.experts.expert.out] if self.is_down else self.experts.expert.inputs
+        return [f"{self.path}.{number}.{it.name}" for number in range(self.experts.count) for it in own]
 
-def fill_down(path: str, inner: slice, weight: Tensor, bias: Tensor | None, checkpoint: Checkpoint) -> None:
-    """Of the shards that share the sum, only the first has the bias."""
-    experts, fused = checkpoint.spec.experts[path], f"{path}.{FUSED_EXPERTS[1]}"
-    each = weight.view(experts.count, -1, weight.shape[1])
-    if checkpoint.is_by_expert(path):
-        checkpoint = checkpoint.keeping_files()
-        for number, own in enumerate(each):
-            own.copy_(checkpoint.weight(f"{path}.{number}.{experts.expert.out.name}", ALL, inner))
-    else:
-        for own, saved in zip(each, checkpoint.weight(fused), strict=True):
-            own.copy_((saved.T if experts.inputs_first else saved)[:, inner])
-    if bias is not None:
-        bias.copy_(checkpoint.weight(f"{fused}_bias").flatten() * (inner.start == 0))
+    @property
+    def cut(self) -> Cut:
+        """Of one piece."""
+        return Cut(slice(0, self.experts.expert.out.outputs), self.inner) if self.is_down else Cut(self.inner, ALL)
+
+    def pieces_of(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        """One expert's share of a fused tensor, with its outputs first."""
+        if self.is_down:
+            return (outputs,)
+        return (outputs[::2], outputs[1::2]) if self.experts.inputs_first else outputs.tensor_split(2)
+
+    def quantised(self, checkpoint: Checkpoint) -> tuple[list[SavedLinear], list[Cut]]:
+        """The pieces that are, and their cuts."""
+        if checkpoint.is_by_expert(self.path):
+            saved = [found for path in self.modules() if (found := checkpoint.quantised(path))]
+            return saved, [self.cut] * len(saved)
+        scheme, fused, down = (
+            checkpoint.spec.quantisation,
+            checkpoint.fused_quantised(self.fused),
+            self.experts.expert.out,
+        )
+        if not (scheme and fused):
+            return [], []
+        numbers, pieces = range(self.experts.count), range(1 if self.is_down else 2)
+        outputs, inputs = (down.outputs, down.inputs) if self.is_down else (down.inputs, down.outputs)
+
+        def read(number: int, piece: int | None, word: str) -> Tensor | None:
+            if word not in fused:
+                return None
+            return fused[word][number] if piece is None else self.pieces_of(fused[word][number])[piece]
+
+        if scheme.method == "mxfp4":
+            saved = [Mxfp4(self.fused, partial(read, n, it), outputs, inputs, scheme) for n in numbers for it in pieces]
+            return saved, [self.cut] * len(saved)
+        # A block of FP8 scales may span gate and up, so these are cut from one module.
+        whole = [Fp8(self.fused, partial(read, n, None), len(pieces) * outputs, inputs, scheme) for n in numbers]
+        rows = self.cut.rows
+        cuts = [Cut(slice(rows.start + it * outputs, rows.stop + it * outputs), self.cut.columns) for it in pieces]
+        return [it for it in whole for _ in pieces], cuts * len(whole)
+
+    def room(self, checkpoint: Checkpoint, device: torch.device) -> tuple[Packed | None, list[str]]:
+        """Where the pieces can stay quantised, or else the paths of those that are saved so and cannot."""
+        saved, cuts = self.quantised(checkpoint.keeping_files())
+        # The grouped GEMM reads all experts' inputs in their own order, so it cannot follow GPTQ's act-order.
+        in_order = all((it.group_of.diff() >= 0).all() for it in saved)
+        if len(saved) == len(self.modules()) and in_order and (packed := room_for(saved, cuts, device)) is not None:
+            return packed, []
+        return None, list(dict.fromkeys(it.path for it in saved))
+
+    def fill(self, weight: Tensor | Packed, checkpoint: Checkpoint) -> None:
+        checkpoint, (rows, columns, _) = checkpoint.keeping_files(), self.cut
+        if isinstance(weight, Packed):
+            pack(*self.quantised(checkpoint), weight)
+            return
+        if checkpoint.is_by_expert(self.path):
+            pieces = (checkpoint.weight(path, rows, columns) for path in self.modules())
+        elif checkpoint.fused_quantised(self.fused):
+            pieces = (it.dense(cut.rows, cut.columns) for it, cut in zip(*self.quantised(checkpoint), strict=True))
+        else:
+            each = (it.T if self.experts.inputs_first else it for it in checkpoint.weight(self.fused))
+            pieces = (piece[rows, columns] for it in each for piece in self.pieces_of(it))
+        for own, piece in zip(weight.split(rows.stop - rows.start), pieces, strict=True):
+            own.copy_(piece)
+
+    def fill_bias(self, bias: Tensor, checkpoint: Checkpoint) -> None:
+        """Of the shards that share the down projection's sum, only the first has its bias."""
+        pieces = [
+            piece[self.cut.rows] for it in checkpoint.weight(f"{self.fused}_bias") for piece in self.pieces_of(it)
+        ]
+        bias.copy_(torch.cat(pieces) * (not self.is_down or self.inner.start == 0))

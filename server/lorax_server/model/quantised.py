@@ -20,7 +20,7 @@ WEIGHT_SUFFIXES.update(f"weight_{it}" for it in ("packed", "scale", "scale_inv",
 UNUSED_SUFFIXES: Final = {"activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"}
 UNUSED_SUFFIXES.update(f"{it}_scale" for it in ("q", "k", "v", "kv", "prob"))
 
-# For a tensor that is fused over a layer's experts: by method, what follows its name, and the last word that it stands for.
+# By method: what follows the name of a tensor that is fused over experts, and the word by which it is read.
 FUSED_SUFFIXES: Final = {
     "mxfp4": {"_blocks": "blocks", "_scales": "scales"},
     "fp8": {"": "weight", "_scale_inv": "weight_scale_inv"},

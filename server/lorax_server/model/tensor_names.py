@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
+from itertools import product
 from typing import Final
 
 from lorax_server.errors import UserError
-from lorax_server.model.quantised import UNUSED_SUFFIXES, WEIGHT_SUFFIXES
-from lorax_server.model.spec import ModelSpec, Names
+from lorax_server.model.quantised import FUSED_SUFFIXES, UNUSED_SUFFIXES, WEIGHT_SUFFIXES
+from lorax_server.model.spec import FUSED_EXPERTS, ModelSpec, Names
 
 # transformers 4 and 5 nest the language model in opposite orders, and some releases of 5 repeat its name as they save.
 _LANGUAGE_MODEL: Final = re.compile(r"(?:model\.)?language_model\.(?:language_model\.|model\.)*")
+_FUSED_ENDINGS: Final = tuple(suffix for each in FUSED_SUFFIXES.values() for suffix in each if suffix)
 
 
 def text_name(name: str) -> str:
@@ -36,22 +38,38 @@ def has_weight(names: Collection[str], path: str) -> bool:
 
 def is_by_expert(names: Collection[str], path: str) -> bool:
     """Whether each of the experts at `path` is saved as modules of its own."""
-    return has_weight(names, f"{path}.0.down_proj")
+    return any(has_weight(names, f"{path}.0.{it}_proj") for it in ("gate", "up", "down"))
 
 
-def refuse_leftovers(spec: ModelSpec, model: object, names: Iterable[str], is_zero: Callable[[str], bool]) -> None:
+def fused_parts(spec: ModelSpec, path: str) -> dict[str, str]:
+    """The names that a fused tensor of experts has if it is quantised, each with its word in `FUSED_SUFFIXES`."""
+    method, experts = spec.quantisation.method if spec.quantisation else "", spec.experts[path.rpartition(".")[0]]
+    if method == "fp8" and experts.inputs_first:  # no tool writes it, so its layout is not known
+        return {}
+    return {path + suffix: word for suffix, word in FUSED_SUFFIXES.get(method, {}).items()}
+
+
+def refuse_leftovers(spec: ModelSpec, model: object, names: Collection[str], is_zero: Callable[[str], bool]) -> None:
     """Every tensor must have a place in the model."""
+    bare, by_expert = set(spec.bare), {path for path in spec.experts if is_by_expert(names, path)}
+    for path, parameter in product(spec.experts, FUSED_EXPERTS):
+        if path in by_expert:
+            bare.remove(f"{path}.{parameter}")
+        elif parts := fused_parts(spec, f"{path}.{parameter}"):
+            bare.update(parts, [f"{path}.{parameter}_activation_scale"])
     for name in sorted(names):
         path, _, suffix = name.rpartition(".")
         placed = suffix == "weight" or (suffix == "bias" and path in spec.biased)
         if spec.quantisation and not placed:
             # AutoGPTQ gives every linear a bias, of zeros where it had none.
             placed = suffix in WEIGHT_SUFFIXES or (suffix == "bias" and is_zero(name))
-        placed = placed and (path in spec.shapes or path in spec.expert_shapes)
-        if placed or name in spec.bare or (spec.quantisation and suffix in UNUSED_SUFFIXES):
+        placed = placed and (
+            path in spec.shapes or (path in spec.expert_shapes and path.rsplit(".", 2)[0] in by_expert)
+        )
+        if placed or name in bare or (spec.quantisation and suffix in UNUSED_SUFFIXES):
             continue
         remedy = "use a text-generation model, with the config that was saved with its weights"
-        if not spec.quantisation and suffix in WEIGHT_SUFFIXES | UNUSED_SUFFIXES:
+        if not spec.quantisation and (suffix in WEIGHT_SUFFIXES | UNUSED_SUFFIXES or suffix.endswith(_FUSED_ENDINGS)):
             remedy = "give config.json the quantiser's settings, as `quantization_config` with a `quant_method`"
         raise UserError(
             f"the model in {model} has a tensor {name:.200}, for which its config.json has no place; {remedy}"
@@ -71,9 +89,14 @@ def check_index(spec: ModelSpec, model: object, saved: Iterable[str]) -> None:
         stand_ins = tables if spec.tied_head and path in tables else [path]
         if path not in names and not any(has_weight(names, it) for it in stand_ins):
             raise missing_tensor(model, path if path in spec.bare else f"{path}.weight")
+    by_expert = {path for path in spec.experts if is_by_expert(names, path)}
     for path in spec.expert_shapes:
-        if path in spec.bare:
-            if path not in names and not is_by_expert(names, path.rpartition(".")[0]):
-                raise missing_tensor(model, path)
-        elif is_by_expert(names, path.rsplit(".", 2)[0]) and not has_weight(names, path):
-            raise missing_tensor(model, f"{path}.weight")
+        parent, _, last = path.rpartition(".")
+        if path not in spec.bare:
+            if parent.rpartition(".")[0] in by_expert and not has_weight(names, path):
+                raise missing_tensor(model, f"{path}.weight")
+        elif parent not in by_expert or last not in FUSED_EXPERTS:
+            parts = fused_parts(spec, path) if last in FUSED_EXPERTS else {}
+            for name in parts if any(it in names for it in parts.keys() - {path}) else [path]:
+                if name not in names:
+                    raise missing_tensor(model, name)

@@ -27,7 +27,7 @@ from lorax_server.kernels.interface import (
 from lorax_server.layout.extras import EXPERT_INTS
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
-from lorax_server.model.expert_weights import fill_down, fill_gate_up
+from lorax_server.model.expert_weights import StackedLinear
 from lorax_server.model.layers import Activation, Attention, DeltaNet, Experts, Mlp, NormSpec, Projection
 from lorax_server.model.quantised import ALL
 from lorax_server.model.repacking import pack, room_for
@@ -189,18 +189,26 @@ class Weights:
         path, down, count = self.spec.path(layer, experts.name), experts.expert.out, experts.count
         inner, factors = self.sharding.expert_features(path), self.spec.expert_records[path].start
 
-        def stacked(fill: Callable[..., None], outputs: int, inputs: int) -> tuple[Tensor, Tensor | None]:
-            weight, bias = self._empty(count * outputs, inputs), self._empty(count * outputs) if down.bias else None
-            self._fills.append(partial(fill, path, inner, weight, bias))
+        def stacked(is_down: bool, outputs: int, inputs: int) -> tuple[Tensor | Packed, Tensor | None]:
+            saved, packed, bias = StackedLinear(path, self.sharding.whole.experts[path], inner, is_down), None, None
+            if self.checkpoint and self.spec.quantisation:
+                packed, expanded = saved.room(self.checkpoint, self.device)
+                self.packed += [] if packed is None else [packed]
+                self.expanded += expanded
+            weight = self._empty(count * outputs, inputs) if packed is None else packed
+            self._fills.append(partial(saved.fill, weight))
+            if down.bias:
+                bias = self._empty(count * outputs)
+                self._fills.append(partial(saved.fill_bias, bias))
             return weight, bias
 
-        gate_up = stacked(fill_gate_up, 2 * down.inputs, down.outputs)
+        gate_up = stacked(False, 2 * down.inputs, down.outputs)
         return Mixture(
             experts=count,
             top_k=experts.top_k,
             renormalise=experts.renormalise,
             gate_up=ExpertLinear(*gate_up, down.inputs, factors, experts.expert.activation),
-            down=ExpertLinear(*stacked(fill_down, down.outputs, down.inputs), down.outputs, factors + 2 * EXPERT_INTS),
+            down=ExpertLinear(*stacked(True, down.outputs, down.inputs), down.outputs, factors + 2 * EXPERT_INTS),
             scales=self._dense(self.spec.path(layer, experts.scales)) if experts.scales else None,
         )
 

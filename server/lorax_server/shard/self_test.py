@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorax_server.adapters.adapter import Adapter, ExpertFactors, Factors
+from lorax_server.adapters.adapter import Adapter, ExpertFactors, ExpertPair, Factors
 from lorax_server.adapters.packing import Layout
 from lorax_server.errors import UserError
 from lorax_server.kernels.interface import Kernels
@@ -108,9 +108,9 @@ def random_adapter(spec: ModelSpec, layers: list[int], rank: int, generator: tor
     def of_experts(experts: Experts) -> ExpertFactors:
         """They share the factors that are as wide as the model, which keeps the adapter small."""
         each, (hidden, width) = [experts.count], (spec.hidden, experts.expert.out.inputs)
-        return *(factors(width, hidden, of_a=[1], of_b=each) for _ in range(2)), factors(
-            hidden, width, of_a=each, of_b=[1]
-        )
+        inputs = (factors(width, hidden, of_a=[1], of_b=each) for _ in range(2))
+        pairs = *inputs, factors(hidden, width, of_a=each, of_b=[1])
+        return tuple(ExpertPair(it.a, it.b, it.scale) for it in pairs)
 
     routed = {spec.path(n, it.name): of_experts(it) for n in layers if (it := spec.layers[n].experts)}
     paths = [spec.path(layer, it.name) for layer in layers for it in spec.layers[layer].projections]

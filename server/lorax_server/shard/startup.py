@@ -140,7 +140,9 @@ def describe(setup: Setup, runner: Runner, host_pages: int) -> pb.ShardInfo:
 
 
 def linear_weights(spec: ModelSpec) -> int:
-    return sum(it.inputs * it.outputs for it in spec.modules)
+    """Those that one token is multiplied by."""
+    routed = sum(own.top_k * it.inputs * it.outputs for own in spec.experts.values() for it in own.projections)
+    return routed + sum(it.inputs * it.outputs for it in spec.modules)
 
 
 def double_cost_position(spec: ModelSpec) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lorax_server.adapters.adapter import Adapter, Factors, Rows
+from lorax_server.adapters.adapter import Adapter, ExpertPair, Factors, Rows
 from lorax_server.adapters.packing import Layout
 from lorax_server.layout.batch import BatchLayout, Limits
 from lorax_server.layout.packed_weight import Packed
@@ -62,7 +62,7 @@ class World:
             a = self.randn(counts[0], rank, projection.inputs).cpu() * projection.inputs**-0.5
             a = found[0].a if shared and len(found) == 1 else a
             found.append(
-                Factors(a, self.randn(counts[1], projection.outputs, rank).cpu(), rank**-0.5) if rank else None
+                ExpertPair(a, self.randn(counts[1], projection.outputs, rank).cpu(), rank**-0.5) if rank else None
             )
         return tuple(found)
 

@@ -149,7 +149,7 @@ def test_unknown_fields_are_logged_if_they_are_set(loader, work, caplog):
         *((field, {"x": 1}) for field in ("use_bdlora", "arrow_config", "kasa_config")),
         *(("init_lora_weights", init) for init in ("pissa_niter_4", "OLoRA", "corda", "astra", "lora_ga", "loftq", [])),
         *(("r", rank) for rank in (8, 0, "4", None)),
-        ("target_parameters", ["mlp.experts.down_proj"]),
+        ("target_parameters", "mlp.experts.down_proj"),
         ("peft_type", "IA3"),
         ("task_type", "SEQ_CLS"),
         ("lora_alpha", float("nan")),

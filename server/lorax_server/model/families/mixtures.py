@@ -59,4 +59,5 @@ def gpt_oss(config: Config) -> ModelSpec:
         mixer = replace(attention(config, kind, config.attention_bias), sinks="self_attn.sinks")
         return replace(pre_norm(config, mixer, None), experts=routed)
 
-    return decoder(config, by_type(config.layer_types, layer), outgrows_float16=True)
+    names = Names(respellings=((".attn.", ".self_attn."),))  # as Tinker's adapters have it
+    return decoder(config, by_type(config.layer_types, layer), names=names, outgrows_float16=True)
