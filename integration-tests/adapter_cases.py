@@ -169,7 +169,8 @@ def hybrid(name: str, base: str, lora: Options | None, **options: Any) -> Case:
 
 
 def routed(name: str, base: str, lora: Options | None, **options: Any) -> Case:
-    words = 64 if "linear_num_key_heads" in BASES[base].text else 16  # a delta net's prompt must span a scan chunk
+    """As `hybrid`, with a prompt no longer than a hit needs, since each token is a chance of a close call."""
+    words = 64 if base.startswith("qwen3_5") else 32 if base.startswith("gemma4") else 16
     return Case(f"{base}-{name}", "experts", base, lora, **{"prompt_words": words} | options)
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-MAX_SWAPS = 6
+MAX_ROUNDS = 8
 
 
 class Swap(NamedTuple):
@@ -61,12 +61,12 @@ class Explanation(NamedTuple):
 
 @torch.no_grad()
 def explain(
-    model: torch.nn.Module, text: list[int], observed: list[dict[int, float]], tolerance: float, close: float
+    model: torch.nn.Module, text: list[int], observed: list[dict[int, float]], goal: float, close: float
 ) -> Explanation:
     """Looks for close calls which, decided the other way, make `model` give the logprobs that were observed.
 
     `observed` has some tokens' logprobs after each of the last positions of `text`. A call is close if the logits are
-    within `close`. Swaps are added one at a time, each the one that fits best, until the error is within `tolerance`.
+    within `close`. Each round adds one swap to the set that fits best so far, until the error is within `goal`.
     """
     rows, tokens = zip(*((row, token) for row, it in enumerate(observed, -len(observed)) for token in it), strict=True)
     wanted = torch.tensor([logprob for it in observed for logprob in it.values()])
@@ -76,18 +76,22 @@ def explain(
             logits = model(torch.tensor([text]), use_cache=False).logits[0]
         errors = (logits.log_softmax(-1)[list(rows), list(tokens)] - wanted).abs()
         widest = max(0.0, *(-float(call.leads().min()) for call in calls))
-        misfit = float(errors.square().sum()) if widest <= close else torch.inf
-        return misfit, Explanation(swaps, float(errors.max()), widest), calls
+        return float(errors.sum()), Explanation(swaps, float(errors.max()), widest), calls
 
-    _, found, calls = attempt(())
-    while found.error > tolerance and len(found.swaps) < MAX_SWAPS:
-        candidates = [
-            Swap(router, position, int(call.chosen[position, place]), taken)
-            for router, call in enumerate(calls)
-            for position, place, taken in ((call.leads() >= 0) & (call.leads() <= close)).nonzero().tolist()
-        ]
-        attempts = [it for swap in candidates if (it := attempt((*found.swaps, swap)))[0] < torch.inf]
-        if not attempts:
+    best = None
+    frontier, tried = [attempt(())], set()
+    for _ in range(MAX_ROUNDS):
+        frontier.sort(key=lambda it: -it[0])
+        _, found, calls = frontier.pop()
+        best = min(best or found, found, key=lambda it: it.error)
+        if best.error <= goal:
             break
-        _, found, calls = min(attempts, key=lambda it: it[0])
-    return found
+        for router, call in enumerate(calls):
+            for position, place, taken in ((call.leads() >= 0) & (call.leads() <= close)).nonzero().tolist():
+                swaps = *found.swaps, Swap(router, position, int(call.chosen[position, place]), taken)
+                if frozenset(swaps) not in tried and (more := attempt(swaps))[1].widest <= close:
+                    frontier.append(more)
+                tried.add(frozenset(swaps))
+        if not frontier:
+            break
+    return best

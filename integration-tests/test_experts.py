@@ -18,13 +18,14 @@ from .adapter_cases import CONFIG, NEW_TOKENS, WEIGHTS, set_config
 from .harness import OFFLINE, serve
 from .in_process import Shards
 from .routing import explain
-from .test_adapters import all_at_once, ask, assert_matches_peft, assert_same_as_alone, served
+from .test_adapters import PEFT_TOLERANCE, all_at_once, ask, assert_matches_peft, assert_same_as_alone, served
 from .test_families import HYBRID_TOLERANCE, SLOTS, crowd_out, on_gpu
 from .tiny_models import BASES, EXACT, EXPERT_BASES, TEXT, auto_class, edit_tensors
 
 ALTERNATIVES = 5
-# The widest lead, in a router's logits, that rounding may reverse. Their spread is 2.
-CLOSE = {"cuda": 0.25, "float16": 0.04}
+# The widest lead, in a router's logits, that rounding may reverse. Their spread is 2. On a CPU, bfloat16 reverses
+# leads of up to 0.03.
+CLOSE = {"cuda": 0.15, "float16": 0.03}
 
 
 class Answer(NamedTuple):
@@ -59,18 +60,18 @@ def is_as_recorded(answer, case, tolerance):
 def explained(cases, case, answer, device):
     """PEFT is fed the served tokens, so the whole answer is compared even where it has left the recorded one."""
     text = case.prompt_ids + answer.tokens[:-1]
-    return explain(reference(cases, case).eval(), text, answer.alternatives, HYBRID_TOLERANCE[device], CLOSE[device])
+    return explain(reference(cases, case).eval(), text, answer.alternatives, PEFT_TOLERANCE[device], CLOSE[device])
 
 
 def assert_differ_only_by_close_calls(cases, answers, device):
     """Prints each difference with its cause, which `pytest -rP` shows."""
-    tolerance, unexplained = HYBRID_TOLERANCE[device], []
+    unexplained = []
     for case, answer in answers:
-        if not is_as_recorded(answer, case, tolerance):
+        if not is_as_recorded(answer, case, PEFT_TOLERANCE[device]):
             found = explained(cases, case, answer, device)
             cause = f"{list(found.swaps)}, by leads of up to {found.widest:.3f}" if found.swaps else "none"
             print(f"{case.name} differs. Close calls reversed: {cause}. Logprobs are then within {found.error:.3f}")
-            unexplained += [case.name] * (found.error > tolerance)
+            unexplained += [case.name] * (found.error > HYBRID_TOLERANCE[device])  # as it covers the alternatives too
     assert not unexplained
 
 
@@ -139,7 +140,9 @@ def test_a_server_with_a_small_pool_matches_peft_alone_and_under_load(cases, tmp
                 break
         else:
             pytest.fail(f"{last.name} was never preempted")
-        files = {name: (name, (Path(last.adapter) / name).read_bytes()) for name in (CONFIG, WEIGHTS)}
+        files = {
+            it: (Path(last.adapter) / name).read_bytes() for it, name in (("config", CONFIG), ("weights", WEIGHTS))
+        }
         assert server.http.put("/adapters/pushed", files=files).status_code == 200
         loaded.append((last, ask(server, replace(last, adapter="pushed"), new_tokens)))
 

@@ -1,6 +1,7 @@
 """The hybrid families as people publish and train them: in a multimodal wrapper, quantised, and under other names."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -150,7 +151,7 @@ def test_the_names_of_each_base_pass_as_an_index(cases, name):
     names = [it for file in weight_files(cases.base(name), lambda _: True) for it in load_file(file)]
     check_index(spec, name, names)
     with pytest.raises(UserError, match="has no tensor"):
-        check_index(spec, name, [it for it in names if ".1.mlp." not in it and ".1.shared_mlp." not in it])
+        check_index(spec, name, [it for it in names if not re.search(r"\.1\.(mlp|shared_mlp|block_sparse_moe)\.", it)])
 
 
 def fitted(folder, tensors, **config):
