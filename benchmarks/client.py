@@ -25,12 +25,21 @@ class Completion:
     new_tokens: int
     sampling: dict[str, Any] = field(default_factory=dict)  # greedy if empty
     logprobs: bool = False
+    thinking_budget: int | None = None  # makes it a chat, whose template opens a thought
+
+    @property
+    def route(self) -> str:
+        return ROUTE if self.thinking_budget is None else "/v1/chat/completions"
 
     def body(self) -> bytes:
         body: dict[str, object] = {"model": self.adapter or "", "prompt": self.prompt, "max_tokens": self.new_tokens}
         body |= {"ignore_eos": True, "stream": True, "temperature": 0, **self.sampling}
         if self.logprobs:
             body |= {"logprobs": body.get("logprobs", 0), "return_token_ids": True}
+        if self.thinking_budget is not None:
+            del body["prompt"]
+            body["messages"] = [{"role": "user", "content": " ".join(f"w{token}" for token in self.prompt)}]
+            body |= {"thinking_token_budget": self.thinking_budget, "logprobs": self.logprobs}
         return json.dumps(body).encode()
 
 
@@ -49,6 +58,8 @@ class Event:
     def token(self) -> Token:
         """Only if the request asked for logprobs."""
         [choice] = self.data["choices"]
+        if "delta" in choice:
+            return Token(*choice["token_ids"], [entry["logprob"] for entry in choice["logprobs"]["content"]])
         [token_id], (*prompt, logprob) = choice["token_ids"], choice["logprobs"]["token_logprobs"]
         others = [value for top in choice["logprobs"]["top_logprobs"] if top for value in sorted(top.values())]
         return Token(token_id, [logprob, *prompt[1:], *others])
@@ -79,7 +90,7 @@ class Client:
         body, name, tokens = completion.body(), completion.adapter or "the base model", 0
         with closing(self.connect()) as connection:
             sent = time.perf_counter()
-            connection.request("POST", ROUTE, body, JSON)
+            connection.request("POST", completion.route, body, JSON)
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise BenchmarkError(f"{name} got {response.status}: {response.read().decode()}")
@@ -102,7 +113,7 @@ class Client:
     def abandon(self, completion: Completion, seconds: float) -> None:
         """Sends a request and leaves without reading anything."""
         with closing(self.connect()) as connection:
-            connection.request("POST", ROUTE, completion.body(), JSON)
+            connection.request("POST", completion.route, completion.body(), JSON)
             time.sleep(seconds)
 
 
@@ -145,7 +156,14 @@ class Streams:
 
     def advance(self, tokens: int) -> None:
         """Waits until every stream has this many more tokens."""
-        for arrivals, goal in [(arrivals, len(arrivals) + tokens) for arrivals in self.arrivals]:
+        self._wait_for([len(arrivals) + tokens for arrivals in self.arrivals])
+
+    def reach(self, tokens: int) -> None:
+        """Waits until every stream has this many tokens in all."""
+        self._wait_for([tokens] * len(self.arrivals))
+
+    def _wait_for(self, goals: list[int]) -> None:
+        for arrivals, goal in zip(self.arrivals, goals, strict=True):
             while len(arrivals) < goal:
                 if self._error:
                     raise BenchmarkError(f"a background stream failed: {self._error}")

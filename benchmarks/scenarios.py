@@ -27,6 +27,7 @@ from result import Result
 from session import Session
 from shapes import Shape
 from starting import cold_start, startup
+from thinking import thinking
 
 EVERY_MIX = list(dict.fromkeys(adapter for mix in MIXES.values() for adapter in mix))
 NARROW = [Adapter("qv-0", 16, ("q_proj", "v_proj")), Adapter("k-0", 48, ("k_proj",))]
@@ -274,6 +275,7 @@ SCENARIOS = {
     "unused": Scenario(unused, lambda _: EVERY_MIX),
     "idle": Scenario(idle),
     "sampling": Scenario(sampling),
+    "thinking": Scenario(thinking),
     "context": Scenario(context, lambda _: RANK_16[:1]),
     "sweep": Scenario(sweep, lambda _: RANK_16[:1]),
     "loading": Scenario(loading, lambda run: run.unseen(256, run.repeats)),

@@ -25,6 +25,7 @@ from typing import Any
 from client import BenchmarkError, Completion, Streams, Token
 from launch import Server, exit_on_sigterm, launcher_path
 from reference import Workspace
+from thinking import endless_list
 
 CPU_TOLERANCE = 1e-4
 CLIENTS_IN_COMPANY = 8
@@ -90,9 +91,7 @@ def draw_sampling(index: int, rng: random.Random) -> dict[str, Any]:
     if index % 3 == 0:
         sampling |= PENALTIES[index // 3 % len(PENALTIES)]
     if index % 5 == 0:
-        # It cannot be complete within the answer, which so keeps its length.
-        schema = {"type": "array", "items": ITEMS[index // 5 % len(ITEMS)], "minItems": 100_000}
-        sampling["response_format"] = {"type": "json_schema", "json_schema": {"name": "list", "schema": schema}}
+        sampling["response_format"] = endless_list(ITEMS[index // 5 % len(ITEMS)])
     if index % 7 < 2:
         sampling |= {"logprobs": 3, "echo": index % 7 == 1}
     return sampling
@@ -113,6 +112,16 @@ def draw_requests(options: argparse.Namespace, workspace: Workspace, rng: random
         new_tokens = log_uniform(rng, min(4, options.longest_answer), options.longest_answer)
         requests.append(Completion(adapter, prompt, new_tokens, draw_sampling(len(requests), rng), logprobs=True))
     return requests
+
+
+def draw_thinkers(requests: list[Completion], count: int, rng: random.Random) -> list[Completion]:
+    """Chats like the longest answers among `requests`. Each thinks until its budget ends, and then obeys a schema."""
+    thinkers = []
+    for index, like in enumerate(sorted(requests, key=lambda request: -request.new_tokens)[:count]):
+        sampling = {name: value for name, value in like.sampling.items() if name not in ("logprobs", "echo")}
+        sampling["response_format"] = endless_list(ITEMS[index % len(ITEMS)])
+        thinkers.append(replace(like, sampling=sampling, thinking_budget=rng.randrange(like.new_tokens)))
+    return thinkers
 
 
 def draw_visits(requests: list[Completion], rounds: int, rng: random.Random) -> list[Visit]:
@@ -275,6 +284,8 @@ def parse_options() -> argparse.Namespace:
     sizes = {"requests": 200, "rounds": 5, "concurrency": 45, "longest-prompt": 20_000, "longest-answer": 128}
     for name, default in (sizes | {"timeout": 180}).items():
         parser.add_argument(f"--{name}", type=positive, default=default, help="default: %(default)s")
+    about = "more requests, which think and then obey a schema (default: a tenth of --requests, and none with --record)"
+    parser.add_argument("--thinkers", type=int, help=about)
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--pool-memory", help="under load (default: an eighth more than the largest request needs)")
     parser.add_argument("--host-cache-size", help="under load (default: three quarters of the adapters)")
@@ -285,6 +296,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.alone and not (options.record or options.against):
         parser.error("--alone compares nothing; add --record or --against")
+    if options.thinkers is None:  # a record may be of a build that has no thinking budget
+        options.thinkers = 0 if options.record else options.requests // 10
     return options
 
 
@@ -297,6 +310,7 @@ def positive(text: str) -> int:
 def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[str, Any]:
     rng = random.Random(options.seed)
     requests, recorded = draw_requests(options, workspace, rng), None
+    requests += draw_thinkers(requests, options.thinkers, random.Random(options.seed))
     if options.against:
         requests, recorded = read_record(options.against, workspace)
     server = Server(workspace, ["--prefix-caching", "false", *options.flags], out / "soak-alone.log", options.timeout)

@@ -27,6 +27,7 @@ CHUNK_ELEMENTS = 2**23
 ELEMENT_BYTES = 2
 CODE_STD = 6.5  # of one random code less another
 FP4_STD = 2.93  # of a random e2m1 code
+THOUGHT = ["<think>", "</think>"]  # the last tokens of the vocabulary
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
 
 
@@ -211,17 +212,19 @@ def plan_model(shape: Shape, model: torch.nn.Module, folder: Path) -> list[Weigh
     write_json(folder / "config.json", model_config(shape))
     write_json(folder / "tokenizer.json", tokenizer(shape.vocab))
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **roles})
+    (folder / "chat_template.jinja").write_text("{% for it in messages %}{{ it.content }} {% endfor %}<think>")
     return files
 
 
 def tokenizer(vocab: int) -> dict[str, object]:
     """Every id is a word, so whatever the model samples is detokenised and sent. The first few can spell JSON."""
     words = SPECIAL_TOKENS + [chr(letter) for letter in range(ord(" "), ord("~") + 1)]
-    words += [f"w{token}" for token in range(len(words), vocab)]
+    words += [f"w{token}" for token in range(len(words), vocab - len(THOUGHT))] + THOUGHT
     switches = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    added = [*enumerate(SPECIAL_TOKENS), *enumerate(THOUGHT, vocab - len(THOUGHT))]
     return {
         "version": "1.0",
-        "added_tokens": [{"id": token, "content": text, **switches} for token, text in enumerate(SPECIAL_TOKENS)],
+        "added_tokens": [{"id": token, "content": text, **switches} for token, text in added],
         "pre_tokenizer": {"type": "Whitespace"},
         "decoder": {"type": "Fuse"},
         "model": {"type": "WordLevel", "unk_token": "<unk>", "vocab": {text: i for i, text in enumerate(words)}},

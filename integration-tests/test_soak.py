@@ -12,7 +12,7 @@ from .forking import forking_python
 
 SOAK = Path(__file__).parents[1] / "benchmarks" / "soak.py"
 # Requests and weights are seeded. Their closest call is 0.002 apart, and rounding moves a logit by 1e-5.
-SHORT = ["--shape", "tiny", "--requests", "20", "--longest-prompt", "300"]
+SHORT = ["--shape", "tiny", "--requests", "20", "--thinkers", "3", "--longest-prompt", "300"]
 FLAGS = ["--device", "cpu", "--max-num-batched-tokens", "96"]  # so that prompts are chunked
 
 # Stands in for Python, and runs the real shard with a fault: in every tenth step, one request reads its first block
