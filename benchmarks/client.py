@@ -59,7 +59,7 @@ class Event:
         """Only if the request asked for logprobs."""
         [choice] = self.data["choices"]
         if "delta" in choice:
-            return Token(*choice["token_ids"], [entry["logprob"] for entry in choice["logprobs"]["content"]])
+            return Token(choice["token_ids"][0], [entry["logprob"] for entry in choice["logprobs"]["content"]])
         [token_id], (*prompt, logprob) = choice["token_ids"], choice["logprobs"]["token_logprobs"]
         others = [value for top in choice["logprobs"]["top_logprobs"] if top for value in sorted(top.values())]
         return Token(token_id, [logprob, *prompt[1:], *others])
