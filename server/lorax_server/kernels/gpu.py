@@ -183,7 +183,7 @@ class TritonKernels:
         for linear, gather_by in ((mixture.gate_up, mixture.top_k), (mixture.down, 0)):
             bands = None
             if listed is not None:
-                tiling = tuning.expert_shrink(linear, tile_rows, lora)
+                tiling = tuning.expert_shrink(linear, tile_rows, len(routes.tiles), lora)
                 bands = expert_shrink(launch, x, linear, routes, listed, extras, cells, gather_by, tile_rows, tiling)
             x = grouped_gemm(
                 launch, x, linear, routes, bands, extras, gather_by, tuning.grouped_gemm(linear, tile_rows, lora)

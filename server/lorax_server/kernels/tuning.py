@@ -32,7 +32,7 @@ PLAIN_SMALL_ROWS, PLAIN_CUBLAS_ROWS = 16, 128
 LONG_INPUTS = 8192  # of a linear such as the MLP's last, whose few programs each have a long way to go
 CROWDED_REGISTERS = 128  # so that eight programs of two warps fit on an SM
 HEAVY_SHRINKS = {1: (64, 2, 256, 4), 2: (64, 4, 128, 4), 3: (128, 4, 64, 8)}  # slices: rows, strips, depth, warps
-EXPERT_ROW_TILES = (8, 16), (24, 32), (80, 64)  # up to so many pairs for each expert, on average: a tile's rows
+EXPERT_ROW_TILES = (8, 16), (24, 32), (48, 64)  # up to so many pairs for each expert, on average: a tile's rows
 SPARE_SHARED_BYTES = 8192  # for barriers, indices and changes of layout
 
 
@@ -174,7 +174,9 @@ class Tuning:
         if not self.chip.tensor_cores:
             return AttentionTiling(next_power_of_2(heads.queries // heads.kv), 16, 1, 4)
         group = max(next_power_of_2(heads.queries // heads.kv), 16)
-        return AttentionTiling(group, min(64, max(16384 // (padded_size(heads) * self.itemsize), 16)), 2, 4)
+        if (size := padded_size(heads)) > 256 and self.room(size) >= group + 3 * 64:  # few programs, so each is wide
+            return AttentionTiling(group, 64, 2, 8)
+        return AttentionTiling(group, min(64, max(16384 // (size * self.itemsize), 16)), 2, 4)
 
     def scan(self, heads: DeltaHeads) -> ScanTiling:
         """A stage holds a tile's queries, keys and values, and its two square matrices."""
@@ -202,10 +204,15 @@ class Tuning:
             share = 1 if lora is Lora.NONE else 2
             tiling = GemmTiling(tile, columns, *self.fit(tile + columns * sides, 64, 4, share), 8, True, tma, tail)
             return tiling._replace(registers=None if lora is Lora.NONE else CROWDED_REGISTERS)
-        return GemmTiling(tile, 64, *self.fit(tile + 64 * sides, 128, 4, share=2), 4, False, tma, tail)
+        # With LoRA, short buffers let in more programs, whose loads go on while one of them looks up its factors.
+        depth, share = (128, 2) if lora is Lora.NONE or tile > ROW_TILES[0] else (64, 3)
+        return GemmTiling(tile, 64, *self.fit(tile + 64 * sides, depth, 4, share), 4, False, tma, tail)
 
-    def expert_shrink(self, linear: ExpertLinear, tile: int, lora: Lora) -> ExpertShrinkTiling:
+    def expert_shrink(self, linear: ExpertLinear, tile: int, tiles: int, lora: Lora) -> ExpertShrinkTiling:
         if tile > SMALL_ROWS:
-            strips = linear.slices * (1 if lora is Lora.FEW else 4)
-            return ExpertShrinkTiling(strips, *self.fit(tile + strips * TILE_RANKS, 64, 4, share=2), 8, rows_first=True)
-        return ExpertShrinkTiling(4, *self.fit(tile + 64, 128, 3, share=3), 4, rows_first=False)
+            strips = 2 if lora is Lora.FEW else 4
+            depth, stages = self.fit(tile + strips * TILE_RANKS, 64, 4, share=2)
+            return ExpertShrinkTiling(strips, depth, stages, 8, programs=1, rows_first=True)
+        programs = 1 if lora is Lora.FEW else min(cdiv(2 * self.chip.sms, tiles), 4)
+        depth, stages = self.fit(tile + 64, 128, 5, share=2)
+        return ExpertShrinkTiling(4, depth, stages, 4, programs, rows_first=False)

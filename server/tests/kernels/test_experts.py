@@ -154,5 +154,5 @@ def test_experts_give_a_row_the_same_bits_in_any_small_step(exact_interpreter):
 
 
 def test_experts_give_a_row_the_same_bits_in_any_step(gpu):
-    room = {"pages": 6000, "rows": 4096}
+    room = {"pages": 6000, "rows": 4096, "positions": 2048}
     assert differing_steps(gpu, QWEN_30B, [1400, 1400, 100, 500, 600], [1, 32, 300, 1000], **room) == []

@@ -39,6 +39,7 @@ class ExpertShrinkTiling(NamedTuple):
     depth: int
     stages: int
     warps: int
+    programs: int  # that share a tile's strips
     rows_first: bool
 
 
@@ -199,7 +200,7 @@ def expert_shrink_kernel(
         row = place if GATHER == 0 else tl.load(routes.order + place, live, 0) // GATHER
         first, end = band_range(bands, first_place, end_place, BM)
         own_first, own_end, own_cell = own_bands(bands, place, end_place)
-        for group in range(tl.cdiv((end - first) * SLICES, STRIPS)):
+        for group in range(tl.program_id(1), tl.cdiv((end - first) * SLICES, STRIPS), tl.num_programs(1)):
             strip = group * STRIPS + lane // RANKS
             band, slice_ = first + strip // SLICES, strip % SLICES
             found = find_ranks(bands, extras, expert, band, end, factors + slice_ * FACTORS.ints, FACTORS.a, K)
@@ -230,7 +231,7 @@ def expert_shrink(
     bands = ExpertBands(*listed, x.new_empty(linear.slices, cells, TILE_RANKS), *constants(cells))
     launch(
         expert_shrink_kernel,
-        (len(routes.tiles),),
+        (len(routes.tiles), tiling.programs),
         x=x,
         routes=routes,
         bands=bands,
