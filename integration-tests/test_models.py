@@ -1,11 +1,11 @@
-"""Bases whose answers need more than a case can hold: a real checkpoint, and RoPE that changes with the length."""
+"""Bases that need more than a case can hold: a real checkpoint, RoPE that changes with the length, and a full pool."""
 
 import pytest
 import torch
 import transformers
 
 from .harness import logprobs, serve, token_ids
-from .tiny_models import TEXT, Base, build_base, decoder
+from .tiny_models import FULL, SLIDING, TEXT, Base, build_base, decoder, layers
 
 SHORT_POSITIONS = 40
 
@@ -47,3 +47,19 @@ def test_longrope_follows_each_sequences_own_length(tmp_path):
             assert_matches(model, whole[:length], answer)
         assert server.metric("lorax_preemptions_total") == 2
         assert server.metric("lorax_prefix_hit_tokens_total") > 0
+
+
+def test_a_context_that_the_pool_shortens_can_be_filled_on_a_model_with_windows(tmp_path):
+    """The shard works out the context, and the scheduler what a request reserves. They must count a window alike."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        options = decoder("gemma3_text", head_dim=32, sliding_window=8, **layers(SLIDING, FULL))
+        build_base(Base(options), tmp_path / "model")
+
+    with serve(tmp_path / "model", tmp_path, "--pool-memory", "256KiB", "--host-cache-size", "0") as server:
+        context = server.http.get("/info").json()["max_total_tokens"]
+        assert 256 < context < options["max_position_embeddings"]
+        body = {"model": "", "prompt": [10] * (context - 4), "max_tokens": 4, "ignore_eos": True}
+        response = server.http.post("/v1/completions", json=body)
+    assert response.status_code == 200, response.text
+    assert response.json()["usage"]["total_tokens"] == context

@@ -60,9 +60,10 @@ def gpu_pool_pages(setup: Setup, workspace_bytes: int) -> int:
 
 
 def request_pages(setup: Setup, tokens: int) -> int:
-    """The fewest with which a request of this length can run, in small chunks."""
+    """Enough for what the scheduler reserves for a request of this length. Beside a window, that is a small chunk."""
     pages = setup.spec.pages
-    return pages.request_pages(tokens, max(pages.chunk_grid, pages.block_tokens), setup.limits.dtype)
+    chunk = -(-setup.step_tokens_while_streaming // pages.chunk_grid) * pages.chunk_grid
+    return pages.request_pages(tokens, chunk, setup.limits.dtype)
 
 
 def pool_pages(setup: Setup, default: int, available: int) -> int:

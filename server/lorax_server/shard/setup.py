@@ -45,6 +45,10 @@ class Setup:
         return DEFAULTS[self.device.type]
 
     @property
+    def step_tokens_while_streaming(self) -> int:
+        return min(self.defaults.step_tokens_while_streaming, self.limits.rows)
+
+    @property
     def page_bytes(self) -> int:
         return self.spec.pages.page_elements * self.limits.dtype.itemsize
 
