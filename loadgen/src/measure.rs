@@ -95,8 +95,8 @@ impl<'a> Bench<'a> {
         let (mut full_batch_gap_ms, mut floor) = (None, None);
         if workload.kind == Kind::Decode {
             full_batch_gap_ms = Spread::of(full.iter().flat_map(Trial::full_batch_gaps)).map(|gaps| gaps.median);
-            let bytes = if mix.is_base() { Some(0) } else { adapter_bytes(&self.endpoint, &models).await? };
-            floor = bytes.and_then(|bytes| self.server.floor(workload, bytes));
+            let bytes = if mix.is_base() { Some(Vec::new()) } else { adapter_bytes(&self.endpoint, &models).await? };
+            floor = bytes.and_then(|bytes| self.server.floor(workload, &bytes));
         }
         let streams = || full.iter().flat_map(|trial| &trial.streams);
         let tokens: f64 = streams().map(|stream| f64::from(stream.tokens)).sum();

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::http::Endpoint;
@@ -29,9 +29,26 @@ pub struct Server {
     pub device_name: Option<String>,
     weight_bytes: Option<u64>,
     kv_bytes_per_token: Option<u64>,
+    experts: Option<Experts>,
 }
 
-/// The least that a decode step can cost: it reads the weights, the KV and each distinct adapter once.
+/// The server's `weight_bytes` counts the `top_k` of them that one token reads.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+struct Experts {
+    count: u32,
+    top_k: u32,
+    bytes_each: u64,
+}
+
+impl Experts {
+    /// The share of them that so many tokens read, if routing is even.
+    fn share(self, tokens: f64) -> f64 {
+        1.0 - (1.0 - f64::from(self.top_k) / f64::from(self.count)).powf(tokens)
+    }
+}
+
+/// The least that a decode step can cost: it reads the weights, the KV and each distinct adapter once. Of a
+/// mixture and of its adapters, it reads only the experts that its tokens choose.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Floor {
     pub bytes: u64,
@@ -60,13 +77,21 @@ impl Server {
             device_name: text(&info["device_name"]),
             weight_bytes: info["weight_bytes"].as_u64(),
             kv_bytes_per_token: info["kv_bytes_per_token"].as_u64(),
+            experts: Experts::deserialize(&info["experts"]).ok(),
         })
     }
 
-    pub fn floor(&self, decode: &Workload, adapter_bytes: u64) -> Option<Floor> {
+    pub fn floor(&self, decode: &Workload, adapters: &[u64]) -> Option<Floor> {
+        let (requests, mut expert_bytes, mut adapter_share) = (f64::from(decode.requests), 0.0, 1.0);
+        if let Some(experts) = self.experts {
+            let read = f64::from(experts.count) * experts.share(requests);
+            expert_bytes = (read - f64::from(experts.top_k)) * experts.bytes_each as f64;
+            adapter_share = experts.share(requests / adapters.len().max(1) as f64);
+        }
         let mean_context = u64::from(decode.prompt_tokens + decode.new_tokens / 2);
-        let base = self.weight_bytes? + u64::from(decode.requests) * mean_context * self.kv_bytes_per_token?;
-        let bytes = base + adapter_bytes;
+        let weights = self.weight_bytes? + expert_bytes.round() as u64;
+        let base = weights + u64::from(decode.requests) * mean_context * self.kv_bytes_per_token?;
+        let bytes = base + (adapters.iter().sum::<u64>() as f64 * adapter_share).round() as u64;
         let bandwidth = BANDWIDTHS.iter().find(|(name, _)| Some(*name) == self.device_name.as_deref());
         Some(Floor {
             bytes,
@@ -76,15 +101,15 @@ impl Server {
     }
 }
 
-/// The bytes of the distinct adapters among `models`, if the server lists them all.
-pub async fn adapter_bytes(endpoint: &Endpoint, models: &[&str]) -> Result<Option<u64>> {
+/// The bytes of each distinct adapter among `models`, if the server lists them all.
+pub async fn adapter_bytes(endpoint: &Endpoint, models: &[&str]) -> Result<Option<Vec<u64>>> {
     let listing = endpoint.get("/adapters").await?.unwrap_or_default();
     let Some(adapters) = listing["adapters"].as_array() else { return Ok(None) };
     let mut versions = HashSet::new();
-    let bytes = models.iter().map(|&model| {
-        let adapter = adapters.iter().find(|adapter| adapter["id"] == model)?;
+    let bytes = models.iter().filter_map(|&model| {
+        let Some(adapter) = adapters.iter().find(|adapter| adapter["id"] == model) else { return Some(None) };
         // Two names for the same content are one adapter in memory.
-        if versions.insert(adapter["version"].as_str().unwrap_or(model)) { adapter["bytes"].as_u64() } else { Some(0) }
+        versions.insert(adapter["version"].as_str().unwrap_or(model)).then(|| adapter["bytes"].as_u64())
     });
-    Ok(bytes.sum())
+    Ok(bytes.collect())
 }

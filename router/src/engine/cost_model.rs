@@ -59,13 +59,24 @@ impl CostModel {
         let info = &self.info;
         let (weight_bytes, page_bytes) = (info.weight_bytes.max(1) as f64, info.page_bytes as f64);
         let sampled = f64::from(work.base.chunks + work.scored_rows);
+        // An adapter of a mixture is nearly all on the experts, so it is read in the same shares as they are.
+        let (row_share, step_share) = (self.expert_share(1), self.expert_share(work.base.rows));
+        let expert_bytes = info.experts.map_or(0.0, |experts| f64::from(experts.count) * experts.bytes_each as f64);
         let bytes = weight_bytes
-            + page_bytes * (f64::from(work.adapter_pages) + self.costs.pages_moved(&work.base))
+            + expert_bytes * (step_share - row_share)
+            + page_bytes * (step_share * f64::from(work.adapter_pages) + self.costs.pages_moved(&work.base))
             + BYTES_PER_LOGIT * f64::from(info.vocab_size) * sampled;
         let rows = self.costs.arithmetic(&work.base)
             + f64::from(work.scored_rows)
-            + LORA_PENALTY * work.row_adapter_pages * page_bytes / weight_bytes;
+            + LORA_PENALTY * row_share * work.row_adapter_pages * page_bytes / weight_bytes;
         self.healthy_share() * (self.step_seconds * bytes / weight_bytes + self.row_seconds * rows)
+    }
+
+    /// The share of a layer's experts that so many rows read if routing is even, which is when they read the most.
+    fn expert_share(&self, rows: u32) -> f64 {
+        self.info.experts.map_or(1.0, |pb::Experts { count, top_k, .. }| {
+            1.0 - (1.0 - f64::from(top_k) / f64::from(count.max(1))).powf(f64::from(rows.max(1)))
+        })
     }
 
     /// For the whole of a step, as the router sees it.
@@ -219,6 +230,18 @@ mod tests {
         assert_eq!(pages_moved(vec![full]), 2000.0);
         assert_eq!(pages_moved(vec![full, group(Kind::Window, 5, 1024)]), 2000.0 + 5.0 * 64.0);
         assert_eq!(pages_moved(vec![full, group(Kind::State, 100, 0)]), 2000.0 + 2.0 * 100.0);
+    }
+
+    #[test]
+    fn a_step_of_a_mixture_is_expected_to_read_the_experts_that_its_rows_choose() {
+        let mut cost_model = CostModel { step_seconds: 0.001, row_seconds: 0.0, ..h100(5.77) };
+        let experts = Some(pb::Experts { count: 128, top_k: 8, bytes_each: 100_000_000 });
+        cost_model.info = pb::ShardInfo { weight_bytes: 1_000_000_000, vocab_size: 0, experts, ..cost_model.info };
+        let ms = |batch, pages| (cost_model.expected_seconds(&decode(batch, 0, 1, pages)) * 1e5).round() / 100.0;
+        // 32 rows choose 111.8 of the 128 experts, and one row reads a sixteenth of an adapter of 0.84 GB.
+        assert_eq!([ms(1, 0), ms(32, 0), ms(1000, 0), ms(1, 400)], [1.0, 11.38, 13.0, 1.05]);
+        assert_eq!(verdict(&cost_model, &[(decode(32, 0, 0, 0), 20.0, 20.0)]), None);
+        assert!(verdict(&cost_model, &[(decode(1, 0, 0, 0), 20.0, 20.0)]).is_some());
     }
 
     #[test]

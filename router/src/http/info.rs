@@ -41,9 +41,21 @@ pub struct Info {
     /// The pool that KV and adapters share.
     pool_bytes: u64,
     page_bytes: u64,
-    /// What a decode step reads of the base model.
+    /// What a step of one token reads of the base model.
     weight_bytes: u64,
     kv_bytes_per_token: u64,
+    /// Null for a dense model.
+    experts: Option<Experts>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Experts {
+    /// In a layer.
+    count: u32,
+    /// How many a token chooses.
+    top_k: u32,
+    /// Of one expert in every layer.
+    bytes_each: u64,
 }
 
 pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Info>> {
@@ -77,5 +89,6 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Info>> {
         page_bytes: shard.page_bytes,
         weight_bytes: shard.weight_bytes,
         kv_bytes_per_token: shard.kv_bytes_per_token(),
+        experts: shard.experts.map(|it| Experts { count: it.count, top_k: it.top_k, bytes_each: it.bytes_each }),
     }))
 }

@@ -290,6 +290,10 @@ class Weights:
         return sum(tensor.nbytes for tensor in self.tensors) + sum(weight.nbytes for weight in self.packed)
 
     @property
+    def expert_bytes(self) -> int:
+        return sum(linear.weight.nbytes for layer in self.layers for linear in layer.expert_linears)
+
+    @property
     def step_bytes(self) -> int:
         """What a decode step of one row reads: not the experts that it passes over, nor a table that is no head."""
         tables = [self.embedding.table, *([self.layer_embedding[1].table] if self.layer_embedding else [])]

@@ -100,7 +100,7 @@ class Progress(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., in_bytes: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position")
+    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position", "experts")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +119,7 @@ class ShardInfo(_message.Message):
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_GRID_FIELD_NUMBER: _ClassVar[int]
     REPLAY_DOUBLE_COST_POSITION_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     vocab_size: int
     max_total_tokens: int
@@ -137,7 +138,18 @@ class ShardInfo(_message.Message):
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     chunk_grid: int
     replay_double_cost_position: int
-    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ...) -> None: ...
+    experts: Experts
+    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ..., experts: _Optional[_Union[Experts, _Mapping]] = ...) -> None: ...
+
+class Experts(_message.Message):
+    __slots__ = ("count", "top_k", "bytes_each")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    BYTES_EACH_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    top_k: int
+    bytes_each: int
+    def __init__(self, count: _Optional[int] = ..., top_k: _Optional[int] = ..., bytes_each: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "pages", "window")

@@ -117,6 +117,9 @@ def describe(setup: Setup, runner: Runner, host_pages: int) -> pb.ShardInfo:
     ]
     if spec.pages.state:
         groups.append(pb.CacheGroup(kind=pb.CacheGroup.STATE, pages=spec.pages.state_pages(limits.dtype).count))
+    weights, experts = runner.decoder.weights, None
+    if own := next(iter(spec.experts.values()), None):
+        experts = pb.Experts(count=own.count, top_k=own.top_k, bytes_each=weights.expert_bytes // own.count)
     return pb.ShardInfo(
         dtype=str(limits.dtype).removeprefix("torch."),
         vocab_size=spec.vocab,
@@ -132,7 +135,8 @@ def describe(setup: Setup, runner: Runner, host_pages: int) -> pb.ShardInfo:
         replay_double_cost_position=replay_double_cost_position(spec),
         max_step_generated_tokens=limits.generated_rows,
         deterministic=runner.decoder.kernels.deterministic,
-        weight_bytes=runner.decoder.weights.step_bytes,
+        weight_bytes=weights.step_bytes,
+        experts=experts,
         short_positions=spec.short_positions,
         cache_groups=groups,
         chunk_grid=spec.pages.chunk_grid,
