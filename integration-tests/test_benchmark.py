@@ -19,10 +19,10 @@ def work(tmp_path_factory):
     return tmp_path_factory.mktemp("benchmark")
 
 
-def run(work, *options):
-    command = [sys.executable, RUN, "--shape", "tiny", "--work", work, "--repeats", "1", *options]
+def run(work, *options, shape="tiny"):
+    command = [sys.executable, RUN, "--shape", shape, "--work", work, "--repeats", "1", *options]
     done = subprocess.run(command, capture_output=True, text=True)
-    results = work / "tiny" / "out" / "results.json"
+    results = work / shape / "out" / "results.json"
     assert results.exists(), done.stdout + done.stderr
     return done, json.loads(results.read_text())
 
@@ -100,6 +100,20 @@ def test_a_preempted_request_is_timed_as_it_resumes(rehearsal, work):
     assert done.returncode == 0, done.stdout + done.stderr
     [target] = results["targets"]
     assert "resumes after 500 generated tokens" in target["name"] and target["measured"] > 0
+
+
+def test_a_mixture_is_measured_with_a_floor_of_the_experts_that_a_step_reads(work):
+    options = ["--workloads", "decode1,decode32", "--scenarios", "never-seen,routing,small-card-adapters"]
+    done, results = run(work, *options, "--", "--device", "cpu", shape="tiny-gpt-oss")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert list(results["table"]) == ["none", "1xr16", "8xr16"]
+    [info], experts = results["servers"], load_file(work / "tiny-gpt-oss/model/model-00003-of-00004.safetensors")
+    weights = 2 * sum(2 * tensor[0].numel() for name, tensor in experts.items() if name.endswith("_blocks"))
+    assert info["experts"] == {"count": 8, "top_k": 2, "bytes_each": weights * 5 // 8}
+    floors = {name: row["floor"]["bytes"] - info["weight_bytes"] for name, row in results["table"]["none"].items()}
+    assert floors["decode32"] - 8 * floors["decode1"] == pytest.approx((6 - 8 * 0.75**8) * weights * 5 / 8, abs=1)
+    [routing] = (it for it in results["targets"] if it["name"].startswith("Distinct experts"))
+    assert 0.8 < routing["measured"] < 1.1
 
 
 def test_a_server_that_cannot_start_is_reported_and_not_tried_again(rehearsal, work):

@@ -130,7 +130,7 @@ def describe(setup: Setup, runner: Runner, host_pages: int) -> pb.ShardInfo:
         host_pages=host_pages,
         slots=limits.slots,
         max_step_tokens=limits.rows,
-        max_step_tokens_while_streaming=min(setup.defaults.step_tokens_while_streaming, limits.rows),
+        max_step_tokens_while_streaming=setup.step_tokens_while_streaming,
         double_cost_position=double_cost_position(spec),
         replay_double_cost_position=replay_double_cost_position(spec),
         max_step_generated_tokens=limits.generated_rows,
