@@ -14,7 +14,7 @@ import torch
 from shapes import AWQ, SHAPES, Shape, model_config
 from transformers import AutoConfig
 
-from lorax_server.adapters.adapter import Adapter, Factors
+from lorax_server.adapters.adapter import Adapter, ExpertPair, Factors
 from lorax_server.adapters.packing import ShardLayout
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.interface import Linear
@@ -89,13 +89,14 @@ class Bench:
             return Resident.base(self.limits.modules, self.spec.vocab)
         spec, routers = self.spec, {it.router.name for it in self.spec.experts.values()}
 
-        def factors(outputs: int, inputs: int, *experts: int) -> Factors:
-            a, b = (torch.empty(*experts, *shape, device="meta") for shape in ((rank, inputs), (outputs, rank)))
-            return Factors(a, b)
+        def factors(outputs: int, inputs: int, *experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+            empty = partial(torch.empty, device="meta")
+            return empty(*experts, rank, inputs), empty(*experts, outputs, rank)
 
-        dense = {path: factors(*spec.shapes[path]) for path in spec.linears if not path.endswith(tuple(routers))}
+        adapted = (path for path in spec.linears if not path.endswith(tuple(routers)))
+        dense = {path: Factors(*factors(*spec.shapes[path])) for path in adapted}
         experts = {
-            path: tuple(factors(it.outputs, it.inputs, own.count) for it in own.projections)
+            path: tuple(ExpertPair(*factors(it.outputs, it.inputs, own.count)) for it in own.projections)
             for path, own in spec.experts.items()
         }
         layout = ShardLayout(spec, Adapter(dense, spec.vocab, experts=experts))

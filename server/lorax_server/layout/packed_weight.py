@@ -7,6 +7,7 @@ one group, so a shift and a mask turn a tile of integers into a tile of weights 
 sums them as it would sum dense weights.
 
 A *word* is a group's scale as a float32 whose lowest 9 bits hold the zero. That leaves 16-bit scales exact.
+In "fp4", a group is a plane, has no zero, and has a power of two as its scale. A word holds four groups' exponents.
 """
 
 import math
@@ -22,6 +23,7 @@ Coding = Literal["int4", "int8", "fp8", "fp4"]
 WIDEST_PLANE: Final = 64
 NARROWEST_PLANE: Final = 16  # one step of the tensor cores
 ZERO_MASK: Final = 511
+EXPONENT_SHIFT: Final = 23  # in a float32
 FP4_VALUES: Final = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of e2m1 codes. Bit 3 is the sign
 
 
@@ -42,7 +44,8 @@ class Packed:
         block = math.gcd(group, WIDEST_PLANE) * planes_of(coding)
         padded = -(-inputs // block) * block
         codes = torch.empty(outputs, padded // planes_of(coding), dtype=torch.int16, device=device)
-        words = torch.empty(-(-padded // (group or padded)), outputs, dtype=torch.int32, device=device)
+        inputs_per_word = block if coding == "fp4" else group or padded
+        words = torch.empty(-(-padded // inputs_per_word), outputs, dtype=torch.int32, device=device)
         return cls(codes, words, coding, group or padded, inputs, None if order is None else order.int().to(device))
 
     @property
@@ -72,13 +75,18 @@ class Packed:
         halves = planes[:, :, ::2] | planes[:, :, 1::2] << 4 if self.planes == 4 else planes
         self.codes[rows].view(torch.uint8).view(len(codes), -1, self.plane, 2).copy_(halves.transpose(2, 3))
         words = (scales.float().contiguous().view(torch.int32) + ZERO_MASK // 2) & ~ZERO_MASK | zeros.int()
+        if self.coding == "fp4":
+            words = F.pad(words >> EXPONENT_SHIFT, (0, -words.shape[1] % 4)).byte().view(torch.int32)
         self.words[:, rows] = F.pad(words, (0, len(self.words) - words.shape[1])).T
 
     def dense(self, dtype: torch.dtype, outputs: slice = slice(None)) -> Tensor:
         """What the kernels multiply by, with columns in `order`."""
         halves = self.codes[outputs].view(torch.uint8).unflatten(1, (-1, self.plane, 2)).transpose(2, 3)
         codes = (torch.stack([halves & 15, halves >> 4], 3) if self.planes == 4 else halves).flatten(1)
-        words = self.words.T[outputs, torch.arange(self.inputs, device=codes.device) // self.group]
+        words = self.words.T[outputs]
+        if self.coding == "fp4":
+            words = words.flatten().contiguous().view(torch.uint8).view(len(words), -1).int() << EXPONENT_SHIFT
+        words = words[:, torch.arange(self.inputs, device=codes.device) // self.group]
         scales = (words & ~ZERO_MASK).view(torch.float32)
         scales = scales.to(dtype).float() if self.planes == 4 else scales  # it multiplies in `dtype`, for speed
         return decoded(codes[:, : self.inputs], self.coding, scales, words & ZERO_MASK).to(dtype)

@@ -15,7 +15,7 @@ from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.layout import packed_weight
 from lorax_server.layout.packed_weight import Packed
 
-ZERO_MASK = tl.constexpr(packed_weight.ZERO_MASK)
+ZERO_MASK, EXPONENT_SHIFT = tl.constexpr(packed_weight.ZERO_MASK), tl.constexpr(packed_weight.EXPONENT_SHIFT)
 ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(1024)
 
 
@@ -80,23 +80,32 @@ def paired_float_assembly(bfloat: bool, plane: int) -> str:
 
 
 @triton.jit
+def as_scale(exponent: tl.tensor) -> tl.tensor:
+    return (exponent & 255) << EXPONENT_SHIFT
+
+
+@triton.jit
 def load_words(code: Code, row: tl.tensor, live: tl.tensor, k: tl.tensor) -> tl.tuple:
     """The rows' words for each plane of the block of codes that starts at input `k`.
 
     In one load, since Triton leaves a load with fewer elements than threads to a few threads, in several rounds.
     """
-    COUNT: tl.constexpr = 2 if code.GROUP % (code.PLANES * code.PLANE // 2) == 0 else 4
-    group = (k + tl.arange(0, COUNT) * (code.PLANES * code.PLANE // COUNT)) // code.GROUP
-    words = tl.load(code.words + group[None, :] * code.OUTPUTS + row[:, None], live[:, None], 0)
-    if COUNT == 4:
-        even, odd = tl.split(tl.reshape(words, (row.shape[0], 2, 2)))
-        even, odd = tl.split(even), tl.split(odd)
-        return even[0], odd[0], even[1], odd[1]
-    elif code.PLANES == 4:
-        first, second = tl.split(words)
-        return first, first, second, second
+    if code.FLOATS and code.PLANES == 4:
+        four = tl.load(code.words + k // (4 * code.PLANE) * code.OUTPUTS + row, live, 0)
+        return as_scale(four), as_scale(four >> 8), as_scale(four >> 16), as_scale(four >> 24)
     else:
-        return tl.split(words)
+        COUNT: tl.constexpr = 2 if code.GROUP % (code.PLANES * code.PLANE // 2) == 0 else 4
+        group = (k + tl.arange(0, COUNT) * (code.PLANES * code.PLANE // COUNT)) // code.GROUP
+        words = tl.load(code.words + group[None, :] * code.OUTPUTS + row[:, None], live[:, None], 0)
+        if COUNT == 4:
+            even, odd = tl.split(tl.reshape(words, (row.shape[0], 2, 2)))
+            even, odd = tl.split(even), tl.split(odd)
+            return even[0], odd[0], even[1], odd[1]
+        elif code.PLANES == 4:
+            first, second = tl.split(words)
+            return first, first, second, second
+        else:
+            return tl.split(words)
 
 
 @triton.jit
