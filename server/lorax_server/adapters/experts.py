@@ -75,7 +75,7 @@ def fit_experts(modules: Mapping[str, Module], config: LoraConfig, spec: ModelSp
 
 def _by_layer(modules: Mapping[str, Module]) -> tuple[dict[str, Form], dict[str, list[Pair]]]:
     forms: dict[str, Form] = {}
-    layers = defaultdict(list)
+    layers: dict[str, list[Pair]] = defaultdict(list)
     for path, module in modules.items():
         place, pair = expert_module(path), factor_pair(module)
         assert place and pair
@@ -188,9 +188,10 @@ def _by_expert(pairs: Sequence[Pair], count: int, projection: Projection, config
 
     a_shape, b_shape = (rank, projection.inputs), (projection.outputs, rank)
     return ExpertPair(
-        LazyStack((count, *a_shape), lambda some: padded([it and it.a for it in found[some]], *a_shape)),
+        LazyStack((count, *a_shape), lambda some: padded([it.a if it else None for it in found[some]], *a_shape)),
         LazyStack(
-            (count, *b_shape), lambda some: padded([it and it.b.float() * it.scale for it in found[some]], *b_shape)
+            (count, *b_shape),
+            lambda some: padded([it.b.float() * it.scale if it else None for it in found[some]], *b_shape),
         ),
     )
 
