@@ -14,7 +14,7 @@ import torch
 from shapes import AWQ, SHAPES, Shape, model_config
 from transformers import AutoConfig
 
-from lorax_server.adapters.adapter import Adapter, ExpertPair, Factors
+from lorax_server.adapters.adapter import Adapter, ExpertFactors, ExpertPair, Factors
 from lorax_server.adapters.packing import ShardLayout
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.interface import Linear
@@ -95,7 +95,7 @@ class Bench:
 
         adapted = (path for path in spec.linears if not path.endswith(tuple(routers)))
         dense = {path: Factors(*factors(*spec.shapes[path])) for path in adapted}
-        experts = {
+        experts: dict[str, ExpertFactors] = {
             path: tuple(ExpertPair(*factors(it.outputs, it.inputs, own.count)) for it in own.projections)
             for path, own in spec.experts.items()
         }
