@@ -122,15 +122,19 @@ def test_logs_and_traces_follow_a_request_and_hold_none_of_its_text(cases, colle
         answer = server.http.post(
             "/generate", json={"inputs": prompt, "parameters": parameters}, headers=headers
         ).json()
-        refused = server.post(prompt, api_token=key, **{prompt: 1})
+        refused = server.post(prompt, api_token=key, adapter_id="org/secret", **{prompt: 1})
         assert refused.status_code == 422 and "zebra" in refused.text
+        missing = server.post(prompt, adapter_id="absent")
     # The spans were still waiting when the server was stopped.
 
     lines = {line.get("request_id"): line for line in map(json.loads, server.output.splitlines())}
     prompt_tokens = answer["details"]["prompt_tokens"]
     expected = {"route": "/generate", "adapter": case.adapter, "outcome": "success", "trace_id": trace}
     assert lines["job-7"].items() >= (expected | {"prompt_tokens": prompt_tokens, "generated_tokens": 12}).items()
-    assert lines[refused.headers["x-request-id"]]["outcome"] == "validation"
+    expected = {"outcome": "validation", "adapter": "__private__", "error": "unknown field"}
+    assert lines[refused.headers["x-request-id"]].items() >= expected.items()
+    expected = {"adapter": "absent", "error": missing.json()["error"]}
+    assert lines[missing.headers["x-request-id"]].items() >= expected.items()
     for secret in ["zebra", "quagga", json.dumps(answer["generated_text"], ensure_ascii=False)[1:-1]]:
         assert secret not in server.output + str(received)
 
@@ -144,5 +148,5 @@ def test_logs_and_traces_follow_a_request_and_hold_none_of_its_text(cases, colle
     assert {phase.parent_span_id for phase in phases} == {call.span_id}
     times = [time for phase in phases for time in (phase.start_time_unix_nano, phase.end_time_unix_nano)]
     assert call.start_time_unix_nano == times[0] < times[-1] <= call.end_time_unix_nano and times == sorted(times)
-    [failed] = [span for span in spans if span.trace_id.hex() != trace]
+    failed, _missing = [span for span in spans if span.trace_id.hex() != trace]
     assert (failed.status.code, failed.status.message) == (failed.status.STATUS_CODE_ERROR, "validation")

@@ -7,6 +7,7 @@ mod files;
 mod listing;
 mod merge;
 mod naming;
+mod nearest;
 mod resolver;
 mod store;
 mod tidy;
@@ -76,11 +77,36 @@ impl Adapters {
     }
 
     /// `None` is the base model. `bearer` is from the `Authorization` header.
-    pub async fn lease(&self, caller: &Caller, choice: AdapterChoice, bearer: Option<Secret>) -> Result<Option<Lease>> {
-        let source = choice.source;
-        match choice.reference(caller, bearer, &self.settings)? {
-            Some(reference) => self.lease_current(caller.tenant, reference, source).await.map(Some),
-            None => Ok(None),
+    pub async fn lease(
+        self: &Arc<Self>,
+        caller: &Caller,
+        choice: AdapterChoice,
+        bearer: Option<Secret>,
+    ) -> Result<Option<Lease>> {
+        let (source, id) = (choice.source, choice.id.clone());
+        let leased = match choice.reference(caller, bearer, &self.settings) {
+            Ok(Some(reference)) => self.lease_current(caller.tenant, reference, source).await.map(Some),
+            Ok(None) => Ok(None),
+            Err(error) => Err(error),
+        };
+        match (leased, id.filter(|id| source.is_none() && !self.settings.names_base_model(id))) {
+            (Err(mut error), Some(id)) if error.kind == Kind::AdapterNotFound => {
+                let (adapters, caller) = (self.clone(), caller.clone());
+                error.message += &blocking::run(move || adapters.what_works(&caller, &id)).await;
+                Err(error)
+            }
+            (leased, _) => leased,
+        }
+    }
+
+    /// For an id that names nothing. It offers only what `/v1/models` shows this caller. Blocks on the file system.
+    fn what_works(&self, caller: &Caller, id: &str) -> String {
+        let adapters = self.models(caller).unwrap_or_default();
+        let base = self.settings.served_model_names.first().unwrap_or(&self.settings.model_id);
+        let known = adapters.keys().chain(&self.settings.served_model_names).chain([base]);
+        match nearest::nearest(id, known.map(String::as_str)) {
+            Some(name) => format!(". Did you mean {}?", Quoted(name)),
+            None => format!(". The base model is {}", Quoted(base)),
         }
     }
 

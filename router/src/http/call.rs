@@ -10,6 +10,7 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use serde::Serialize;
+use serde_json::Value;
 
 use super::access::{self, bearer};
 use super::app_state::{App, InFlight};
@@ -22,6 +23,7 @@ use crate::fairness::{Memory, Party};
 use crate::observe::metrics::Outcome;
 use crate::observe::{REQUEST_ID, Tracker};
 use crate::pipeline::Service;
+use crate::pipeline::adapter_series::asked_label;
 use crate::pipeline::backlog::Share;
 use crate::pipeline::request_log::RequestLog;
 use crate::{Secret, blocking};
@@ -59,7 +61,7 @@ struct OpenCall {
 
 pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Answer>>>(
     app: Arc<App>,
-    request: Request,
+    mut request: Request,
     parse: fn(Fields) -> Result<Parsed>,
     answer: impl FnOnce(Call, Parsed) -> Answering,
 ) -> Response {
@@ -72,12 +74,13 @@ pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Ans
         request.headers(),
     );
     let id = [(REQUEST_ID, tracker.id())];
+    request.extensions_mut().insert(tracker.log.clone());
     let mut open = OpenCall { tracker, in_flight: None };
     let memory = memory::account(request.extensions());
     let answered = async {
         let (call, in_flight, parsed) = receive(&app, request, parse).await?;
         open.in_flight = Some(in_flight);
-        match answer(Call { log: Some(open.tracker.log.clone()), ..call }, parsed).await? {
+        match answer(call, parsed).await? {
             // The status waits for the first event, so that a request that never starts gets a real one.
             Answer::Events(headers, mut events) => {
                 let first = events.next().await.transpose()?;
@@ -116,14 +119,26 @@ pub async fn receive<Parsed: Send + 'static>(
     share.take_place()?;
 
     let size = bytes.len();
+    let (bearer, log) = (bearer(&head.headers), head.extensions.get::<Arc<RequestLog>>().cloned());
+    let (noting, has_token) = (log.clone(), bearer.as_ref().is_some_and(|it| it.expose().starts_with("hf_")));
     let work = move || {
         let (tree, tree_bytes) = json::parse(&bytes)?;
+        if let Some((log, adapter)) = noting.zip(asked_adapter(&tree, has_token)) {
+            log.asked.get_or_init(|| adapter.to_owned());
+        }
         share.resize(size + tree_bytes)?;
         Ok::<_, Error>((parse(Fields::of_body(tree)?)?, share))
     };
     let party = Party::new(caller.tenant, "parse");
     let (parsed, share) = if size <= INLINE_BODY_BYTES { work() } else { app.workers.run(party, size, work).await }?;
-    Ok((Call { service, caller, bearer: bearer(&head.headers), arrived, share, memory, log: None }, in_flight, parsed))
+    Ok((Call { service, caller, bearer, arrived, share, memory, log }, in_flight, parsed))
+}
+
+/// Read before the body is parsed, so that the log can name the adapter of a request that is refused.
+fn asked_adapter(body: &Value, has_token: bool) -> Option<&str> {
+    let fields = body.get("parameters").unwrap_or(body);
+    let name = fields["adapter_id"].as_str().or(body["model"].as_str())?;
+    Some(asked_label(name, has_token || fields["api_token"].is_string() || body["api_token"].is_string()))
 }
 
 /// Does the work of writing an answer with this many tokens and alternatives, where it holds up no other.

@@ -28,8 +28,8 @@ pub struct Tracker {
     caller: Caller,
     metrics: Arc<Metrics>,
     export: Option<(Arc<Exporter>, Parent)>,
-    /// Set only for a fault of an adapter or a shard. Other errors' messages may quote the request.
-    error: Option<String>,
+    /// With nothing of the prompt in its message.
+    error: Option<Error>,
 }
 
 impl Tracker {
@@ -53,7 +53,9 @@ impl Tracker {
 
     pub fn fail(&mut self, error: &Error) {
         self.outcome = error.kind.into();
-        self.error = matches!(error.kind, Kind::AdapterFailed | Kind::ShardFailed).then(|| error.message.clone());
+        let may_quote = matches!(error.kind, Kind::Invalid | Kind::Malformed | Kind::NeedsState);
+        let message = if may_quote { own_words(&error.message) } else { &error.message };
+        self.error = Some(Error::new(error.kind, message));
     }
 
     fn count(&self, progress: Option<&Progress>) {
@@ -83,20 +85,21 @@ impl Tracker {
                     trace_id,
                     route = self.route,
                     tenant = self.caller.name(),
-                    adapter = progress.map(|progress| progress.adapter.as_str()),
+                    adapter = progress.map(|progress| &progress.adapter).or(self.log.asked.get()),
                     outcome = self.outcome.label(),
                     prompt_tokens = progress.map(|progress| progress.prompt_tokens),
                     generated_tokens = progress.map(|progress| progress.generated_tokens),
                     queue_ms = times.map(|times| milliseconds(times.started - times.queued)),
                     first_token_ms = times.map(|times| milliseconds(times.first_token - self.log.arrived)),
                     total_ms = milliseconds(ended - self.log.arrived),
-                    error = self.error,
+                    error = self.error.as_ref().map(|error| &error.message),
                     $message
                 )
             };
         }
+        let is_fault = |error: &Error| matches!(error.kind, Kind::AdapterFailed | Kind::ShardFailed);
         match self.outcome {
-            _ if self.error.is_some() => line!(warn, "a request failed"),
+            _ if self.error.as_ref().is_some_and(is_fault) => line!(warn, "a request failed"),
             // A flood must not become a flood of lines.
             Outcome::Overloaded => line!(debug, "a request was turned away"),
             _ => line!(info, "a request ended"),
@@ -112,6 +115,17 @@ impl Drop for Tracker {
         let trace_id = exporter.and_then(|(exporter, parent)| exporter.export(self, parent, progress.as_ref(), ended));
         self.write_line(progress.as_ref(), ended, trace_id);
     }
+}
+
+/// The start of a refusal, up to where it might quote the request. Quotations follow a colon or a quotation mark, and
+/// a message that opens with a field's name has it from the parser.
+fn own_words(message: &str) -> &str {
+    let is_field = |name: &&str| name.bytes().all(|it| it.is_ascii_alphanumeric() || b"_.[]".contains(&it));
+    let field = message.strip_prefix('`').and_then(|rest| rest.split_once('`')).map(|(name, _)| name).filter(is_field);
+    let start = field.map_or(0, |name| name.len() + 2);
+    let end = message[start..].find(['`', '"', ':', ';', '(']).map_or(message.len(), |end| start + end);
+    let quotation = message[..end].find(" '").unwrap_or(end);
+    message[..quotation].trim_end()
 }
 
 fn observe(progress: &Progress, arrived: Instant, requests: &mut Requests) {
@@ -137,5 +151,24 @@ fn request_id(headers: &HeaderMap) -> String {
     match given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(is_plain)) {
         Some(id) => id.to_owned(),
         None => format!("{:016x}{:016x}", fastrand::u64(..), fastrand::u64(..)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_is_logged_without_what_it_quotes() {
+        for (message, logged) in [
+            ("`parameters.top_p` must be at most 1", "`parameters.top_p` must be at most 1"),
+            ("the model's context is 8 tokens; send fewer", "the model's context is 8 tokens"),
+            ("unknown field `a`secret`; leave it out", "unknown field"),
+            ("the chat template refused: secret", "the chat template refused"),
+            ("it lacks 'secret'", "it lacks"),
+            ("`a secret` is in the URL", ""),
+        ] {
+            assert_eq!(own_words(message), logged);
+        }
     }
 }

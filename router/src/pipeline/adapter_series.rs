@@ -27,6 +27,15 @@ pub fn adapter_label(adapter: Option<&Reference>) -> &str {
     }
 }
 
+/// The same for an adapter that a request has named, and that may not exist.
+pub fn asked_label(name: &str, has_token: bool) -> &str {
+    match name {
+        _ if has_token => PRIVATE,
+        _ if name.len() > MAX_NAME_BYTES => OTHER,
+        _ => name,
+    }
+}
+
 /// Its own name, if that may be shown to anyone and is fit for a label.
 pub fn public_name(reference: &Reference) -> Option<&str> {
     let name = reference.name.as_str();

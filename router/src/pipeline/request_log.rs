@@ -1,6 +1,6 @@
 //! The times and token counts of one call, noted as it runs. `observe` reports them when it ends.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use super::adapter_series::{AdapterTable, Series, adapter_label};
@@ -11,6 +11,8 @@ use super::request::Request;
 pub struct RequestLog {
     adapters: Arc<AdapterTable>,
     pub arrived: Instant,
+    /// The adapter that the body names, for a call that fails before it is queued.
+    pub asked: OnceLock<String>,
     /// `None` until the first of them is queued.
     progress: Mutex<Option<Progress>>,
 }
@@ -29,7 +31,7 @@ pub struct Progress {
 
 impl RequestLog {
     pub fn new(adapters: Arc<AdapterTable>) -> Self {
-        Self { adapters, arrived: Instant::now(), progress: Mutex::new(None) }
+        Self { adapters, arrived: Instant::now(), asked: OnceLock::new(), progress: Mutex::new(None) }
     }
 
     /// Ends the log. `None` if the call never reached the queue.

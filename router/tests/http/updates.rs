@@ -85,7 +85,9 @@ async fn an_id_that_fails_is_told_what_else_it_names() {
         ("flagged", Some("hub"), "leave out `adapter_source`"),
         ("pushed", Some("hub"), "leave out `adapter_source`"),
         ("other", Some("hub"), "no adapter `other`"),
-        ("other", None, "stored under that name either"),
+        ("other", None, "stored under that name either. The base model is `base`"),
+        ("puhsed", None, "Did you mean `pushed`?"),
+        ("Flagged", None, "Did you mean `flagged`?"),
         ("base", None, "`__base_model__`"),
     ] {
         let reply = harness.generate("*</s>", json!({"adapter_id": id, "adapter_source": source})).await;

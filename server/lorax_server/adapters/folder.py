@@ -22,6 +22,20 @@ MAX_JSON_BYTES: Final = 256 << 20
 JSON_EXPANSION: Final = 8  # parsed, a tokenizer takes about this many times its file's size
 HASH_CHUNK_BYTES: Final = 1 << 20  # versions depend on it, so it must never change
 
+CONVERT: Final = "convert it to PEFT's, or merge it into the base and serve that with --model-id"
+# By the name of the weights: whose they are, and the nearest thing that works.
+OTHER_TOOLS: Final = {
+    r"(\d+_)?adapters\.(safetensors|npz)": ("MLX", CONVERT),
+    r".*\.gguf": ("llama.cpp", "name the PEFT folder that it was converted from"),
+    r"pytorch_lora_weights\.(safetensors|bin)": ("diffusers", "it is for an image model, so name a language model's"),
+    r"pytorch_adapter\.bin|adapter\.safetensors": ("AdapterHub's adapters", "train a LoRA with PEFT instead"),
+    r"adapter_(\d+|model)\.pt": ("torchtune", f"name the folder where it also wrote {SAFETENSORS}"),
+    r"lit_model\.pth\.lora": ("LitGPT", CONVERT),
+    r"lora\.safetensors": ("mistral-finetune", CONVERT),
+    r".*\.nemo": ("NeMo", CONVERT),
+    r"model\.lora_weights\.npy": ("TensorRT-LLM", "name the PEFT folder that it was converted from"),
+}
+
 
 class Stamp(NamedTuple):
     """What `stat` says of a file. While it holds, the file is taken to be unchanged."""
@@ -52,6 +66,9 @@ class Content:
 
 def needed_files(exists: Callable[[str], bool], listing: Callable[[], Iterable[str]]) -> list[str]:
     """The config, the weights, then any tokenizer and template files. `listing` gives the folder's entries."""
+    weights = next(filter(exists, (SAFETENSORS, PICKLE)), None)
+    if weights is None and not exists("config.json"):
+        _refuse_other_tools(listing())
     if not exists(CONFIG):
         steps = [int(found[1]) for name in listing() if (found := re.fullmatch(r"checkpoint-([0-9]+)", name))]
         if steps:
@@ -62,10 +79,16 @@ def needed_files(exists: Callable[[str], bool], listing: Callable[[], Iterable[s
         if exists("config.json"):
             raise UserError(f"there is no {CONFIG}: this is a whole model; serve it with --model-id")
         raise UserError(f"there is no {CONFIG}; name the folder that PEFT's save_pretrained wrote")
-    weights = next(filter(exists, (SAFETENSORS, PICKLE)), None)
     if weights is None:
         raise UserError(f"there is no {SAFETENSORS} or {PICKLE}; wait until it is written, or save the adapter again")
     return [CONFIG, weights, *filter(exists, TEXT_FILES)]
+
+
+def _refuse_other_tools(names: Iterable[str]) -> None:
+    for name in sorted(names):
+        for pattern, (tool, remedy) in OTHER_TOOLS.items():
+            if re.fullmatch(pattern, name):
+                raise UserError(f"{name!r:.100} is in the format of {tool}, and only PEFT's is read; {remedy}")
 
 
 def check_text_size(name: str, size: int) -> None:

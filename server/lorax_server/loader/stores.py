@@ -2,8 +2,10 @@
 
 import configparser
 import functools
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
@@ -24,6 +26,12 @@ S3_ENDPOINTS: Final = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
 # With any of these, obstore knows how to sign, and as with boto3 the credentials file is not read.
 S3_IDENTITIES: Final = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SKIP_SIGNATURE")
 S3_KEYS: Final = ("access_key_id", "secret_access_key", "session_token")
+GCLOUD_CREDENTIALS: Final = "~/.config/gcloud/application_default_credentials.json"
+UNREAD_GOOGLE_CREDENTIALS: Final = (
+    "external_account",
+    "external_account_authorized_user",
+    "impersonated_service_account",
+)
 
 Settings = tuple[tuple[str, Any], ...]
 
@@ -46,8 +54,24 @@ def _store(scheme: str, bucket: str, config: Settings, options: Settings) -> "S3
     try:
         return kind(bucket, config=dict(config), client_options=dict(options), retry_config=retries)
     except Exception:  # its message may quote a secret
+        if scheme == "gs://":
+            _refuse_unread_google_credentials()
         variables = "AWS_* and S3_ENDPOINT_URL" if scheme == "s3://" else "GOOGLE_*"
         raise UserError(f"the server's settings for {scheme} are incomplete or malformed; check {variables}") from None
+
+
+def _refuse_unread_google_credentials() -> None:
+    """Looks where obstore does, which is this process's own environment."""
+    path = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or os.path.expanduser(GCLOUD_CREDENTIALS)
+    kind = None
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        kind = json.loads(Path(path).read_bytes())["type"]
+    if kind in UNREAD_GOOGLE_CREDENTIALS:
+        raise UserError(
+            f"the server's Google credentials file is of the kind `{kind}`, which obstore cannot read; set "
+            "GOOGLE_APPLICATION_CREDENTIALS to a service account's key, or do without the file and use the pod's or "
+            "instance's account"
+        ) from None
 
 
 def _s3_settings(environment: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from grpc import StatusCode
 
+from lorax_server.errors import UserError
 from lorax_server.loader import bucket, downloads, sources, stores
 from lorax_server.loader.address import Address
 
@@ -276,3 +277,13 @@ def test_a_base_model_is_downloaded_once_and_starts_while_the_service_is_down(lo
     assert b'"vocab_size": 9' in (Path(loader.fetch("s3://models/base")[-1].ready.path) / "config.json").read_bytes()
     assert "is an adapter" in refusal(loader.fetch, "gs://models/a")
     assert "--revision" in refusal(loader.fetch, "s3://models/base", revision="v1")
+
+
+@pytest.mark.parametrize("kind", stores.UNREAD_GOOGLE_CREDENTIALS)
+def test_a_kind_of_google_credentials_that_obstore_cannot_read_is_named(monkeypatch, tmp_path, kind):
+    (tmp_path / "credentials.json").write_text(f'{{"type": "{kind}"}}')
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "credentials.json"))
+    monkeypatch.delenv("GOOGLE_BEARER_TOKEN", raising=False)
+    stores._store.cache_clear()
+    with pytest.raises(UserError, match=f"`{kind}`, which obstore cannot read"):
+        stores.store_for(Address.of("gs://models/a", "gcs", {}), {})

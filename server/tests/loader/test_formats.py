@@ -340,3 +340,19 @@ def test_the_base_that_a_config_names_is_reported_also_from_the_disk_cache(start
     for loader in (start_loader(), start_loader()):
         answer = loader.resolve(work / "a")
         assert (answer.base_model_name if answer.HasField("base_model_name") else None) == shown
+
+
+@pytest.mark.parametrize(
+    ("files", "tool"),
+    [
+        (["adapter_config.json", "adapters.safetensors"], "MLX"),
+        (["sql-f16.gguf"], "llama.cpp"),
+        (["pytorch_lora_weights.safetensors"], "diffusers"),
+        (["adapter_config.json", "pytorch_adapter.bin"], "AdapterHub"),
+    ],
+)
+def test_another_tools_folder_is_named_as_such(loader, work, files, tool):
+    for name in files:
+        (work / name).write_text("{}")
+    assert tool in refusal(loader.resolve, work)
+    assert loader.resolve(write_adapter(work)).rank, "beside PEFT's files, they are ignored"
