@@ -5,7 +5,7 @@ import functools
 import inspect
 import ssl
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import (
     AbstractAsyncContextManager,
@@ -21,12 +21,12 @@ from typing import Any, Concatenate, Final, Literal, ParamSpec, TypeVar, get_arg
 import httpx
 
 from lorax import _calls, _session
-from lorax._batch import Batch, Prompts
+from lorax._batch import Batch, Conversation, Prompt, Prompts
 from lorax._calls import Call
 from lorax._events import E, Events
 from lorax._retry import Retries
 from lorax.errors import ConnectionFailedError, LoraxError, RequestTimeoutError, ValidationError
-from lorax.types import MergedAdapters, Response
+from lorax.types import ChatResponse, MergedAdapters, Response
 
 __all__ = ["AsyncClient", "Client", "MergedAdapters"]
 
@@ -209,7 +209,7 @@ class Client(_Settings):
     @overload
     def generate_many(
         self,
-        prompts: Prompts,
+        prompts: Iterable[Prompt],
         *,
         concurrency: int = ...,
         progress: bool | None = ...,
@@ -219,13 +219,33 @@ class Client(_Settings):
     @overload
     def generate_many(
         self,
-        prompts: Prompts,
+        prompts: Iterable[Conversation],
+        *,
+        concurrency: int = ...,
+        progress: bool | None = ...,
+        return_exceptions: Literal[False] = False,
+        **arguments: Any,
+    ) -> list[ChatResponse]: ...
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
         *,
         concurrency: int = ...,
         progress: bool | None = ...,
         return_exceptions: bool,
         **arguments: Any,
     ) -> list[Response | LoraxError]: ...
+    @overload
+    def generate_many(
+        self,
+        prompts: Prompts,
+        *,
+        concurrency: int = ...,
+        progress: bool | None = ...,
+        return_exceptions: bool = ...,
+        **arguments: Any,
+    ) -> list[Response | ChatResponse | LoraxError]: ...
     def generate_many(
         self,
         prompts: Prompts,
@@ -237,9 +257,9 @@ class Client(_Settings):
     ) -> list[Any]:
         """Call `generate` with `arguments` for each prompt, `concurrency` at a time. Answers keep the prompts' order.
 
-        A prompt may also be a dict of `generate`'s arguments, which override the shared ones. `progress` shows a bar;
-        None means on terminals and in notebooks. The first failure ends the batch with a `BatchError`, unless
-        `return_exceptions` puts each error in its prompt's place.
+        A list of messages goes to `chat` instead. A prompt may also be a dict of either method's arguments, which
+        override the shared ones. `progress` shows a bar; None means on terminals and in notebooks. The first failure
+        ends the batch with a `BatchError`, unless `return_exceptions` puts each error in its prompt's place.
         """
 
         def work(batch: Batch) -> None:
@@ -351,7 +371,7 @@ class AsyncClient(_Settings):
     @overload
     async def generate_many(
         self,
-        prompts: Prompts,
+        prompts: Iterable[Prompt],
         *,
         concurrency: int = ...,
         progress: bool | None = ...,
@@ -361,13 +381,33 @@ class AsyncClient(_Settings):
     @overload
     async def generate_many(
         self,
-        prompts: Prompts,
+        prompts: Iterable[Conversation],
+        *,
+        concurrency: int = ...,
+        progress: bool | None = ...,
+        return_exceptions: Literal[False] = False,
+        **arguments: Any,
+    ) -> list[ChatResponse]: ...
+    @overload
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
         *,
         concurrency: int = ...,
         progress: bool | None = ...,
         return_exceptions: bool,
         **arguments: Any,
     ) -> list[Response | LoraxError]: ...
+    @overload
+    async def generate_many(
+        self,
+        prompts: Prompts,
+        *,
+        concurrency: int = ...,
+        progress: bool | None = ...,
+        return_exceptions: bool = ...,
+        **arguments: Any,
+    ) -> list[Response | ChatResponse | LoraxError]: ...
     async def generate_many(
         self,
         prompts: Prompts,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Final
 
 if TYPE_CHECKING:
-    from lorax.types import Response
+    from lorax.types import ChatResponse, Response
 
 
 class LoraxError(Exception):
@@ -99,6 +99,10 @@ class RequestTimeoutError(LoraxError, TimeoutError):
     """The server said nothing for longer than the client's `timeout`."""
 
 
+class LaunchError(LoraxError):
+    """The server of `launch` did not start."""
+
+
 class BatchError(LoraxError):
     """Prompt number `index` of `generate_many` failed with `__cause__`.
 
@@ -106,9 +110,9 @@ class BatchError(LoraxError):
     """
 
     index: int
-    results: list[Response | LoraxError | None]
+    results: list[Response | ChatResponse | LoraxError | None]
 
-    def __init__(self, index: int, results: list[Response | LoraxError | None]) -> None:
+    def __init__(self, index: int, results: list[Response | ChatResponse | LoraxError | None]) -> None:
         answered = sum(not (result is None or isinstance(result, LoraxError)) for result in results)
         super().__init__(
             f"prompt {index} failed: {results[index]}. The {answered} answers so far are in this error's `results`; "

@@ -35,6 +35,18 @@ def test_a_prompt_may_bring_its_own_arguments(connect, stub, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_conversations_go_to_chat(connect, stub):
+    def answer(request):
+        message = {"content": f"{request.path} {request.json['model']} {request.json['messages'][0]['content']}"}
+        usage = {"prompt_tokens": 1, "completion_tokens": 1}
+        return 200, {"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage}
+
+    stub.answer = answer
+    first, second = ([{"role": "user", "content": text}] for text in "ab")
+    answers = connect().generate_many([first, {"messages": second, "adapter_id": "own"}], adapter_id="shared")
+    assert [it.message.content for it in answers] == ["/v1/chat/completions shared a", "/v1/chat/completions own b"]
+
+
 def test_no_prompts_give_no_answers(connect):
     assert connect().generate_many([]) == []
 
@@ -46,6 +58,8 @@ def test_no_prompts_give_no_answers(connect):
         (["a", None], {}, "prompt 1"),
         (["a"], {"max_tokens": 1}, "max_tokens"),
         (["a"], {"concurrency": 0}, "concurrency"),
+        ([{"role": "user", "content": "a"}], {}, "list of conversations"),
+        (["a", []], {}, "prompt 1: the conversation"),
         ("abc", {}, "must be a list"),
     ],
 )

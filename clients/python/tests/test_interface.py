@@ -75,7 +75,9 @@ def module_lines(module):
         if name in inspect.get_annotations(module) and isinstance(member, list):
             yield f"{name} = {member!r}"
         elif not (inspect.isclass(member) or inspect.isfunction(member)) or member.__module__ != module.__name__:
-            yield from [f"{name}, from {member.__module__}"] if name in getattr(module, "__all__", ()) else []
+            if name in getattr(module, "__all__", ()):
+                is_function = inspect.isfunction(member)
+                yield from function_lines(name, member) if is_function else [f"{name}, from {member.__module__}"]
         elif inspect.isfunction(member):
             yield from function_lines(name, member)
         else:
