@@ -27,7 +27,7 @@ ADDRESS = re.compile(r"(http://)?localhost:3000")
 KINDS = {
     "make": r"make \S+ +#",  # test_manual.py sees that the targets exist
     "request": r"curl ",  # test_manual.py
-    "tool": r"lorax-launcher (doctor|inspect|bench)\b|python examples/",  # heavy/test_manual_commands.py
+    "tool": r"lorax-launcher (doctor|inspect|bench|run-batch)\b|python examples/",  # heavy/test_manual_commands.py
     "kernels": r"python benchmarks/forward",  # it has no form for a CPU
     "gpu": r"lorax-launcher .*--num-shard|(\w+=\S+ )*python benchmarks/",  # test_benchmark.py and test_soak.py
     "server": r"lorax-launcher ",  # heavy/test_manual_commands.py

@@ -1,5 +1,6 @@
 """The manual's command lines, each of which starts a program. test_manual.py has its links and requests."""
 
+import json
 import re
 import shlex
 import socket
@@ -23,13 +24,14 @@ def started(command, folder):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         text = re.sub(r"localhost:\d+", f"127.0.0.1:{unheard.getsockname()[1]}", command.text)
+        text = text.replace("lorax-launcher serve ", "lorax-launcher --model ")  # the harness's flags come first
         flags = [*shlex.split(text)[1:], "--port", "0", "--pool-memory", "256MiB", "--host-cache-size", "64MiB"]
         with serve(MODEL, folder, *flags, cwd=ROOT, env={"XDG_STATE_HOME": str(folder)}) as server:
             yield server
 
 
 def test_each_tool_has_a_test_below():
-    assert sorted(TOOLS) == ["bench", "doctor", "examples/train_live.py", "inspect"]
+    assert sorted(TOOLS) == ["bench", "doctor", "examples/train_live.py", "inspect", "run-batch"]
     assert len(TOOLS) == len(commands("tool"))
 
 
@@ -60,3 +62,10 @@ def test_bench_measures_each_mix(smol):
     sizes = "--workloads burst --prompt-tokens 8 --new-tokens 2 --requests 2 --repeats 1"
     table = TOOLS["bench"].run(smol.url, sizes, API_KEY=smol.api_key)
     assert all(mix in table for mix in ("base", "pirate", "both"))
+
+
+def test_the_example_batch_is_answered(smol, tmp_path):
+    TOOLS["run-batch"].run("", f"--url {smol.url} -o {tmp_path}/out", API_KEY=smol.api_key)
+    results = {it["custom_id"]: it for it in map(json.loads, (tmp_path / "out").read_bytes().splitlines())}
+    assert [it["error"] for it in results.values()] == [None] * 3
+    assert results["pirate-1"]["response"]["body"]["choices"][0]["message"]["content"].startswith("Arr")

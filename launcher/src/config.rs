@@ -20,6 +20,7 @@ pub struct Config {
     /// How long a child may owe an answer before it is restarted.
     pub hang_timeout: Duration,
     pub download_only: bool,
+    pub stop_with_stdin: bool,
     pub describe_environment: bool,
     pub example_prompt: String,
     /// One line for each setting that was given and has no effect.

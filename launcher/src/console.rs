@@ -17,6 +17,7 @@ use crate::output::Output;
 
 /// The target of lines that scripts wait for, which no log level hides.
 pub const ANNOUNCEMENT: &str = "lorax_launcher::announcement";
+const REQUEST_LINES: &str = "lorax_router::trace";
 const PROGRESS_LINE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Console {
@@ -28,6 +29,15 @@ pub struct Console {
 
 impl Console {
     pub fn install(log: Log) -> Self {
+        Self::with_request_level(log, log.level)
+    }
+
+    /// For a batch, whose output already has a line for each request.
+    pub fn without_request_lines(log: Log) -> Self {
+        Self::with_request_level(log, Level::ERROR)
+    }
+
+    fn with_request_level(log: Log, request_level: Level) -> Self {
         let terminal = io::stdout().is_terminal() && !log.json;
         let target = if terminal { ProgressDrawTarget::stdout() } else { ProgressDrawTarget::hidden() };
         let bars = MultiProgress::with_draw_target(target);
@@ -44,6 +54,7 @@ impl Console {
         let filter = Targets::new()
             .with_default(log.level.min(Level::WARN))
             .with_target("lorax", log.level)
+            .with_target(REQUEST_LINES, request_level)
             .with_target(ANNOUNCEMENT, Level::INFO);
         tracing_subscriber::registry().with(lines).with(filter).init();
         Self { json: log.json, bars, output }

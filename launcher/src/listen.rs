@@ -40,7 +40,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Each connection and each adapter in use takes a file, and the usual soft limit is 1,024.
-fn raise_open_file_limit() {
+pub fn raise_open_file_limit() {
     let limit = rustix::process::getrlimit(Resource::Nofile);
     if let Err(error) = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
         tracing::debug!("the limit on open files stays as it is: {error}");

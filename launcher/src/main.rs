@@ -1,5 +1,6 @@
 //! `lorax-launcher`: parses the flags, starts the shard and the loader, and runs the router between them.
 
+mod batch;
 mod child;
 mod config;
 mod console;
@@ -39,6 +40,11 @@ fn main() -> ExitCode {
         Invocation::Serve(config) => {
             let console = Console::install(config.log);
             let outcome = block_on(supervise::run(&config, &console));
+            (console, outcome)
+        }
+        Invocation::Batch(job) => {
+            let console = Console::without_request_lines(job.log);
+            let outcome = block_on(batch::run(*job, &console));
             (console, outcome)
         }
         Invocation::Doctor(visit) => return visit.run(),

@@ -19,3 +19,11 @@ impl StopSignals {
         }
     }
 }
+
+/// Asks this process to stop once its standard input closes, as a pipe does however the program at its other end dies.
+pub fn stop_with_stdin() {
+    std::thread::spawn(|| {
+        let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::TERM);
+    });
+}

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use lorax_router::{Backend, Examiner, Finding, LoaderClient, Server, pb};
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::child::{Child, Role};
@@ -14,7 +15,7 @@ use crate::config::Config;
 use crate::console::{ANNOUNCEMENT, Console};
 use crate::restart::{Backoff, MOST_FAILURES};
 use crate::shards::Shards;
-use crate::signals::StopSignals;
+use crate::signals::{StopSignals, stop_with_stdin};
 use crate::sockets::Sockets;
 use crate::startup::{ConnectionLost, Probed, Startup, configure_loader};
 use crate::{listen, monitor, ready};
@@ -25,7 +26,23 @@ const DRAIN_GRACE: Duration = Duration::from_secs(90);
 const DEATH_DELAY: Duration = Duration::from_secs(3);
 
 pub async fn run(config: &Config, console: &Console) -> anyhow::Result<()> {
+    let until_stopped = async |address| {
+        ready::announce(address, config);
+        std::future::pending().await
+    };
+    run_for(config, console, until_stopped).await
+}
+
+/// Gives `work` the server's address once it is ready, and serves until `work` ends or a signal comes.
+pub async fn run_for(
+    config: &Config,
+    console: &Console,
+    work: impl AsyncFnOnce(SocketAddr) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let mut stop = StopSignals::install()?;
+    if config.stop_with_stdin {
+        stop_with_stdin();
+    }
     for notice in &config.notices {
         tracing::warn!("{notice}");
     }
@@ -38,11 +55,16 @@ pub async fn run(config: &Config, console: &Console) -> anyhow::Result<()> {
     if config.download_only {
         download(config, console, &mut stop).await
     } else {
-        serve(config, console, &mut stop).await
+        serve(config, console, &mut stop, work).await
     }
 }
 
-async fn serve(config: &Config, console: &Console, stop: &mut StopSignals) -> anyhow::Result<()> {
+async fn serve(
+    config: &Config,
+    console: &Console,
+    stop: &mut StopSignals,
+    work: impl AsyncFnOnce(SocketAddr) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     lorax_router::prepare_state_dir(&config.router).map_err(anyhow::Error::msg)?;
     let listener = listen::bind(&config.address.hostname, config.address.port).await?;
     let address = listener.local_addr()?;
@@ -57,11 +79,17 @@ async fn serve(config: &Config, console: &Console, stop: &mut StopSignals) -> an
     }
     let startup = Startup { config, console, set_phase: &|phase| server.set_phase(phase) };
     let supervisor = Supervisor { config, startup, server: &server, sockets: &sockets };
+    let is_ready = Notify::new();
+    let work = async {
+        is_ready.notified().await;
+        work(address).await
+    };
     let outcome = tokio::select! {
         // A service manager may signal the children too, and then their deaths are no fault.
         biased;
         () = stop.next() => Ok(()),
-        Err(error) = supervisor.run(address, &mut shards, &mut loader) => Err(error),
+        Err(error) = supervisor.run(&is_ready, &mut shards, &mut loader) => Err(error),
+        outcome = work => outcome,
     };
 
     if outcome.is_ok() {
@@ -94,13 +122,13 @@ struct Settled {
 
 impl Supervisor<'_> {
     /// A first start that fails is not tried again, since its cause is nearly always one for the operator to fix.
-    async fn run(&self, address: SocketAddr, shards: &mut Shards, loader: &mut Child) -> anyhow::Result<Infallible> {
+    async fn run(&self, is_ready: &Notify, shards: &mut Shards, loader: &mut Child) -> anyhow::Result<Infallible> {
         let began = Instant::now();
         let probed = unless_dead(self.probe(), any_death(shards, loader)).await?;
         let gpus = probed.device.gpu_uuids.clone();
         let serving = async {
             let settled = unless_dead(self.first_start(probed, began), any_death(shards, loader)).await?;
-            ready::announce(address, self.config);
+            is_ready.notify_one();
             tokio::select! {
                 outcome = self.keep_shards(shards, &settled) => outcome,
                 never = self.keep_loader(loader, &settled) => match never {},

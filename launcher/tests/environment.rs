@@ -66,3 +66,9 @@ fn with_json_output_every_line_is_json_even_the_last_error() {
     assert_eq!(levels, ["WARN", "INFO", "ERROR"]);
     assert!(lines[2]["message"].as_str().unwrap().contains("/missing/python"));
 }
+
+#[test]
+fn common_variables_do_not_stand_in_for_flags_of_other_servers() {
+    let (status, output) = launch(&["serve", "a/b"], &[("SEED", "42"), ("TASK", "train"), ("MODEL_ID", "c/d")]);
+    assert!(status == Some(1) && output.contains("while a/b starts"), "{output}");
+}

@@ -37,6 +37,13 @@ pub struct Connection {
     used: bool,
 }
 
+/// A whole answer, of any status.
+pub struct Reply {
+    pub status: u16,
+    pub request_id: String,
+    pub body: Bytes,
+}
+
 impl Endpoint {
     /// `url` may end in `/v1`, as OpenAI clients want it.
     pub fn new(url: &str, api_key: Option<&str>, timeout: Duration) -> Result<Arc<Self>> {
@@ -101,6 +108,16 @@ impl Endpoint {
             _ => "",
         };
         bail!("the server answered {status}: {}{remedy}", error_message(&body))
+    }
+
+    /// Posts `json`, or gets the path if there is none.
+    pub async fn exchange(&self, connection: &mut Connection, path: &str, json: Option<&str>) -> Result<Reply> {
+        let method = if json.is_some() { Method::POST } else { Method::GET };
+        let body = Bytes::copy_from_slice(json.unwrap_or_default().as_bytes());
+        let (head, body) = self.send(connection, method, path, body).await?.into_parts();
+        let request_id = head.headers.get("x-request-id").and_then(|id| id.to_str().ok()).unwrap_or_default();
+        let body = body.collect().await.context("the answer broke off")?.to_bytes();
+        Ok(Reply { status: head.status.as_u16(), request_id: request_id.to_owned(), body })
     }
 
     /// Reads a route that only some servers have. Failing to connect is still an error.

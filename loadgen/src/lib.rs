@@ -18,8 +18,8 @@ mod workload;
 use anyhow::{Context, Result};
 
 pub use args::Args;
+pub use http::{Connection, Endpoint, Reply, error_message};
 
-use crate::http::Endpoint;
 use crate::measure::Bench;
 use crate::progress::Progress;
 use crate::report::Report;

@@ -29,6 +29,9 @@ pub struct Adapters {
     /// Adapters to preload under a name, each as `name=path` or as JSON with `name` and `path`
     #[arg(long, value_name = "NAME=PATH", num_args = 1.., value_parser = values::lora_module)]
     lora_modules: Vec<OperatorAdapter>,
+    /// SGLang's form of --lora-modules: a path, `name=path`, or JSON with `lora_name` and `lora_path`
+    #[arg(long, value_name = "[NAME=]PATH", num_args = 1.., value_parser = lora_path)]
+    lora_paths: Vec<OperatorAdapter>,
     /// The source of preloaded adapters [default: --adapter-source]
     #[arg(long, value_name = "SOURCE", value_parser = values::adapter_source)]
     preloaded_adapter_source: Option<AdapterSource>,
@@ -67,7 +70,8 @@ impl Adapters {
     pub fn preloaded(&self) -> Result<Vec<OperatorAdapter>, String> {
         let source = self.preloaded_adapter_source.or(self.adapter_source);
         let by_id = self.preloaded_adapter_ids.iter().map(|id| named_by_id(id, source));
-        let by_name = self.lora_modules.iter().map(|module| OperatorAdapter { source, ..module.clone() });
+        let named = self.lora_modules.iter().chain(&self.lora_paths);
+        let by_name = named.map(|module| OperatorAdapter { source, ..module.clone() });
         let mut preloaded: Vec<OperatorAdapter> = Vec::new();
         for adapter in by_id.chain(by_name) {
             let adapter = local_if_a_folder(adapter);
@@ -79,6 +83,15 @@ impl Adapters {
         }
         Ok(preloaded)
     }
+}
+
+fn lora_path(text: &str) -> Result<OperatorAdapter, &'static str> {
+    let module = match serde_json::from_str::<serde_json::Map<_, _>>(text) {
+        Ok(object) => serde_json::json!({"name": object.get("lora_name"), "path": object.get("lora_path")}).to_string(),
+        Err(_) if text.contains(['=', '{']) => text.to_owned(),
+        Err(_) => format!("{text}={text}"),
+    };
+    values::lora_module(&module).map_err(|_| r#"write a path, name=path, or {"lora_name": "...", "lora_path": "..."}"#)
 }
 
 fn named_by_id(id: &str, source: Option<AdapterSource>) -> OperatorAdapter {

@@ -12,6 +12,7 @@ use super::access::Access;
 use super::adapters::Adapters;
 use super::base_model::BaseModel;
 use super::chat::Chat;
+use super::lengths::{self, Length};
 use super::sharding::Sharding;
 use super::values;
 use crate::config::{self, Config};
@@ -75,11 +76,12 @@ struct Model {
 #[derive(Args)]
 struct Limits {
     /// The most tokens in a request, prompt plus output [default: the model's context, as memory allows]
-    #[arg(long, visible_alias = "max-model-len", value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
-    max_total_tokens: Option<u32>,
+    #[arg(long, visible_alias = "max-model-len", value_name = "N", value_parser = lengths::at_least::<2>)]
+    #[arg(allow_negative_numbers = true)]
+    max_total_tokens: Option<Length>,
     /// The most tokens in a prompt [default: one less than --max-total-tokens]
-    #[arg(long, value_name = "N", value_parser = values::positive())]
-    max_input_length: Option<u32>,
+    #[arg(long, value_name = "N", value_parser = lengths::at_least::<1>)]
+    max_input_length: Option<Length>,
     /// The most requests in the server, running or waiting. Beyond it, whoever has more than an equal share gets a 429.
     /// Callers within their share can take the total to twice this
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = values::positive())]
@@ -88,11 +90,12 @@ struct Limits {
     #[arg(long, value_name = "N", value_parser = values::positive())]
     max_num_seqs: Option<u32>,
     /// An upper bound on the tokens in a step. Longer prompts take several steps [default: chosen for the device]
-    #[arg(long, visible_alias = "max-num-batched-tokens", value_name = "N", value_parser = values::positive())]
-    max_batch_prefill_tokens: Option<u32>,
+    #[arg(long, visible_alias = "max-num-batched-tokens", value_name = "N", value_parser = lengths::at_least::<1>)]
+    #[arg(allow_negative_numbers = true)]
+    max_batch_prefill_tokens: Option<Length>,
     /// An upper bound on the tokens of KV that running requests hold [default: the whole pool]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
-    max_batch_total_tokens: Option<u32>,
+    #[arg(long, value_name = "N", value_parser = lengths::at_least::<2>)]
+    max_batch_total_tokens: Option<Length>,
     /// The most text in a list of prompts that must be tokenised to see if it fits
     #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = values::size)]
     max_prompt_list_size: u64,
@@ -152,6 +155,9 @@ struct Server {
     /// Log the versions of Python, its packages and the GPU driver before starting
     #[arg(long, short)]
     env: bool,
+    /// Stop when standard input closes, so that a program that starts the server cannot leave it behind
+    #[arg(long, hide = true)]
+    stop_with_stdin: bool,
     /// The prompt in the `curl` lines that are printed when the server is ready. `\n` is a line break
     #[arg(long, hide = true, default_value = "The capital of France is")]
     example_prompt: String,
@@ -186,8 +192,8 @@ impl Flags {
             shard: config::Shard {
                 device: model.device,
                 dtype: values::dtype(&model.dtype),
-                max_total_tokens: limits.max_total_tokens,
-                max_step_tokens: limits.max_batch_prefill_tokens,
+                max_total_tokens: limits.max_total_tokens.flatten(),
+                max_step_tokens: limits.max_batch_prefill_tokens.flatten(),
                 max_running_requests: limits.max_num_seqs,
                 pool_bytes: memory.pool_memory,
                 host_cache_bytes: memory.host_cache_size,
@@ -207,6 +213,7 @@ impl Flags {
             log: config::Log { level: log_level(environment, &mut notices), json: server.json_output },
             hang_timeout: Duration::from_secs(server.hang_timeout.into()),
             download_only: model.download_only,
+            stop_with_stdin: server.stop_with_stdin,
             describe_environment: server.env,
             example_prompt: server.example_prompt.replace(r"\n", "\n"),
             notices,
@@ -220,7 +227,7 @@ impl Flags {
         environment: &Environment,
     ) -> Result<Settings, String> {
         let Self { model, adapters, limits, memory, .. } = self;
-        if let Some((input, total)) = limits.max_input_length.zip(limits.max_total_tokens)
+        if let Some((input, total)) = limits.max_input_length.flatten().zip(limits.max_total_tokens.flatten())
             && input >= total
         {
             return Err(format!(
@@ -232,11 +239,11 @@ impl Flags {
             served_model_names: model.served_model_name.clone(),
             tokenizer_config_path: model.tokenizer_config_path.as_ref().map(Into::into),
             max_concurrent_requests: limits.max_concurrent_requests as usize,
-            max_input_length: limits.max_input_length,
+            max_input_length: limits.max_input_length.flatten(),
             max_prompt_list_bytes: limits.max_prompt_list_size,
             max_stop_sequences: limits.max_stop_sequences as usize,
             max_best_of: limits.max_best_of as usize,
-            max_kv_tokens: limits.max_batch_total_tokens,
+            max_kv_tokens: limits.max_batch_total_tokens.flatten(),
             prefix_caching: memory.prefix_caching,
             otlp_endpoint: self.server.otlp_endpoint.clone(),
             poison_freed_pages: memory.poison_freed_pages,

@@ -6,8 +6,8 @@ use clap::builder::BoolishValueParser;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches};
 
-use self::Flag::{Bool, Switch, Value, ValueBut};
-use super::variable_name;
+use self::Flag::{Bool, Switch, Value, ValueBut, Values};
+use super::{pasted, variable_name};
 use crate::environment::Environment;
 
 #[derive(Clone, Copy)]
@@ -16,8 +16,9 @@ pub enum Flag {
     /// Takes `true` or `false`.
     Bool(&'static str),
     Value(&'static str),
-    /// The second field is a value that asks for what we do anyway, and so passes without a word.
-    ValueBut(&'static str, &'static str),
+    Values(&'static str),
+    /// The second field has the values that ask for what we do anyway, and so pass without a word.
+    ValueBut(&'static str, &'static [&'static str]),
 }
 
 pub struct Group {
@@ -25,7 +26,7 @@ pub struct Group {
     pub reason: &'static str,
 }
 
-pub const NOTICED: &[Group] = &[
+const NOTICED: &[Group] = &[
     Group {
         flags: &[
             Value("waiting-served-ratio"),
@@ -73,7 +74,7 @@ pub const NOTICED: &[Group] = &[
         reason: "shards find each other through a private file",
     },
     Group {
-        flags: &[ValueBut("speculative-tokens", "0"), Value("speculation-max-batch-size")],
+        flags: &[ValueBut("speculative-tokens", &["0"]), Value("speculation-max-batch-size")],
         reason: "there is no speculative decoding",
     },
     Group { flags: &[Switch("merge-adapter-weights")], reason: "`--adapter-id` is served like any other adapter" },
@@ -85,8 +86,7 @@ pub const NOTICED: &[Group] = &[
     },
 ];
 
-pub const REFUSED: &[Group] = &[
-    Group { flags: &[Switch("no-enable-prefix-caching")], reason: "pass `--prefix-caching false` in its place" },
+const REFUSED: &[Group] = &[
     Group { flags: &[Value("embedding-dim")], reason: "embedding models are not supported; remove it" },
     Group {
         flags: &[Switch("ngrok"), Value("ngrok-authtoken"), Value("ngrok-edge")],
@@ -103,7 +103,7 @@ pub const REFUSED_VARIABLES: &[(&str, &str)] = &[
 impl Flag {
     pub fn name(self) -> &'static str {
         match self {
-            Switch(name) | Bool(name) | Value(name) | ValueBut(name, _) => name,
+            Switch(name) | Bool(name) | Value(name) | Values(name) | ValueBut(name, _) => name,
         }
     }
 
@@ -112,7 +112,8 @@ impl Flag {
         match self {
             Switch(_) => arg.action(ArgAction::SetTrue),
             Bool(_) => arg.value_parser(BoolishValueParser::new()).num_args(0..=1).default_missing_value("true"),
-            Value(_) | ValueBut(..) => arg,
+            Value(_) | ValueBut(..) => arg.allow_negative_numbers(true),
+            Values(_) => arg.num_args(1..),
         }
     }
 
@@ -121,8 +122,8 @@ impl Flag {
         let name = self.name();
         let asks_for_something = match self {
             Switch(_) => matches.get_flag(name),
-            Bool(_) | Value(_) => true,
-            ValueBut(_, harmless) => !matches.get_one::<String>(name)?.eq_ignore_ascii_case(harmless),
+            Bool(_) | Value(_) | Values(_) => true,
+            ValueBut(_, harmless) => !harmless.contains(&matches.get_one::<String>(name)?.to_lowercase().as_str()),
         };
         match matches.value_source(name).filter(|_| asks_for_something)? {
             ValueSource::EnvVariable => Some(format!("`--{name}` (from the variable {})", variable_name(name))),
@@ -131,17 +132,25 @@ impl Flag {
     }
 }
 
-fn flags_of(groups: &'static [Group]) -> impl Iterator<Item = (Flag, &'static str)> {
-    groups.iter().flat_map(|group| group.flags.iter().map(|flag| (*flag, group.reason)))
+pub fn noticed() -> impl Iterator<Item = &'static Group> {
+    NOTICED.iter().chain(pasted::NOTICED)
+}
+
+pub fn refused() -> impl Iterator<Item = &'static Group> {
+    REFUSED.iter().chain(pasted::REFUSED)
+}
+
+fn flags_of(groups: impl Iterator<Item = &'static Group>) -> impl Iterator<Item = (Flag, &'static str)> {
+    groups.flat_map(|group| group.flags.iter().map(|flag| (*flag, group.reason)))
 }
 
 pub fn args() -> impl Iterator<Item = Arg> {
-    flags_of(NOTICED).chain(flags_of(REFUSED)).map(|(flag, _)| flag.arg())
+    flags_of(noticed()).chain(flags_of(refused())).map(|(flag, _)| flag.arg())
 }
 
 /// The notices to log, or else every refusal at once, so that one edit fixes a deployment.
 pub fn review(matches: &ArgMatches, environment: &Environment) -> Result<Vec<String>, String> {
-    let flags = flags_of(REFUSED)
+    let flags = flags_of(refused())
         .filter_map(|(flag, reason)| Some(format!("{} is refused: {reason}", flag.given_as(matches)?)));
     let variables = REFUSED_VARIABLES
         .iter()
@@ -152,5 +161,5 @@ pub fn review(matches: &ArgMatches, environment: &Environment) -> Result<Vec<Str
         return Err(refusals.join("\nerror: "));
     }
     let notice = |(flag, reason): (Flag, _)| Some(format!("{} has no effect: {reason}", flag.given_as(matches)?));
-    Ok(flags_of(NOTICED).filter_map(notice).collect())
+    Ok(flags_of(noticed()).filter_map(notice).collect())
 }

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use clap::{Arg, Command};
 
-use super::inert::{Flag, Group, NOTICED, REFUSED, REFUSED_VARIABLES};
+use super::inert::{Flag, Group, REFUSED_VARIABLES, noticed, refused};
+use super::spelling::SPELLINGS;
 use super::{command, variable};
 
 const INTRODUCTION: &str = "\
@@ -19,6 +20,16 @@ A flag's second spelling is vLLM's, and has no variable. Sizes read like `512MiB
 
 On SIGTERM or SIGINT the server stops taking requests, gives running ones 90 seconds and exits with status 0. A second
 signal ends them at once. Bad flags give status 2, and any other failure status 1.
+";
+
+const OTHER_SPELLINGS: &str = "
+## Other spellings
+
+`lorax-launcher serve MODEL` is `lorax-launcher --model-id MODEL`. A flag's name may have underscores for its dashes.
+A number of tokens may be `8k` (8,000), `8K` (8,192), or `auto` for the default.
+
+| vLLM's or SGLang's | Means |
+|---|---|
 ";
 
 const VARIABLES: &str = "
@@ -52,9 +63,12 @@ pub fn render() -> String {
         }
         page += &row(arg, variable(arg).is_none());
     }
+    page += OTHER_SPELLINGS;
+    page.extend(SPELLINGS.iter().map(|(theirs, ours)| format!("| `{theirs}` | `{ours}` |\n")));
     page += VARIABLES;
-    page += &groups("Accepted with a notice", "These have no effect, and the log says so.", NOTICED);
-    page += &groups("Refused", "These stop the start, since ignoring them would not give what was asked for.", REFUSED);
+    page += &groups("Accepted with a notice", "These have no effect, and the log says so.", noticed());
+    page +=
+        &groups("Refused", "These stop the start, since ignoring them would not give what was asked for.", refused());
     for (name, reason) in REFUSED_VARIABLES {
         writeln!(page, "| `{name}` (a variable) | {reason} |").unwrap();
     }
@@ -97,11 +111,11 @@ fn row(arg: &Arg, lacks_variable: bool) -> String {
     format!("| {names} | {} | {default} |\n", sentences.join(". ").replace('|', r"\|"))
 }
 
-fn groups(title: &str, introduction: &str, groups: &[Group]) -> String {
+fn groups(title: &str, introduction: &str, groups: impl Iterator<Item = &'static Group>) -> String {
     let mut table = format!("\n## {title}\n\n{introduction}\n\n| Flags | Why |\n|---|---|\n");
     for group in groups {
         let describe = |flag: &Flag| match flag {
-            Flag::ValueBut(name, harmless) => format!("`--{name}` (unless `{harmless}`)"),
+            Flag::ValueBut(name, harmless) => format!("`--{name}` (unless `{}`)", harmless.join("` or `")),
             _ => format!("`--{}`", flag.name()),
         };
         let names: Vec<_> = group.flags.iter().map(describe).collect();

@@ -1,19 +1,23 @@
 //! The command line and the environment, parsed once into a `Config`.
 //!
 //! Every flag that LoRAX or vLLM users bring is known here: `honoured` has those that work, and `inert` those that
-//! get a notice or a refusal. None is dropped in silence.
+//! get a notice or a refusal. None is dropped in silence. `spelling` takes other servers' names for ours.
 
 mod access;
 mod adapters;
 mod base_model;
+mod batch;
 mod chat;
 mod doctor;
 mod honoured;
 mod inert;
 mod inspect;
+mod lengths;
 #[cfg(test)]
 pub mod manual;
+mod pasted;
 mod sharding;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -22,11 +26,12 @@ use std::ffi::OsString;
 
 use clap::builder::BoolishValueParser;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
-use clap::{Arg, ArgAction, Args, Command, Error, FromArgMatches};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, Error, FromArgMatches};
 
 use self::doctor::DoctorFlags;
 use self::honoured::Flags;
 use self::inspect::InspectFlags;
+use crate::batch::Job;
 use crate::config::Config;
 use crate::doctor::Visit;
 use crate::environment::Environment;
@@ -34,14 +39,20 @@ use crate::inspect::Inspection;
 
 pub enum Invocation {
     Serve(Box<Config>),
+    Batch(Box<Job>),
     Doctor(Box<Visit>),
     Inspect(Box<Inspection>),
     Bench(Box<lorax_loadgen::Args>),
 }
 
+const USAGE: &str = "\
+lorax-launcher [OPTIONS]
+       lorax-launcher serve <MODEL> [OPTIONS]
+       lorax-launcher <COMMAND>";
+
 const AFTER_HELP: &str = "\
 Each flag but --env can be set by the variable of its name: --model-id by MODEL_ID. --hostname's is LORAX_HOSTNAME.
-LoRAX's other flags, and vLLM's common ones, get a notice or a refusal. docs/flags.md lists them.";
+LoRAX's other flags, and common ones of vLLM and SGLang, get a notice or a refusal. docs/flags.md lists them.";
 
 pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment) -> Result<Invocation, Error> {
     let from_variable = |arg: Arg| match variable(&arg) {
@@ -50,10 +61,18 @@ pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment
     };
     // They read the server's variables, to find the same model and folders. `JSON` is too common a name.
     let like_server = |it: Command| it.mut_args(|arg| if arg.get_id() == "json" { arg } else { from_variable(arg) });
-    let command =
-        command().mut_args(from_variable).mut_subcommand("doctor", like_server).mut_subcommand("inspect", like_server);
+    // A batch's own flags have no variables, since URL and TIMEOUT are common names too.
+    let for_batch = |it: Command| it.mut_args(|arg| if arg.is_hide_set() { from_variable(arg) } else { arg });
+    let mut command = command()
+        .mut_args(from_variable)
+        .mut_subcommand("run-batch", for_batch)
+        .mut_subcommand("doctor", like_server)
+        .mut_subcommand("inspect", like_server);
+    command.build();
+    let args = spelling::respell(args, &command).map_err(usage_error)?;
     let matches = command.try_get_matches_from(args).map_err(|error| blame_variable(error, environment))?;
     match matches.subcommand() {
+        Some(("run-batch", matches)) => Ok(Invocation::Batch(Box::new(batch::job(matches, environment)?))),
         Some(("bench", matches)) => Ok(Invocation::Bench(Box::new(lorax_loadgen::Args::from_arg_matches(matches)?))),
         Some(("inspect", matches)) => {
             let inspection = InspectFlags::from_arg_matches(matches)?.into_inspection(environment);
@@ -62,22 +81,27 @@ pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment
         Some(("doctor", matches)) => {
             Ok(Invocation::Doctor(Box::new(DoctorFlags::from_arg_matches(matches)?.into_visit(environment))))
         }
-        _ => {
-            let notices = inert::review(&matches, environment).map_err(usage_error)?;
-            let config = Flags::from_arg_matches(&matches)?.into_config(environment, notices).map_err(usage_error)?;
-            Ok(Invocation::Serve(Box::new(config)))
-        }
+        _ => Ok(Invocation::Serve(Box::new(server_config(&matches, environment)?))),
     }
 }
 
+fn server_config(matches: &ArgMatches, environment: &Environment) -> Result<Config, Error> {
+    let notices = inert::review(matches, environment).map_err(usage_error)?;
+    Flags::from_arg_matches(matches)?.into_config(environment, notices).map_err(usage_error)
+}
+
+fn server_flags(name: &'static str) -> Command {
+    Flags::augment_args(Command::new(name)).args(inert::args()).mut_args(|arg| match arg.get_action() {
+        // So that a switch's variable may be 1, yes or on.
+        ArgAction::SetTrue => arg.value_parser(BoolishValueParser::new()),
+        _ => arg,
+    })
+}
+
 pub fn command() -> Command {
-    Flags::augment_args(Command::new("lorax-launcher"))
-        .args(inert::args())
-        .mut_args(|arg| match arg.get_action() {
-            // So that a switch's variable may be 1, yes or on.
-            ArgAction::SetTrue => arg.value_parser(BoolishValueParser::new()),
-            _ => arg,
-        })
+    server_flags("lorax-launcher")
+        .override_usage(USAGE)
+        .subcommand(batch::command(server_flags("run-batch")))
         .subcommand(DoctorFlags::augment_args(Command::new("doctor")))
         .subcommand(InspectFlags::augment_args(Command::new("inspect")))
         .subcommand(lorax_loadgen::Args::augment_args(Command::new("bench")))
@@ -92,7 +116,7 @@ pub fn command() -> Command {
 /// The environment variable that stands in for a flag.
 fn variable(arg: &Arg) -> Option<String> {
     // Shells give ENV another meaning. vLLM reads no CHAT_TEMPLATE.
-    arg.get_long().filter(|long| !["env", "chat-template"].contains(long)).map(variable_name)
+    arg.get_long().filter(|long| !["env", "chat-template"].contains(long) && !pasted::has(long)).map(variable_name)
 }
 
 fn variable_name(long: &str) -> String {

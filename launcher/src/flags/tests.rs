@@ -8,7 +8,7 @@ fn parse_with(line: &str, variables: &[(&str, &str)]) -> Result<Config, String> 
     let args = ["lorax-launcher"].into_iter().chain(line.split_whitespace()).map(OsString::from);
     match parse(args, &variables.iter().copied().collect()).map_err(|error| error.to_string())? {
         Invocation::Serve(config) => Ok(*config),
-        Invocation::Doctor(_) | Invocation::Inspect(_) | Invocation::Bench(_) => panic!("`{line}` should serve"),
+        _ => panic!("`{line}` should serve"),
     }
 }
 
@@ -323,4 +323,61 @@ fn the_allowed_sources_are_all_unless_they_are_listed() {
         ["--allowed-adapter-sources hub,s3", "--allowed-adapter-sources hub s3"].map(sources),
         [both.clone(), both]
     );
+}
+
+#[test]
+fn command_lines_of_vllm_trl_and_sglang_mean_what_ours_do() {
+    for (theirs, ours) in [
+        ("serve a/b", "--model-id a/b"),
+        ("serve --port 8000 --enforce-eager a/b -tp 2", "--model-id a/b --port 8000 --eager --num-shard 2"),
+        (
+            "serve --model a/b --tensor_parallel_size=2 --max_model_len 8k",
+            "--model a/b --num-shard 2 --max-model-len 8000",
+        ),
+        ("--max-model-len 8K --max-num-batched-tokens 1.5k", "--max-model-len 8192 --max-num-batched-tokens 1500"),
+        ("serve a/b --max-model-len auto --max-num-batched-tokens -1 -p8000", "--model a/b --port 8000"),
+        ("serve a/b --seed 0 --load-format auto --pipeline-parallel-size 1 -dp 1 --kv-cache-dtype auto", "--model a/b"),
+        ("serve a/b --disable-log-requests --no-enable-prefix-caching", "--model a/b --prefix-caching false"),
+        (r#"serve a/b --weight-transfer-config {"backend":"nccl"} --max-logprobs -1"#, "--model a/b"),
+        ("serve a/b --enable-lora --lora_modules=my_sql=/a_b", "--model a/b --lora-modules my_sql=/a_b"),
+        (
+            r#"--model-path a/b --tp 2 --enable-lora --lora-paths x=/x c/d {"lora_name":"y","lora_path":"/y"}
+               --max-loras-per-batch 2 --lora-target-modules q_proj v_proj --log-level warning --disable-radix-cache"#,
+            "--model a/b --num-shard 2 --lora-modules x=/x c/d=c/d y=/y --prefix-caching false",
+        ),
+    ] {
+        let [theirs, ours] = [theirs, ours].map(|line| format!("{:?}", Config { notices: vec![], ..config(line) }));
+        assert_eq!(theirs, ours);
+    }
+}
+
+#[test]
+fn a_pasted_value_that_asks_for_something_else_is_refused() {
+    let message = refusal("serve a/b --seed 7 -pp 2 --load-format gguf");
+    for words in ["`seed` in each request", "no pipeline parallelism", "`--load-format` is refused"] {
+        assert!(message.contains(words), "{message}");
+    }
+    for length in ["0", "1", "8kk", "nank", "5000M"] {
+        assert!(refusal(&format!("--max-model-len {length}")).contains("8K (8,192)"), "{length}");
+    }
+    assert!(refusal("serve a/b --model c/d").contains("one model"));
+    assert!(refusal("a/b").contains("`lorax-launcher serve a/b`"));
+}
+
+#[test]
+fn unknown_flags_are_listed_at_once_with_a_tip_only_for_a_slip() {
+    let message = refusal("serve a/b --ep-size 2 --hf-token=hunter2 -ep --prot 1 --decode-context-parallel-size 2");
+    let listed =
+        "`--ep-size`, `--hf-token`, `-ep`, `--prot` (did you mean `--port`?), `--decode-context-parallel-size`\n";
+    assert!(message.contains(listed) && !message.contains("hunter2"), "{message}");
+}
+
+#[test]
+fn a_batch_takes_the_servers_flags_unless_it_is_given_a_server() {
+    let args = "lorax-launcher run-batch -i in -o out --model a/b -tp 2 --port 80".split(' ').map(OsString::from);
+    let Ok(Invocation::Batch(job)) = parse(args, &Environment::default()) else { panic!("it should be a batch") };
+    let crate::batch::Server::Own(config) = job.server else { panic!("it should start a server") };
+    assert_eq!((config.model.id.as_str(), config.shard.count), ("a/b", 2));
+    assert!(config.notices[0].contains("`--port` has no effect"));
+    assert!(refusal("run-batch -i in -o out --url http://a --model a/b").contains("leave out `--model-id`"));
 }

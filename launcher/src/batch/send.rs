@@ -1,0 +1,188 @@
+//! Sends the planned lines, and records what comes back.
+//!
+//! A line gets an error only for a fault of its own. While the server is away, full or refuses the key, the line waits or
+//! is left for the next run.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use futures_util::TryStreamExt;
+use futures_util::stream::FuturesUnordered;
+use lorax_loadgen::{Connection, Endpoint, Reply, error_message};
+use lorax_router::{Secret, pb};
+use serde_json::value::{RawValue, to_raw_value};
+use tokio::time::sleep;
+
+use super::input::{Fault, Input, Line, Request};
+use super::output::{Output, Response};
+use super::plan::{Task, Tasks};
+use crate::console::{Console, Progress};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
+/// A 500 is most often a shard that failed under another request, but a line that causes one must not repeat for ever.
+const TRIES_AFTER_500: u32 = 3;
+
+#[derive(Clone, Copy)]
+pub struct Counts {
+    pub lines: u64,
+    pub done: u64,
+    pub failed: u64,
+}
+
+/// Shared by the workers, which all run on one thread.
+pub struct Run<'a> {
+    input: Input,
+    output: Output,
+    tasks: RefCell<Tasks>,
+    progress: RefCell<Progress<'a>>,
+    counts: Cell<Counts>,
+    timeout: Duration,
+    last_result: Cell<Instant>,
+    last_warning: Cell<Option<Instant>>,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(
+        input: Input,
+        output: Output,
+        tasks: Tasks,
+        console: &'a Console,
+        counts: Counts,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            input,
+            output,
+            tasks: tasks.into(),
+            progress: console.progress().into(),
+            counts: counts.into(),
+            timeout,
+            last_result: Instant::now().into(),
+            last_warning: None.into(),
+        }
+    }
+
+    pub async fn send_all(&self, url: &str, key: Option<&Secret>, concurrency: usize) -> Result<()> {
+        let endpoint = Endpoint::new(url, key.map(Secret::expose), self.timeout)?;
+        self.last_result.set(Instant::now());
+        let work = async {
+            self.check_server(&endpoint).await?;
+            let workers: FuturesUnordered<_> = (0..concurrency).map(|_| self.work(&endpoint)).collect();
+            workers.try_collect::<()>().await
+        };
+        tokio::select! {
+            outcome = work => outcome,
+            Err(error) = self.watch() => Err(error),
+        }
+    }
+
+    pub fn finish(self) -> Result<Counts> {
+        self.output.sync().map(|()| self.counts.get())
+    }
+
+    /// With a wrong address, every line would be given the same error.
+    async fn check_server(&self, endpoint: &Endpoint) -> Result<()> {
+        loop {
+            let reply = endpoint.exchange(&mut endpoint.connect().await?, "/v1/models", None).await?;
+            match reply.status {
+                200 => return Ok(()),
+                429 | 502..=504 => self.wait(&reply_fault(&reply), Duration::from_secs(1)).await,
+                401 => return Err(wrong_key(&reply)),
+                _ => bail!("for /v1/models, {}; check `--url`", reply_fault(&reply)),
+            }
+        }
+    }
+
+    async fn watch(&self) -> Result<Infallible> {
+        while self.last_result.get().elapsed() < self.timeout {
+            let Counts { lines, done, .. } = self.counts.get();
+            let phase = "running the batch".to_owned();
+            self.progress.borrow_mut().update(&pb::Progress { phase, done, total: lines, in_bytes: false });
+            sleep(PROGRESS_INTERVAL).await;
+        }
+        bail!("no line was answered in {} s; check the server, or raise `--timeout`", self.timeout.as_secs())
+    }
+
+    async fn work(&self, endpoint: &Endpoint) -> Result<()> {
+        let mut connection = None;
+        loop {
+            let Some(Task { place, repeats }) = self.tasks.borrow_mut().take()? else { return Ok(()) };
+            let bytes = self.input.read(place)?;
+            let Line { custom_id, request } = Line::parse(&bytes);
+            let (response, fault) = match (repeats, request) {
+                (Some(first), _) => {
+                    let id = custom_id.map_or("", RawValue::get);
+                    let message = format!("line {first} has the `custom_id` {id} too; give each line its own");
+                    (None, Some(Fault { code: "duplicate_custom_id", message }))
+                }
+                (None, Err(fault)) => (None, Some(fault)),
+                (None, Ok(request)) => result_of(self.send(endpoint, &mut connection, &request).await?)?,
+            };
+            let (counts, failed) = (self.counts.get(), u64::from(fault.is_some()));
+            // The error for a repeated id does not bear it, or it could replace the answer in a reader's table.
+            self.output.write(place, custom_id.filter(|_| repeats.is_none()), response, fault)?;
+            self.counts.set(Counts { done: counts.done + 1, failed: counts.failed + failed, ..counts });
+            self.last_result.set(Instant::now());
+            // Bad lines wait for nothing, and many in a row would keep signals from being seen.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    async fn send(&self, endpoint: &Endpoint, kept: &mut Option<Connection>, request: &Request<'_>) -> Result<Reply> {
+        let (mut pause, mut tries_left) = (FIRST_PAUSE, TRIES_AFTER_500);
+        loop {
+            let exchange = async {
+                let mut connection = match kept.take() {
+                    Some(connection) => connection,
+                    None => endpoint.connect().await?,
+                };
+                let reply = endpoint.exchange(&mut connection, request.route, Some(request.body.get())).await?;
+                *kept = Some(connection);
+                anyhow::Ok(reply)
+            };
+            let cause = match exchange.await {
+                Err(error) => format!("{error:#}"),
+                Ok(reply) => match reply.status {
+                    401 => return Err(wrong_key(&reply)),
+                    408 | 429 | 502..=504 => reply_fault(&reply),
+                    500 if tries_left > 0 => {
+                        tries_left -= 1;
+                        reply_fault(&reply)
+                    }
+                    _ => return Ok(reply),
+                },
+            };
+            self.wait(&cause, pause).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+
+    async fn wait(&self, cause: &str, pause: Duration) {
+        if self.last_warning.get().is_none_or(|when| when.elapsed() > WARNING_INTERVAL) {
+            self.last_warning.set(Some(Instant::now()));
+            tracing::warn!("Trying again: {cause}");
+        }
+        sleep(pause).await;
+    }
+}
+
+fn result_of(reply: Reply) -> Result<(Option<Response>, Option<Fault>)> {
+    let json = serde_json::from_slice::<Box<RawValue>>(&reply.body).ok();
+    let fault =
+        (reply.status != 200 || json.is_none()).then(|| Fault { code: "request_failed", message: reply_fault(&reply) });
+    let body = json.map_or_else(|| to_raw_value(&String::from_utf8_lossy(&reply.body)), Ok)?;
+    Ok((Some(Response { status_code: reply.status, request_id: reply.request_id, body }), fault))
+}
+
+fn reply_fault(reply: &Reply) -> String {
+    format!("the server answered {}: {}", reply.status, error_message(&reply.body))
+}
+
+fn wrong_key(reply: &Reply) -> anyhow::Error {
+    anyhow!("{}; give the server's key with `--api-key`", reply_fault(reply))
+}

@@ -1,0 +1,194 @@
+//! `run-batch --url` against a fake server on loopback, which answers with the body that it was sent.
+
+use std::fs;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+type Seen = Arc<Mutex<Vec<Value>>>;
+
+struct Batch {
+    folder: TempDir,
+    url: String,
+    seen: Seen,
+    _runtime: tokio::runtime::Runtime,
+}
+
+/// The prompt chooses the fault.
+async fn complete(State(seen): State<Seen>, Json(body): Json<Value>) -> (StatusCode, String) {
+    let is_first_try = !seen.lock().unwrap().contains(&body);
+    seen.lock().unwrap().push(body.clone());
+    let status = match body["prompt"].as_str().unwrap_or_default() {
+        "hang" if is_first_try => std::future::pending().await,
+        "full" if is_first_try => 429,
+        "crash" if is_first_try => 500,
+        "revoked" if is_first_try => 401,
+        "down" => 503,
+        "invalid" => return (StatusCode::BAD_REQUEST, json!({"error": {"message": "too long"}}).to_string()),
+        _ => 200,
+    };
+    (StatusCode::from_u16(status).unwrap(), format!("{body:#}"))
+}
+
+fn request(id: &str, model: &str, prompt: &str) -> String {
+    let body = json!({"model": model, "prompt": prompt});
+    json!({"custom_id": id, "method": "POST", "url": "/v1/completions", "body": body}).to_string()
+}
+
+impl Batch {
+    fn of(input: &str) -> Self {
+        let (runtime, seen) = (tokio::runtime::Runtime::new().unwrap(), Seen::default());
+        let routes = Router::new().route("/v1/models", get("{}")).route("/v1/completions", post(complete));
+        let app = routes.with_state(seen.clone());
+        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        runtime.spawn(async { axum::serve(listener, app).await });
+        let batch = Self { folder: TempDir::new().unwrap(), url, seen, _runtime: runtime };
+        batch.write("in", input);
+        batch
+    }
+
+    fn of_prompts(prompts: &[&str]) -> Self {
+        Self::of(&prompts.iter().map(|prompt| request(prompt, "base", prompt) + "\n").collect::<String>())
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.folder.path().join(name), text).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.folder.path().join(name)).unwrap()
+    }
+
+    fn command(&self, flags: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_lorax-launcher"));
+        command.env_clear().current_dir(&self.folder);
+        command.args(["run-batch", "-i", "in", "-o", "out", "--concurrency", "1", "--url", &self.url]);
+        command.args(flags.split_whitespace());
+        command
+    }
+
+    #[track_caller]
+    fn run(&self, flags: &str, status: i32, words: &str) {
+        let output = self.command(flags).output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(output.status.code() == Some(status) && text.contains(words), "{text}");
+    }
+
+    fn results(&self) -> Vec<Value> {
+        self.read("out").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn ids(&self) -> Vec<String> {
+        self.results().iter().map(|result| result["custom_id"].as_str().unwrap().to_owned()).collect()
+    }
+}
+
+#[test]
+fn each_adapters_lines_are_sent_together_and_each_gets_its_own_answer() {
+    let lines: Vec<_> = (0..30).map(|n| request(&format!("é{n}"), &format!("m{}", n % 3), &format!("é{n}"))).collect();
+    let batch = Batch::of(&format!("\u{feff}{}", lines.join("\r\n\r\n")));
+    batch.run("", 0, "each of the 30 lines");
+    let mut models: Vec<_> = batch.seen.lock().unwrap().iter().map(|body| body["model"].clone()).collect();
+    models.dedup();
+    assert_eq!((models.len(), batch.results().len()), (3, 30));
+    for result in batch.results() {
+        assert_eq!(result["custom_id"], result["response"]["body"]["prompt"]);
+        assert_eq!((&result["response"]["status_code"], &result["error"]), (&json!(200), &Value::Null));
+    }
+}
+
+#[test]
+fn a_bad_line_gets_its_own_error_once() {
+    let with = |id: &str, from: &str, to: &str| request(id, "base", "x").replace(from, to);
+    let lines = [
+        (request("a", "base", "x"), json!("a"), ""),
+        ("{\"custom_id\": ".to_owned(), Value::Null, "not a JSON object"),
+        (with("b", "custom_id", "id"), Value::Null, "give the line a `custom_id`"),
+        (with("a", "\"a\"", "\"\\u0061\""), Value::Null, "line 1 has the `custom_id`"),
+        (with("c", "completions", "embeddings"), json!("c"), "embeddings are not supported"),
+        (with("d", "/v1/completions", "/classify"), json!("d"), "classifiers are not supported"),
+        (with("e", "completions", "load_lora_adapter"), json!("e"), "`url` must be one of"),
+        (with("f", "POST", "DELETE"), json!("f"), "must be POST"),
+        (with("g", "body", "params"), json!("g"), "`body` must be"),
+        (with("h", "\"prompt\"", "\"stream\": true, \"prompt\""), json!("h"), "leave out `stream`"),
+        (request("i", "base", "invalid"), json!("i"), "400: too long"),
+        (with("j", "\"j\"", "7"), json!(7), ""),
+    ];
+    let batch = Batch::of(&lines.iter().map(|(line, ..)| format!("{line}\n")).collect::<String>());
+    for _ in 0..2 {
+        batch.run("", 0, "10 failed");
+    }
+    let results = batch.results();
+    assert_eq!((results.len(), batch.seen.lock().unwrap().len()), (lines.len(), 3));
+    for ((_, id, words), number) in lines.iter().zip(1..) {
+        let result = results.iter().find(|it| it["id"].as_str().unwrap().contains(&format!("_{number}_"))).unwrap();
+        assert_eq!((&result["custom_id"], result["error"].is_null()), (id, words.is_empty()), "{result}");
+        assert!(result["error"].to_string().contains(words), "{result}");
+    }
+}
+
+#[test]
+fn a_killed_run_is_resumed_and_none_may_run_beside_it() {
+    let batch = Batch::of_prompts(&["a", "hang", "c"]);
+    let mut first = batch.command("").stdout(Stdio::null()).spawn().unwrap();
+    while batch.seen.lock().unwrap().len() < 2 {
+        assert!(first.try_wait().unwrap().is_none());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    batch.run("", 1, "another run is writing");
+    first.kill().unwrap();
+    first.wait().unwrap();
+    batch.run("", 0, "the results of 1 of the 3 lines");
+    assert_eq!(batch.ids(), ["a", "hang", "c"]);
+}
+
+#[test]
+fn an_output_that_is_cut_anywhere_is_completed() {
+    let batch = Batch::of_prompts(&["a", "b"]);
+    batch.run("", 0, "");
+    let whole = batch.read("out");
+    let first = whole.find('\n').unwrap();
+    for end in [3, first - 1, first, first + 1, first + 40, whole.len() - 1] {
+        batch.write("out", &whole[..end]);
+        batch.run("", 0, "");
+        assert_eq!(batch.read("out"), whole, "cut at {end}");
+    }
+}
+
+#[test]
+fn a_fault_of_the_server_is_not_a_lines_result() {
+    let batch = Batch::of_prompts(&["full", "crash", "revoked", "last"]);
+    batch.run("", 1, "`--api-key`");
+    batch.run("", 0, "");
+    assert_eq!(batch.ids(), ["full", "crash", "revoked", "last"]);
+    assert!(batch.results().iter().all(|result| result["error"].is_null()));
+
+    let batch = Batch::of_prompts(&["down"]);
+    batch.run("--timeout 1", 1, "no line was answered");
+    batch.run(&format!("--url {}/elsewhere", batch.url), 1, "check `--url`");
+    assert_eq!(batch.read("out"), "");
+}
+
+#[test]
+fn files_that_do_not_belong_together_are_refused_and_left_as_they_are() {
+    let batch = Batch::of_prompts(&["a", "b"]);
+    batch.run("", 0, "");
+    let results = batch.read("out");
+    let changed = format!("{}\n{}", request("a", "base", "a"), request("b", "base", "changed"));
+    for input in [changed, request("a", "base", "a")] {
+        batch.write("in", &input);
+        batch.run("", 1, "line 2 of in did not ask for");
+        batch.run("-o in", 1, "is not a result");
+        assert_eq!((batch.read("in"), &batch.read("out")), (input, &results));
+    }
+    batch.write("in", "id,prompt\n1,Hello\n");
+    batch.run("-o new", 1, "not a batch file");
+}
