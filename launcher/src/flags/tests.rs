@@ -28,7 +28,12 @@ fn the_defaults_serve_the_small_model_to_this_machine_on_port_3000() {
     assert_eq!(config.model.id, "HuggingFaceTB/SmolLM2-135M-Instruct");
     assert_eq!(config.loader.cache_dir, "/home/ann/.cache/lorax");
     assert_eq!(config.shard.dtype, None);
-    assert_eq!(format!("{:?}", config.router), format!("{:?}", lorax_router::Settings::new(config.model.id)));
+    let expected = lorax_router::Settings {
+        cache_dir: Some(config.loader.cache_dir.into()),
+        allowed_hosts: Some(vec![]),
+        ..lorax_router::Settings::new(config.model.id)
+    };
+    assert_eq!(format!("{:?}", config.router), format!("{expected:?}"));
     assert!(config.notices.is_empty());
 }
 
