@@ -8,17 +8,28 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from jsonschema import Draft7Validator, Draft202012Validator, FormatChecker, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from lorax_server.sampling.schema import subschemas
+from lorax_server.sampling.schema import read_format, subschemas
 from lorax_server.sampling.trial import CPU_SECONDS, MEMORY_BYTES
 
 MESSAGE_CHARACTERS = 300
 FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
+TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)"
+LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+# jsonschema passes these unless it has a further package for each. Each allows all that llguidance's grammar does.
+SHAPES = {
+    "time": TIME,
+    "date-time": rf"\d{{4}}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])[Tt]{TIME}",
+    "duration": r"P(\d+W|(?=.)(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+S)?)?)",
+    "hostname": rf"{LABEL}(\.{LABEL})*",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:[!-~]*",
+}
 LATEST, DRAFT_7 = Draft202012Validator.VALIDATORS, Draft7Validator.VALIDATORS
 
 
@@ -27,6 +38,14 @@ def pattern(validator: Any, regex: str, value: Any, schema: Any) -> Iterator[Val
     with suppress(re.error):
         if isinstance(value, str) and not (re.search(regex, value) or re.search(regex, value, re.ASCII)):
             yield ValidationError(f"{value!r} does not match {regex!r}")
+
+
+def has_shape(regex: str, value: object) -> bool:
+    return not isinstance(value, str) or re.fullmatch(regex, value, re.ASCII) is not None
+
+
+for format_name, shape in SHAPES.items():
+    FORMATS.checks(format_name)(partial(has_shape, shape))
 
 
 def items(validator: Any, listed: Any, value: Any, schema: Any) -> Any:
@@ -54,6 +73,7 @@ def breach(json_schema: bytes, text: bytes) -> str:
     schema = read(json_schema)
     for _, subschema in subschemas(schema, "#"):
         subschema.pop("$schema", None)
+        read_format(subschema)
         for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
             # In draft 4, a flag makes the bound exclusive.
             if isinstance(subschema.get(exclusive), bool) and subschema.pop(exclusive) and bound in subschema:

@@ -3,6 +3,7 @@ import enum
 import itertools
 import json
 import pathlib
+import random
 import signal
 import subprocess
 import threading
@@ -176,6 +177,29 @@ def test_what_no_grammar_can_hold_is_left_to_the_check(checker, schema, good, ba
     assert needs_check and all(set(ENDS) <= allowed_after(grammar, text.encode()) for text in (good, bad))
     assert checker.breach(json.dumps(schema), good) == ""
     assert "fails at" in checker.breach(json.dumps(schema), bad)
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"),
+    [
+        ("date-time", "tomorrow at 3"),
+        ("time", "3 pm"),
+        ("duration", "PT"),
+        ("hostname", "my host"),
+        ("uri", "example.org"),
+        ("uuid4", str(uuid.UUID(int=1, version=1))),
+    ],
+)
+def test_the_check_holds_a_format_and_passes_whatever_its_grammar_writes(checker, name, bad):
+    """Only the check sees the whole schema of a call whose arguments are not written as JSON."""
+    schema, rng = json.dumps({"type": "string", "format": name}), random.Random(0)
+    assert "fails at" in checker.breach(schema, json.dumps(bad))
+    grammar = compiled(json_schema=schema)[1]
+    for _ in range(10):
+        text = b""
+        while choices := sorted(allowed_after(grammar, text) & set(range(256))):
+            text += b'"' if ord('"') in choices and rng.random() < 0.2 else bytes([rng.choice(choices)])
+        assert checker.breach(schema, text.decode()) == ""
 
 
 def test_an_unknown_format_is_an_annotation():
