@@ -110,6 +110,24 @@ async fn the_operators_template_and_variables_give_way_to_the_requests_variables
 }
 
 #[tokio::test]
+async fn an_effort_of_none_wins_over_the_operators_switch_where_the_template_has_none() {
+    let harness = Harness::with(|settings, _| {
+        settings.chat_template = Some(OPENS.to_owned());
+        settings.chat_template_kwargs.insert("enable_thinking".to_owned(), true.into());
+    })
+    .await;
+    let body = json!({"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": "none"});
+    assert_eq!(prompt_of(&harness, body).await, "Hi<think>\n\n</think>\n\n");
+}
+
+#[tokio::test]
+async fn an_empty_name_for_reasoning_does_not_hide_another() {
+    let harness = with_template("{{ messages[-1].reasoning_content }} {{ messages[-1].thinking }}").await;
+    let messages = json!([{"role": "assistant", "reasoning_content": "", "thinking": "", "reasoning": "b"}]);
+    assert_eq!(prompt_of(&harness, json!({"messages": messages})).await, "b b");
+}
+
+#[tokio::test]
 async fn reasoning_is_accepted_back_under_either_name() {
     let harness =
         with_template("{% for it in messages %}{{ it.reasoning_content }}:{{ it.content }} {% endfor %}").await;

@@ -7,6 +7,9 @@ use crate::chat::{PATH, last_grammar, message, prompt_of, saying, tools, with_te
 use crate::harness::Harness;
 
 const CALL: &str = "<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>";
+const XML_CALL: &str = "<tool_call><function={{ call.function.name }}>\
+    {% for key, value in call.function.arguments | items %}<parameter={{ key }}>{{ value }}</parameter>{% endfor %}\
+    </function></tool_call>";
 
 fn each_message(body: &str) -> String {
     format!("{{% for it in messages %}}{body}{{% endfor %}}")
@@ -117,15 +120,40 @@ fn writing_calls(written: &str) -> String {
 
 #[tokio::test]
 async fn calls_are_read_and_forced_in_the_format_that_the_template_writes() {
-    let written = "<tool_call><function={{ call.function.name }}>{% for key, value in call.function.arguments | items %}\
-                   <parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>";
-    let harness = with_template(&writing_calls(written)).await;
+    let harness = with_template(&writing_calls(XML_CALL)).await;
     let output = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>";
     for choice in ["auto", "required"] {
         let found = message(&harness, saying(output, json!({"tools": tools(), "tool_choice": choice}))).await;
         assert_eq!(found, json!([null, [["add", r#"{"a": 1}"#]], "tool_calls"]));
     }
     assert!(last_grammar(&harness).grammars.contains("<parameter=a>"));
+}
+
+#[tokio::test]
+async fn the_grammar_of_bare_values_holds_formats_and_allows_any_key_that_can_be_read() {
+    let harness = with_template(&writing_calls(XML_CALL)).await;
+    let text = |format: &str| json!({"properties": {"a": {"type": "string", "format": format}}});
+    for (parameters, key, rule) in [
+        (text("date-time"), "a", "3[01])T([01]"),
+        (text("time"), "a", "(Z|[+-]"),
+        (text("duration"), "a", "P([0-9]+W|"),
+        (text("uuid4"), "a", "-4[0-9a-f]{3}-[89ab]"),
+        (json!({"type": "object"}), "-né 1", "<parameter=[^"),
+    ] {
+        let tools = json!([{"function": {"name": "f", "parameters": parameters}}]);
+        let output = format!("<tool_call><function=f><parameter={key}>x</parameter></function></tool_call>");
+        let found = message(&harness, saying(&output, json!({"tools": tools, "tool_choice": "f"}))).await;
+        assert_eq!(found[1], json!([["f", format!(r#"{{"{key}": "x"}}"#)]]));
+        assert!(last_grammar(&harness).grammars.contains(rule), "{rule}");
+    }
+}
+
+#[tokio::test]
+async fn an_answer_under_a_schema_is_no_call_though_it_looks_like_another_familys() {
+    let harness = with_template(&writing_calls(XML_CALL)).await;
+    let answer = r#"{"name": "add", "parameters": {"a": 1}}"#;
+    let body = saying(answer, json!({"tools": tools(), "response_format": {"type": "json_object"}}));
+    assert_eq!(message(&harness, body).await, json!([answer, [], "stop"]));
 }
 
 #[tokio::test]

@@ -1,9 +1,10 @@
 //! `/v1/responses` and `/v1/messages`. The model repeats its prompt.
 
+use lorax_router::{KeyFlags, Keys};
 use serde_json::{Value, json};
 
 use crate::chat::{LAST_MESSAGE, PATH, last_grammar, with_template};
-use crate::harness::{EOS, Harness};
+use crate::harness::{EOS, Harness, Reply};
 
 const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
@@ -181,6 +182,20 @@ async fn json_output_and_a_thinking_budget_reach_the_grammar() {
 }
 
 #[tokio::test]
+async fn thinking_is_turned_on_by_whichever_variable_the_template_reads() {
+    let by_effort = "{% set effort = reasoning_effort | default('none') %}\
+        {% if effort not in ['none', 'high'] %}{{ raise_exception('No such effort') }}{% endif %}\
+        {{ messages[-1].content }}{% if effort == 'high' %}<think>{% endif %}";
+    for template in ["{{ messages[-1].content }}{% if thinking %}<think>{% endif %}", by_effort] {
+        let harness = with_template(template).await;
+        for (thinking, kind) in [(json!({"type": "enabled"}), "thinking"), (Value::Null, "text")] {
+            let body = saying(MESSAGES, "7", json!({"tools": null, "thinking": thinking}));
+            assert_eq!(harness.post(MESSAGES, body).await.body["content"][0][kind], "7", "{template}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_failure_in_mid_stream_ends_it_with_the_apis_own_event() {
     let harness = with_template(LAST_MESSAGE).await;
     let responses = events(&harness, RESPONSES, saying(RESPONSES, "a!", json!({}))).await;
@@ -214,6 +229,15 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         (RESPONSES, json!({"input": [{"type": "item_reference"}]}), "`input[0]` has the type `item_reference`"),
         (RESPONSES, json!({"input": image("input_image")}), "`input[0].content[0]` has the type `input_image`"),
         (RESPONSES, json!({"text": {"format": {"type": "json_schema"}}}), "`text.format.schema` must be"),
+        (RESPONSES, json!({"instruction": "Be brief."}), "did you mean `instructions`?"),
+        (RESPONSES, json!({"max_output_token": 5}), "did you mean `max_output_tokens`?"),
+        (RESPONSES, json!({"reasoning": {"efort": "none"}}), "did you mean `reasoning.effort`?"),
+        (RESPONSES, json!({"text": {"formats": {"type": "json_object"}}}), "did you mean `text.format`?"),
+        (RESPONSES, json!({"text": {"verbosity": "low"}}), "`text.verbosity` is not supported"),
+        (RESPONSES, json!({"messages": [{"role": "system", "content": "Be brief."}]}), "`messages` is chat's name"),
+        (MESSAGES, json!({"stop_sequence": ["a"]}), "did you mean `stop_sequences`?"),
+        (MESSAGES, json!({"stop_sequences": ["a"], "stop": ["b"]}), "`stop` is chat's name"),
+        (MESSAGES, json!({"thinking": {"type": "enabled", "budget_token": 9}}), "`thinking.budget_tokens`?"),
         (MESSAGES, json!({"thread": {"type": "create"}}), "`thread` is not supported"),
         (MESSAGES, json!({"max_tokens": null}), "`max_tokens` must be"),
         (MESSAGES, json!({"messages": image("image")}), "`messages[0].content[0]` has the type `image`"),
@@ -228,4 +252,24 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         assert_eq!(reply.body["type"] == "error", path == MESSAGES);
     }
     assert!(harness.shard.admissions().is_empty());
+}
+
+#[tokio::test]
+async fn each_route_needs_a_key_and_keeps_a_tenant_to_its_own_adapters() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "[alice]\nkey = \"a\"\nadapters = [\"alice/*\"]\n").unwrap();
+    let flags = KeyFlags { api: Vec::new(), admin: None, metrics: None, file: Some(file.path().to_owned()) };
+    let harness = Harness::with(|settings, _| {
+        (settings.keys, settings.chat_template) = (Keys::new(flags).unwrap(), Some(LAST_MESSAGE.to_owned()));
+    })
+    .await;
+    for path in [RESPONSES, MESSAGES, "/v1/messages/count_tokens"] {
+        for (key, model, status) in [("wrong", "alice/A", 401), ("a", "bob/B", 404), ("a", "alice/A", 200)] {
+            let limit = if path == RESPONSES { "max_output_tokens" } else { "max_tokens" };
+            let body = saying(path, "a", json!({"model": model, "tools": null, limit: 2}));
+            let reply = Reply::to(harness.client.post(harness.url(path)).header("x-api-key", key).json(&body)).await;
+            assert_eq!(reply.status, status, "{path}: {}", reply.body);
+            assert_eq!(reply.body["type"] == "error", status != 200 && path != RESPONSES);
+        }
+    }
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, Kind, Result};
 use crate::http::openai::chat::Body;
-use crate::http::openai::chat::translation::{History, Located, Translation, function_tool};
+use crate::http::openai::chat::translation::{History, Located, Translation, function_tool, refuse_misspelt};
 use crate::http::schema::fields::{Fields, Neutral};
 
 const MESSAGES: &str = "a list of at least one message";
@@ -47,6 +47,7 @@ pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
     let mut config = fields.object("output_config", "How the answer is formed.")?;
     let effort = config.take::<String>("effort", "As chat's `reasoning_effort`.")?;
     let format = config.take_value("format", "Makes the answer JSON.", format_schema);
+    refuse_misspelt(&config)?;
     let format =
         format.or(fields.take_value("output_format", "The older name of `output_config.format`.", format_schema));
     if format.as_ref().is_some_and(|format| format["type"] != "json_schema" || !format["schema"].is_object()) {
@@ -65,9 +66,7 @@ pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
         ("mcp_servers", Neutral::Empty),
     ])?;
     let mut body = chat.finish(fields)?;
-    if thinks == Some(true) {
-        body.chat.variables.entry("enable_thinking").or_insert(true.into());
-    }
+    body.chat.asks_to_think = thinks == Some(true);
     Ok(body)
 }
 
@@ -127,6 +126,7 @@ fn tool_choice(fields: &mut Fields, chat: &mut Translation) -> Result<()> {
     let kind = choice.take_value("type", "", || json!({"enum": ["auto", "any", "tool", "none"]}));
     let name = choice.take::<String>("name", "The function to call, with the type `tool`.")?;
     let is_single = choice.flag("disable_parallel_tool_use", "The answer ends with its first call.")?;
+    refuse_misspelt(&choice)?;
     chat.set("parallel_tool_calls", is_single.then_some(false));
     let kind = choice.required("type", kind.or(is_absent.then(|| "auto".into())), "`auto`, `any`, `tool` or `none`")?;
     let translated = match (kind.as_str(), name) {
@@ -147,6 +147,7 @@ fn thinking(fields: &mut Fields, chat: &mut Translation) -> Result<Option<bool>>
     chat.set("thinking_token_budget", budget);
     let display = thinking.take::<String>("display", "With `omitted`, the answer has no thinking blocks.")?;
     chat.set("include_reasoning", display.map(|display| display != "omitted"));
+    refuse_misspelt(&thinking)?;
     match kind.as_ref().map(Value::as_str) {
         None => Ok(None),
         Some(Some(kind @ ("enabled" | "adaptive" | "disabled"))) => Ok(Some(kind != "disabled")),

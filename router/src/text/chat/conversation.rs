@@ -27,6 +27,8 @@ pub struct Chat {
     pub continue_final_message: bool,
     /// In what users and tools wrote, a special token's name is that token. Otherwise it stays text.
     pub trusts_special_tokens: bool,
+    /// Turns thinking on, by whichever variable the template has for that.
+    pub asks_to_think: bool,
     /// Anything else that the template may read.
     pub variables: Map<String, Value>,
 }
@@ -69,7 +71,7 @@ impl Chat {
         defaults: &ChatDefaults,
     ) -> Result<(String, Dialect), Failure> {
         let profile = template.profile();
-        self.set_variables(profile, &defaults.variables);
+        let is_told_not_to_think = self.set_variables(profile, &defaults.variables);
         self.messages.iter_mut().for_each(alias_reasoning);
         let taught = (profile.calls == CallsAs::Text).then(CallFormat::default);
         let calls = profile.call_format.or(defaults.call_format).or(taught);
@@ -86,7 +88,7 @@ impl Chat {
         };
         let is_closed = prompt.trim_end().ends_with(thought.closer()) && thought.channels.is_none();
         let mut may_think = !is_closed && (profile.thought.is_some() || prompt.contains(&thought.opener()));
-        if chat.add_generation_prompt && chat.is_told_not_to_think() {
+        if chat.add_generation_prompt && is_told_not_to_think {
             // Where the template has no way to say so, the model is given a thought that is already over.
             let has_no_way = profile.thought.is_some() && profile.switches.is_empty() && !profile.knows_no_effort;
             if start == Start::Thought {
@@ -99,23 +101,28 @@ impl Chat {
         Ok((prompt, Dialect { calls, thought: format, start, may_think }))
     }
 
-    /// The request's own variables come first, then what its `reasoning_effort` implies, then the operator's.
-    fn set_variables(&mut self, profile: &Profile, defaults: &Map<String, Value>) {
+    /// The request's own variables come first, then what its `reasoning_effort` implies, then the operator's. Gives
+    /// whether the effort that counts is `none`.
+    fn set_variables(&mut self, profile: &Profile, defaults: &Map<String, Value>) -> bool {
+        if self.asks_to_think && profile.knows_no_effort && profile.switches.is_empty() {
+            self.variables.entry("reasoning_effort").or_insert("high".into());
+        }
+        let mut is_off = None;
         for more in [&Map::new(), defaults] {
             for (name, value) in more {
                 self.variables.entry(name).or_insert_with(|| value.clone());
             }
-            if let Some(thinks) = self.variables.get("reasoning_effort").map(|effort| effort != "none") {
+            let by_effort = self.variables.get("reasoning_effort").map(|effort| effort != "none");
+            if let Some(thinks) = self.asks_to_think.then_some(true).or(by_effort) {
+                let mut switches = profile.switches.iter().chain(&["enable_thinking"]);
+                let is_switched_on = switches.any(|&name| self.variables.get(name) == Some(&true.into()));
+                is_off.get_or_insert(!thinks && !is_switched_on);
                 for &name in &profile.switches {
                     self.variables.entry(name).or_insert(thinks.into());
                 }
             }
         }
-    }
-
-    fn is_told_not_to_think(&self) -> bool {
-        let is = |name, value: Value| self.variables.get(name) == Some(&value);
-        is("reasoning_effort", "none".into()) && !is("enable_thinking", true.into())
+        is_off == Some(true)
     }
 
     fn render_continued(
@@ -189,8 +196,10 @@ pub(super) fn append(message: &mut Message, text: &str) {
 
 /// Clients and templates each have their own name for a message's reasoning.
 fn alias_reasoning(message: &mut Message) {
-    if let Some(reasoning) = REASONING_FIELDS.iter().find_map(|&name| message.get(name)).cloned() {
-        let thinking = message.shift_remove("thinking").unwrap_or_else(|| reasoning.clone());
+    // Some clients send an empty text under the names that they do not use.
+    let given = REASONING_FIELDS.iter().filter_map(|&name| message.get(name));
+    if let Some(reasoning) = given.min_by_key(|&text| text == "").cloned() {
+        let thinking = message.shift_remove("thinking").filter(|text| text != "").unwrap_or_else(|| reasoning.clone());
         message.shift_insert(0, "thinking".to_owned(), thinking);
         message.insert("reasoning_content".to_owned(), reasoning.clone());
         message.insert("reasoning".to_owned(), reasoning);

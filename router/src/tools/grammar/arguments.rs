@@ -14,8 +14,12 @@ use crate::tools::formats::{Arguments, GEMMA_QUOTE, KEY};
 use crate::tools::schema::{ANYTHING, Function, TYPES, allows, listed_values, required};
 use crate::tools::writer::gemma_value;
 
-/// For a key that the schema does not name.
-const ANY_KEY: &str = "[A-Za-z_][A-Za-z0-9_]{0,63}";
+/// For a key that the schema does not name. It has no character at which the parser would end a key in some format.
+const ANY_KEY: &str = r#"[^\s\x00-\x1F"'(),:<=>\[\]{}][^\x00-\x1F"(),:<=>\[\]{}]{0,63}"#;
+const DATE: &str = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])";
+const TIME: &str = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)";
+const DAYS: &str = r"(\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)";
+const HOURS: &str = r"T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S)";
 const NUMBER_KEYWORDS: [&str; 5] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
 
 pub fn rule(lark: &mut Lark, form: Arguments, function: &Function) -> Result<String> {
@@ -196,13 +200,24 @@ fn restricted_text(schema: &Value) -> Option<String> {
     let length = least.or(most).map(|_| format!("(?s:.{{{},{}}})", least.unwrap_or(0), count(most)));
     let is_plain = |regex: &&str| !["(?=", "(?!", "(?<", r"\b", r"\1"].iter().any(|feature| regex.contains(feature));
     let anchored = schema["pattern"].as_str().filter(is_plain).and_then(|it| it.strip_prefix('^')?.strip_suffix('$'));
-    let format = match schema["format"].as_str() {
-        Some("date") => Some(r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"),
-        Some("uuid") => Some(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"),
-        _ => None,
-    };
-    let all: Vec<_> = length.as_deref().into_iter().chain(anchored).chain(format).map(terminal).collect();
+    let format = schema["format"].as_str().and_then(format_regex);
+    let all: Vec<_> = [length.as_deref(), anchored, format.as_deref()].into_iter().flatten().map(terminal).collect();
     (!all.is_empty()).then(|| format!("({})", all.join(" & ")))
+}
+
+/// The formats that a model would not keep to by itself. The others are left to the check of the finished call.
+fn format_regex(format: &str) -> Option<String> {
+    Some(match format {
+        "date" => DATE.to_owned(),
+        "time" => TIME.to_owned(),
+        "date-time" => format!("{DATE}T{TIME}"),
+        "duration" => format!(r"P(\d+W|{DAYS}({HOURS})?|{HOURS})"),
+        "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".to_owned(),
+        _ => {
+            let version = format.strip_prefix("uuid").filter(|digit| matches!(digit.as_bytes(), [b'1'..=b'8']))?;
+            ["[0-9a-f]{8}-[0-9a-f]{4}-", version, "[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"].concat()
+        }
+    })
 }
 
 /// A count in a schema may be written as `8.0`.

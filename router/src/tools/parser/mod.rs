@@ -54,6 +54,10 @@ pub struct Parser {
 
 impl Parser {
     pub fn new(expect: Arc<Expect>) -> Self {
+        // Beside an answer, a grammar allows calls in one syntax. What looks like another is the answer.
+        if expect.answer.is_some() {
+            return Self::exact(expect);
+        }
         let syntaxes = expect.call_format().syntaxes().iter().chain(COMMON).collect();
         Self::of_syntaxes(expect, syntaxes)
     }

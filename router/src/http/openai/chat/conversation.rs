@@ -54,6 +54,7 @@ pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, F
         add_generation_prompt: prompts.unwrap_or(!continues),
         continue_final_message: continues,
         trusts_special_tokens: splits == Some(false),
+        asks_to_think: false,
         variables,
     };
     Ok(Some((chat, functions)))

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Body, parse};
 use crate::error::{Error, Quoted, Result};
-use crate::http::schema::fields::{Fields, Neutral};
+use crate::http::schema::fields::{Fields, Neutral, is_near_miss};
 
 /// The chat request so far. A null is the same as no field.
 pub struct Translation(Map<String, Value>);
@@ -34,15 +34,25 @@ impl Translation {
     }
 
     /// The fields that nothing has taken go to chat's parser as they are, so its extensions work here too.
-    pub fn into_fields(self, fields: Fields) -> Result<Fields> {
-        let mut body = fields.into_rest();
-        body.extend(self.0);
-        Fields::of_body(body.into())
-    }
-
     pub fn finish(self, fields: Fields) -> Result<Body> {
-        parse(self.into_fields(fields)?)
+        if let Some(name) = self.0.keys().find(|name| fields.has(name)) {
+            return Err(Error::invalid(format!(
+                "`{name}` is chat's name for something that the request also gives in this route's own form; leave it out"
+            )));
+        }
+        parse(fields.passed_on(self.0))
     }
+}
+
+/// For an object of settings, once its fields have been taken. Other unknown fields pass, as at the top of the body.
+pub fn refuse_misspelt(object: &Fields) -> Result<()> {
+    for name in object.unknown() {
+        if let Some(meant) = object.known().find(|known| is_near_miss(name, known) && !object.was_given(known)) {
+            let (name, meant) = (object.path_of(name), object.path_of(meant));
+            return Err(Error::invalid(format!("unknown field {}; did you mean `{meant}`?", Quoted(&name))));
+        }
+    }
+    Ok(())
 }
 
 /// A value of the request, and its path for messages.

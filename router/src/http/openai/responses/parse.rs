@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Kind, Result};
 use crate::http::openai::chat::Body;
-use crate::http::openai::chat::translation::{History, Located, Translation, function_tool};
+use crate::http::openai::chat::translation::{History, Located, Translation, function_tool, refuse_misspelt};
 use crate::http::schema::fields::{Fields, Neutral};
 
 const INPUT: &str = "a string, or a list of at least one item";
@@ -55,11 +55,13 @@ pub fn parse(mut fields: Fields) -> Result<(Body, Map<String, Value>)> {
         fields.object("reasoning", "The reasoning comes whole, in `content`, and is not summarised.")?;
     let effort = reasoning.take::<String>("effort", "As chat's `reasoning_effort`.")?;
     chat.set("reasoning_effort", effort.clone());
-    let format = fields.object("text", "How the answer's text is formed.")?.take_value(
-        "format",
-        "Makes it JSON.",
-        format_schema,
-    );
+    refuse_misspelt(&reasoning)?;
+    let mut text = fields.object("text", "How the answer's text is formed.")?;
+    let format = text.take_value("format", "Makes it JSON.", format_schema);
+    refuse_misspelt(&text)?;
+    if text.asks_for_something("verbosity", Neutral::Word("medium")) {
+        return Err(Error::invalid("`text.verbosity` is not supported by this server; ask for a length in the prompt"));
+    }
     chat.set(
         "response_format",
         format.as_ref().map(|it| response_format(&Located::new("text.format", it))).transpose()?,

@@ -192,10 +192,10 @@ impl Fields {
         self.given.contains(&name)
     }
 
-    /// The fields that nothing has taken.
-    pub fn into_rest(mut self) -> Map<String, Value> {
-        self.values.retain(|_, value| !value.is_null());
-        self.values
+    /// For a second parser: the fields that nothing has taken, and `more`. The first parser's names stay known.
+    pub fn passed_on(mut self, more: Map<String, Value>) -> Self {
+        self.values.extend(more);
+        Self { notes: None, ..self }
     }
 
     pub fn path_of(&self, name: &str) -> String {
