@@ -14,7 +14,8 @@ CHECKERS := integration-tests/heavy/checkers.txt
 PROGRAMS := $(TOOLS)/minio/bin/minio $(TOOLS)/kubernetes/bin/helm $(TOOLS)/llama/bin/llama-server \
 	$(TOOLS)/prometheus/usr/bin/promtool chromium
 HEAVY_TOOLS := $(PROGRAMS) $(TOOLS)/checkers/.installed $(TOOLS)/lorax-client/.installed $(TOOLS)/hadolint/bin/hadolint \
-	$(TOOLS)/quantisers/.installed $(TOOLS)/gguf/.installed $(TOOLS)/trl/.installed $(TOOLS)/agents/.installed
+	$(TOOLS)/quantisers/.installed $(TOOLS)/gguf/.installed $(TOOLS)/trl/.installed $(TOOLS)/agents/.installed \
+	$(TOOLS)/verifiers/.installed
 AT_ONCE := --jobs --no-print-directory
 # A file's tests may share a server and depend on their order, so each file goes to one worker.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder
@@ -152,7 +153,14 @@ $(TOOLS)/agents/.installed: constraints.txt | $(VENV)/.installed-dev
 		'pydantic-ai-slim[openai]==2.85.0'
 	@touch $@
 
-# Only its chat templates, and its descriptions of their outputs, are read.
+# It asks for an older `openai` than constraints.txt has.
+$(TOOLS)/verifiers/.installed: | $(VENV)/.installed-dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c '$(SHOW_PACKAGES)' > "$$($(@D)/bin/python -c '$(SHOW_PACKAGES)')/server.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile verifiers==0.4.0 renderers==0.1.12
+	@touch $@
+
+# It runs in the checkers' environment, which has what it needs.
 $(TOOLS)/trl/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) trl==1.21.0
 	@touch $@

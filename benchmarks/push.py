@@ -1,13 +1,16 @@
-"""How long a training loop waits between sending new weights and reading their first token."""
+"""How long a training loop waits for the first token of new weights, and whether their push fails any rollout."""
 
 import json
 import os
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from http.client import HTTPException
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +21,7 @@ from session import Session
 
 NAME = "pushed"
 PUSHES = 5
+ROLLOUTS = 256
 FILES = {"config": "adapter_config.json", "weights": "adapter_model.safetensors"}
 
 
@@ -43,6 +47,36 @@ def send(client: Client, files: dict[str, bytes]) -> str:
     return str(json.loads(text)["version"])
 
 
+def files_of(run: Session, adapter: Adapter) -> dict[str, bytes]:
+    return {field: (run.workspace.folder(adapter) / name).read_bytes() for field, name in FILES.items()}
+
+
+def push_among_rollouts(run: Session, client: Client, files: dict[str, bytes]) -> Result:
+    """Replaces the adapter that the rollouts name, once half of them have begun."""
+    count, begun, failures = run.shape.count(ROLLOUTS), threading.Semaphore(0), []
+
+    def roll_out(seed: int) -> float:
+        sampling = {"temperature": 0.7, "seed": seed, "return_tokens_as_token_ids": True}
+        request = replace(run.request(None, 16, run.shape.tokens(192)), adapter=NAME, sampling=sampling, logprobs=True)
+        try:
+            for index, _ in enumerate(client.stream(request)):
+                if index == 0:
+                    begun.release()
+        except (BenchmarkError, HTTPException, OSError) as error:
+            failures.append(str(error))
+            begun.release()
+        return time.perf_counter()
+
+    with ThreadPoolExecutor(count) as pool:
+        rollouts = [pool.submit(roll_out, seed) for seed in range(count)]
+        for _ in range(count // 2):
+            begun.acquire(timeout=client.timeout)
+        send(client, files)
+        pushed = time.perf_counter()
+    detail = f"{sum(rollout.result() > pushed for rollout in rollouts)} of {count} ended after the push"
+    return Result("Rollouts that a push fails", len(failures), "", 0, detail="; ".join([detail, *failures[:1]]))
+
+
 def write_durably_ms(folder: Path, content: bytes) -> float:
     """What the disk alone asks of any push."""
     with tempfile.TemporaryFile(dir=folder) as file:
@@ -58,7 +92,7 @@ def push(run: Session) -> Iterator[Result]:
     os.sync()  # or else the pushes would wait for the weights that this run has just written
     totals, pushes = [], []
     for adapter in versions(run):
-        files = {field: (run.workspace.folder(adapter) / name).read_bytes() for field, name in FILES.items()}
+        files = files_of(run, adapter)
         request = replace(run.request(None, 8, 1), adapter=NAME)
         began = time.perf_counter()
         version = send(client, files)
@@ -71,3 +105,4 @@ def push(run: Session) -> Iterator[Result]:
     detail = f"{len(weights) / 1e6:.1f} MB; trials {trials}; the push alone {median(pushes):.0f} ms, "
     detail += f"a plain write and fsync {write_durably_ms(run.workspace.root, weights):.0f}"
     yield Result("From the start of a push to its first token", median(totals), " ms", 400, detail=detail)
+    yield push_among_rollouts(run, client, files_of(run, versions(run)[0]))

@@ -129,3 +129,42 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, tokenizer, add_
     assert server.http.post("/tokenize", json={"prompt": text} | option).json()["tokens"] == expected.input_ids
     decoded = server.http.post("/detokenize", json={"tokens": expected.input_ids}).json()
     assert decoded == {"prompt": tokenizer.decode(expected.input_ids)}
+
+
+def test_a_rollout_has_the_samplers_logprobs_and_its_prompt_the_models(server, case, reference):
+    params = {"temperature": 0.7, "seed": 1, "max_tokens": 6, "ignore_eos": True, "logprobs": 0, "prompt_logprobs": 1}
+    body = {"model": case.adapter, "token_ids": case.prompt_ids, "sampling_params": params}
+    answer = server.http.post("/inference/v1/generate", json=body).json()
+    (choice,) = answer["choices"]
+    expected = chosen(reference(case.prompt_ids + choice["token_ids"], 0.7), choice["token_ids"])
+    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == pytest.approx(expected, **CLOSE)
+
+    first, *positions = answer["prompt_logprobs"]
+    assert first is None and {len(position) for position in positions} >= {2}
+    for position, token, row in zip(positions, case.prompt_ids[1:], reference(case.prompt_ids), strict=True):
+        assert next(iter(position)) == str(token) and position[str(int(row.argmax()))]["rank"] == 1
+        assert [it["logprob"] for it in position.values()] == pytest.approx(
+            row[[*map(int, position)]].tolist(), **CLOSE
+        )
+
+
+def test_bad_words_are_ruled_out_as_transformers_does_it(server, case, reference, tokenizer):
+    def generate(**fields):
+        body = {"prompt": case.prompt_ids, "max_tokens": 12, "return_token_ids": True, "temperature": 0}
+        return complete(server, case, **body, **fields)[0]["token_ids"]
+
+    def spellings(word):
+        return [tokenizer(it + word.lstrip(" "), add_special_tokens=False).input_ids for it in ("", " ")]
+
+    free = generate()
+    for length in (1, 2):
+        runs = (free[start : start + length] for start in range(len(free) - length))
+        word = next(text for run in runs if (text := tokenizer.decode(run)).strip() and run in spellings(text))
+        tokens, processor = generate(bad_words=[word]), transformers.NoBadWordsLogitsProcessor(spellings(word))
+        rows = reference(case.prompt_ids + tokens)[-len(tokens) :]
+        # A word does not begin in the prompt.
+        allowed = [processor(torch.tensor([[-1] * 9 + tokens[:at]]), row[None]) for at, row in enumerate(rows)]
+        assert free != tokens == [int(row.argmax()) for row in allowed]
+
+    only = {"prompt": case.prompt, "structured_outputs": {"regex": "q"}, "bad_words": ["q"]}
+    assert "rules out every token" in server.http.post("/v1/completions", json=only).text

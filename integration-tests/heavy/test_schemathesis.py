@@ -33,6 +33,7 @@ def test_no_request_breaks_the_server_or_the_document(tools, cases, tmp_path):
         command += ["--seed", os.environ.get("LORAX_FUZZ_SEED", "1"), "--generation-database", "none"]
         command += ["--max-examples", os.environ.get("LORAX_FUZZ_EXAMPLES", "30"), "--suppress-health-check", "all"]
         command += ["--no-shrink", "--output-sanitize", "false"]
+        command += ["--exclude-path", "/pause"]  # it would hold every request after it
         hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("schemathesis_hooks.py"))}
         done = subprocess.run(command, env=os.environ | hooks | {"FUZZ_ADAPTER": str(work / "adapter")}, cwd=tmp_path)
         assert done.returncode == 0, str(server)

@@ -35,6 +35,6 @@ pub use lifecycle::{AttachError, Server};
 pub use observe::health::{Diagnosis, Examiner, Finding, Status};
 pub use pipeline::Backend;
 pub use rpc::{LoaderClient, ShardClient, connect_loader, connect_shard, ping};
-pub use settings::{AdapterSource, Cors, CorsFlags, KeyFlags, Keys, OperatorAdapter, Secret, Settings};
+pub use settings::{AdapterSource, Cors, CorsFlags, KeyFlags, Keys, LogprobsMode, OperatorAdapter, Secret, Settings};
 pub use text::{RENDER_TEMPLATES, render_templates};
 pub use tools::CallFormat;

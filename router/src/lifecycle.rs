@@ -136,6 +136,10 @@ impl Server {
     /// then closes the port and the shard's stream. Calling it again with a shorter grace cuts the wait short.
     pub async fn shutdown(&self, grace: Duration) {
         self.app.state.send_modify(|state| state.draining = true);
+        // Or else the requests that a pause holds could never finish.
+        if let Ok(service) = self.app.service() {
+            service.engine.resume();
+        }
         if timeout(grace, self.app.idle()).await.is_err() && !grace.is_zero() {
             tracing::warn!("ending the requests that are still running after {grace:?}");
         }

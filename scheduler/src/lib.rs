@@ -22,7 +22,9 @@ mod stats;
 pub use config::{CacheGroup, Config};
 pub use cost::{Costs, Work};
 pub use layout::Layout;
-pub use protocol::{Action, Admission, CopyError, Event, PageId, Scored, Scoring, Slot, Snapshot, Step, StepId, Tier};
+pub use protocol::{
+    Action, Admission, CopyError, Event, PageId, Pause, Scored, Scoring, Slot, Snapshot, Step, StepId, Tier,
+};
 pub use request::{Adapter, AdapterHandle, CacheSalt, Failure, FinishReason, Refusal, Request, RequestId, TenantId};
 pub use scheduler::Scheduler;
 pub use stats::{AdapterStatus, Counters, Gauges};

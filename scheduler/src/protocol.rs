@@ -33,15 +33,38 @@ pub struct Scored {
 pub enum Event {
     /// The shard's `StepResult`: an entry for each sampled chunk, and then for each target of the step's scorings.
     /// An error says why a grammar could not go on. Steps finish in the order sent.
-    StepFinished { id: StepId, entries: Vec<Result<Scored, String>> },
+    StepFinished {
+        id: StepId,
+        entries: Vec<Result<Scored, String>>,
+    },
     /// The shard's `CopyResult`, which ends a stage (host) or an upload (device).
-    CopyFinished { adapter: AdapterHandle, tier: Tier, error: Option<CopyError> },
+    CopyFinished {
+        adapter: AdapterHandle,
+        tier: Tier,
+        error: Option<CopyError>,
+    },
     /// The client left or a stop string matched. Harmless if the request has ended. Actions for it that were
     /// already waiting to be polled still come out.
     Cancel(RequestId),
     /// No name leads to this version any more, so its pages and cached prefixes are freed before they are needed.
     /// Ignored while a request needs it.
     Retire(AdapterHandle),
+    /// Requests that are submitted from now on wait for `Resume`.
+    Pause(Pause),
+    Resume,
+    /// No request that is admitted from now on reads a prefix that was cached before.
+    ResetPrefixCache,
+}
+
+/// What a pause does with the requests that are live when it begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    /// They stop where they are, and go on afterwards.
+    Keep,
+    /// They run to their end.
+    Wait,
+    /// They fail.
+    Abort,
 }
 
 /// The driver's next job. Commands must reach the shard in the order polled.

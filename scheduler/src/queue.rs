@@ -2,7 +2,7 @@
 //!
 //! A tenant has a queue for the base model, one for each adapter, and one for all its merges. Service is counted in
 //! tokens. Whoever had no request waiting starts again no lower than a virtual clock, so neither idleness nor light
-//! use earns credit.
+//! use earns credit. Within a tenant, a request's priority comes before all of that.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -83,9 +83,17 @@ impl Members {
     }
 }
 
+/// A request in a lane, ordered by whose turn it is within the queue.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Waiter {
+    pub priority: i64,
+    pub request: RequestId,
+}
+
 /// A queue's first waiting request in one lane, ordered by whose turn it is within the tenant.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Head {
+    pub priority: i64,
     service: u64,
     pub request: RequestId,
     pub queue: QueueId,
@@ -94,7 +102,7 @@ pub(crate) struct Head {
 #[derive(Default)]
 pub(crate) struct Queue {
     pub members: Members,
-    lanes: [BTreeSet<RequestId>; Lane::COUNT],
+    lanes: [BTreeSet<Waiter>; Lane::COUNT],
     service: u64,
     /// The last step that gave it prompt rows, or the one before its running requests began to want them.
     pub prefill_turn: StepId,
@@ -102,7 +110,8 @@ pub(crate) struct Queue {
 
 impl Queue {
     fn heads(&self, queue: QueueId) -> [Option<Head>; Lane::COUNT] {
-        self.lanes.each_ref().map(|lane| Some(Head { service: self.service, request: *lane.first()?, queue }))
+        let head = |&Waiter { priority, request }: &Waiter| Head { priority, service: self.service, request, queue };
+        self.lanes.each_ref().map(|lane| lane.first().map(head))
     }
 }
 
@@ -229,7 +238,7 @@ impl Queues {
     }
 
     /// A request that now waits is in no lane until [`Self::set_lane`].
-    pub fn apply(&mut self, id: QueueId, request: RequestId, change: Move) {
+    pub fn apply(&mut self, id: QueueId, waiter: Waiter, change: Move) {
         let (before, of_tenant) = self.demand(id);
         let begins_to_wait = of_tenant.waiting == 0 && matches!(change, Move::Submit | Move::Preempt);
         let start = begins_to_wait.then(|| {
@@ -239,8 +248,8 @@ impl Queues {
         let tenant = self.tenants.entry(id.tenant).or_default();
         tenant.service = tenant.service.max(start.unwrap_or(0));
         let queue = tenant.update(id, |queue| {
-            queue.members.apply(request, change);
-            queue.lanes.iter_mut().for_each(|lane| _ = lane.remove(&request));
+            queue.members.apply(waiter.request, change);
+            queue.lanes.iter_mut().for_each(|lane| _ = lane.remove(&waiter));
         });
         let after = queue.members.demand();
         tenant.demand = Demand {
@@ -255,7 +264,7 @@ impl Queues {
         }
     }
 
-    pub fn set_lane(&mut self, id: QueueId, waiting: RequestId, lane: Option<Lane>) {
+    pub fn set_lane(&mut self, id: QueueId, waiting: Waiter, lane: Option<Lane>) {
         self.live_tenant(id).update(id, |queue| {
             queue.lanes.iter_mut().for_each(|lane| _ = lane.remove(&waiting));
             if let Some(lane) = lane {

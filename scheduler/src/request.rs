@@ -44,6 +44,8 @@ pub struct Request {
     pub merged: bool,
     /// It shares cached prefixes only with its tenant's requests that have the same salt, or like it none.
     pub cache_salt: Option<CacheSalt>,
+    /// Of a tenant's waiting requests, the lowest is admitted first. It has no effect on other tenants.
+    pub priority: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +81,8 @@ pub enum Failure {
     LoadFailed(CopyError),
     /// It had not started, and gave its place under `max_concurrent_requests` to a tenant or a queue with fewer.
     Displaced,
+    /// The scheduler was paused with [`Pause::Abort`](crate::Pause::Abort).
+    Aborted,
     /// The model's logits for it were not finite.
     NonFiniteLogits,
     /// Its grammar could not go on, for this reason.

@@ -1,7 +1,7 @@
 //! A live request: what it has produced, and what it holds while it runs.
 
 use crate::memory::{Match, Memory, Prefix, Root, Tables};
-use crate::queue::QueueId;
+use crate::queue::{QueueId, Waiter};
 use crate::{
     Adapter, AdapterHandle, Admission, CacheSalt, Config, FinishReason, Request, RequestId, Scored, Scoring, Slot,
     StepId,
@@ -20,6 +20,7 @@ pub(crate) struct Sequence {
     pub prompt_scores: Option<PromptScores>,
     pub adapter: Option<Adapter>,
     pub queue: QueueId,
+    pub priority: i64,
     /// How much of the prompt goes through the prefix cache.
     shared_tokens: u32,
     cache_salt: Option<CacheSalt>,
@@ -57,6 +58,7 @@ impl Sequence {
         let scores = |alternatives| PromptScores { alternatives, rows_sent: 0, reported: Vec::new() };
         Self {
             queue: QueueId::of(&request),
+            priority: request.priority,
             tokens: request.prompt,
             prompt_tokens,
             max_tokens: prompt_tokens + request.max_new_tokens,
@@ -78,6 +80,10 @@ impl Sequence {
 
     pub fn handle(&self) -> Option<AdapterHandle> {
         self.adapter.map(|adapter| adapter.handle)
+    }
+
+    pub fn waiter(&self, request: RequestId) -> Waiter {
+        Waiter { priority: self.priority, request }
     }
 
     pub fn prefix(&self) -> Prefix<'_> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser as NonEmpty};
 use clap::{ArgAction, Args};
-use lorax_router::{OperatorAdapter, Secret, Settings};
+use lorax_router::{LogprobsMode, OperatorAdapter, Secret, Settings};
 use tracing::Level;
 
 use super::access::Access;
@@ -47,6 +47,10 @@ struct Model {
     /// More names for the base model in requests
     #[arg(long, value_name = "NAME", num_args = 1.., value_parser = NonEmpty::new())]
     served_model_name: Vec<String>,
+    /// Whether logprobs on `/v1` are of the model's logits, or of the distribution that was sampled [default: processed
+    /// for a trainer's requests, else raw]
+    #[arg(long, value_name = "MODE", value_parser = ["raw_logprobs", "processed_logprobs"])]
+    logprobs_mode: Option<String>,
     /// Where the model runs. With `auto`, a GPU that is present but unusable stops the start
     #[arg(long, default_value = "auto", value_parser = ["auto", "cuda", "cpu"])]
     device: String,
@@ -238,6 +242,10 @@ impl Flags {
         let settings = Settings {
             served_model_names: model.served_model_name.clone(),
             tokenizer_config_path: model.tokenizer_config_path.as_ref().map(Into::into),
+            logprobs_mode: model.logprobs_mode.as_deref().map(|mode| match mode {
+                "raw_logprobs" => LogprobsMode::Raw,
+                _ => LogprobsMode::Processed,
+            }),
             max_concurrent_requests: limits.max_concurrent_requests as usize,
             max_input_length: limits.max_input_length.flatten(),
             max_prompt_list_bytes: limits.max_prompt_list_size,

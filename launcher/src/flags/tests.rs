@@ -386,3 +386,10 @@ fn a_batch_takes_the_servers_flags_unless_it_is_given_a_server() {
     assert!(config.notices[0].contains("`--port` has no effect"));
     assert!(refusal("run-batch -i in -o out --url http://a --model a/b").contains("leave out `--model-id`"));
 }
+
+#[test]
+fn the_kind_of_logprobs_is_left_to_each_request_unless_the_flag_is_given() {
+    use lorax_router::LogprobsMode::{Processed, Raw};
+    let flags = ["", "--logprobs-mode raw_logprobs", "--logprobs-mode processed_logprobs"];
+    assert_eq!(flags.map(|flags| config(flags).router.logprobs_mode), [None, Some(Raw), Some(Processed)]);
+}

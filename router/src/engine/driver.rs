@@ -8,6 +8,7 @@ use std::time::Instant;
 use futures_util::{FutureExt, StreamExt};
 use lorax_scheduler::{Action, AdapterHandle, Config, Event, Request, RequestId, Scheduler, TenantId};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::sync::oneshot;
 
 use super::log::Log;
 use super::outbox::Outbox;
@@ -34,6 +35,7 @@ pub async fn run(
         adapters: HashMap::new(),
         updates: Vec::new(),
         releases: Vec::new(),
+        pausers: Vec::new(),
         log,
     };
     loop {
@@ -47,6 +49,7 @@ pub async fn run(
         }
         driver.tell_clients();
         driver.release_adapters();
+        driver.tell_pausers();
     }
 }
 
@@ -58,6 +61,8 @@ struct Driver {
     /// These two wait until the commands are sent.
     updates: Vec<(RequestId, Update)>,
     releases: Vec<(AdapterHandle, Release)>,
+    /// Those who wait for a pause to take effect.
+    pausers: Vec<oneshot::Sender<()>>,
     log: Arc<Mutex<Log>>,
 }
 
@@ -124,7 +129,7 @@ impl Driver {
 
     fn on_message(&mut self, message: Message) -> ControlFlow<Ending> {
         match message {
-            Message::Submit(submission, id, updates) => self.submit(submission, &id, updates),
+            Message::Submit(submission, id, updates) => self.submit(*submission, &id, updates),
             Message::Cancel(id) => {
                 if let Some(&id) = id.get() {
                     self.scheduler.handle(Event::Cancel(id));
@@ -144,6 +149,15 @@ impl Driver {
                 let _ = self.commands.send(Command::Forget(handle));
             }
             Message::Retire(adapter) => self.scheduler.handle(Event::Retire(adapter)),
+            Message::Pause(mode, reply) => {
+                self.scheduler.handle(Event::Pause(mode));
+                self.pausers.push(reply);
+            }
+            Message::Resume => self.scheduler.handle(Event::Resume),
+            Message::IsPaused(reply) => {
+                let _ = reply.send(self.scheduler.is_paused());
+            }
+            Message::ResetPrefixCache => self.scheduler.handle(Event::ResetPrefixCache),
             Message::End(ending) => return Break(ending),
         }
         Continue(())
@@ -160,6 +174,7 @@ impl Driver {
             grammar,
             prompt_logprobs,
             cache_salt,
+            priority,
             packed,
         } = submission;
         end_tokens.extend(grammar.iter().flat_map(|grammar| &grammar.end_tokens));
@@ -169,7 +184,7 @@ impl Driver {
             // At least one, so that a prompt that leaves no room is refused as too long.
             longest.saturating_sub(prompt.len() as u32).max(1)
         });
-        let needs_history = sampling.has_penalty() || grammar.is_some();
+        let needs_history = sampling.has_penalty() || grammar.is_some() || !sampling.bad_words.is_empty();
         let settings = wire::settings(sampling, grammar.as_ref().map(|grammar| grammar.id()), &end_tokens);
         let request = Request {
             tenant: TenantId(tenant.0),
@@ -181,6 +196,7 @@ impl Driver {
             prompt_logprobs,
             adapter,
             cache_salt,
+            priority,
         };
         let id = match self.scheduler.submit(request) {
             Ok(id) => id,
@@ -256,6 +272,12 @@ impl Driver {
             if is_last {
                 self.remove_client(id);
             }
+        }
+    }
+
+    fn tell_pausers(&mut self) {
+        if !self.pausers.is_empty() && !self.scheduler.is_pausing() {
+            self.pausers.drain(..).for_each(|reply| _ = reply.send(()));
         }
     }
 

@@ -17,8 +17,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
 use lorax_scheduler::{
-    AdapterHandle, AdapterStatus, CacheSalt, Config, Counters, Failure, FinishReason, Gauges, Refusal, RequestId,
-    Scored,
+    AdapterHandle, AdapterStatus, CacheSalt, Config, Counters, Failure, FinishReason, Gauges, Pause, Refusal,
+    RequestId, Scored,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -55,6 +55,7 @@ pub struct Submission {
     /// Asks for [`Update::Prompt`], with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
     pub cache_salt: Option<CacheSalt>,
+    pub priority: i64,
     pub packed: Option<Arc<PackedAdapter>>,
 }
 
@@ -102,18 +103,24 @@ pub struct Stats {
 type SharedId = Arc<OnceLock<RequestId>>;
 
 enum Message {
-    Submit(Submission, SharedId, Outbox),
+    Submit(Box<Submission>, SharedId, Outbox),
     Cancel(SharedId),
     Stats(oneshot::Sender<Stats>),
     Adapters(oneshot::Sender<Vec<AdapterStatus>>),
     /// Nothing needs this vocabulary or grammar any more.
     Forget(u64),
     Retire(AdapterHandle),
+    /// Answered once the pause has taken effect, or has been lifted.
+    Pause(Pause, oneshot::Sender<()>),
+    Resume,
+    IsPaused(oneshot::Sender<bool>),
+    ResetPrefixCache,
     End(Ending),
 }
 
 #[derive(Clone)]
 pub struct Engine {
+    pub shard_count: usize,
     inbox: mpsc::UnboundedSender<Message>,
     ending: Arc<OnceLock<Ending>>,
     grammars: Arc<Grammars>,
@@ -127,8 +134,9 @@ impl Engine {
         let grammars =
             Arc::new(Grammars::new(shards.clone(), inbox.downgrade(), config.max_concurrent_requests as usize));
         let log = Arc::new(Mutex::new(Log::new(cost_model)));
+        let shard_count = shards.len();
         tokio::spawn(driver::run(config, shards, messages, ending.clone(), log.clone()));
-        Self { inbox, ending, grammars, log }
+        Self { shard_count, inbox, ending, grammars, log }
     }
 
     /// The next step waits for it, so hold it briefly.
@@ -150,7 +158,7 @@ impl Engine {
     pub fn submit(&self, submission: Submission, memory: Option<Memory>) -> Ticket {
         let (outbox, updates) = Outbox::new(memory);
         let id = SharedId::default();
-        self.send(Message::Submit(submission, id.clone(), outbox));
+        self.send(Message::Submit(Box::new(submission), id.clone(), outbox));
         Ticket { engine: self.clone(), id, updates }
     }
 
@@ -171,6 +179,32 @@ impl Engine {
     /// Frees the memory of a version that no name leads to and no request holds.
     pub fn retire(&self, adapter: AdapterHandle) {
         self.send(Message::Retire(adapter));
+    }
+
+    /// Returns once no step is running, and none will be until `resume`.
+    pub async fn pause(&self, mode: Pause) -> Result<()> {
+        self.ask(|reply| Message::Pause(mode, reply)).await
+    }
+
+    pub fn resume(&self) {
+        self.send(Message::Resume);
+    }
+
+    pub async fn is_paused(&self) -> Result<bool> {
+        self.ask(Message::IsPaused).await
+    }
+
+    pub fn reset_prefix_cache(&self) {
+        self.send(Message::ResetPrefixCache);
+    }
+
+    async fn ask<T>(&self, message: impl FnOnce(oneshot::Sender<T>) -> Message) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(message(reply));
+        match answer.await {
+            Ok(answer) => Ok(answer),
+            Err(_) => Err(self.ended().await.into()),
+        }
     }
 
     /// Ends every request and closes the shard's stream.

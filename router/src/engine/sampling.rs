@@ -23,6 +23,8 @@ pub struct Sampling {
     pub logit_bias: Arc<[(u32, f32)]>,
     /// No end token is sampled until the output has this many tokens.
     pub min_tokens: u32,
+    /// Runs of tokens that the output may not hold. None is empty.
+    pub bad_words: Arc<[Vec<u32>]>,
 
     /// Whether logprobs are of the logits as the model gave them, rather than after all of the above.
     pub raw_logprobs: bool,
@@ -52,6 +54,7 @@ impl Default for Sampling {
             presence_penalty: 0.0,
             logit_bias: Arc::default(),
             min_tokens: 0,
+            bad_words: Arc::default(),
             raw_logprobs: false,
             alternatives: 0,
         }

@@ -115,6 +115,7 @@ fn sampling(sampling: Sampling) -> pb::Sampling {
         bias_tokens,
         bias_values,
         min_tokens: sampling.min_tokens,
+        bad_words: sampling.bad_words.iter().map(|tokens| pb::BadWord { tokens: tokens.clone() }).collect(),
         raw_logprobs: sampling.raw_logprobs,
         alternatives: sampling.alternatives,
     }

@@ -72,6 +72,15 @@ pub fn check_may_update_name(caller: &Caller, name: &str) -> Result<()> {
     }
 }
 
+/// For what affects every caller, such as a pause.
+pub fn check_may_control(settings: &Settings, caller: &Caller, headers: &HeaderMap) -> Result<()> {
+    if caller.role() == Some(Role::Tenant) {
+        let message = "this route acts on the whole server, so a tenant's key may not call it; send the `--admin-key`";
+        return Err(Error::new(Kind::Forbidden, message));
+    }
+    check_may_update(settings, caller, headers)
+}
+
 /// Answers a request whose body has not been read.
 pub fn refuse(request: Request, error: &Error) -> Response {
     let response = Api::of(request.uri()).respond(error);

@@ -9,6 +9,19 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, Kind};
 
+/// Those outside `/v1` whose errors have OpenAI's form.
+const VLLM_ROUTES: [&str; 9] = [
+    "/detokenize",
+    "/inference/v1/generate",
+    "/is_paused",
+    "/load_lora_adapter",
+    "/pause",
+    "/reset_prefix_cache",
+    "/resume",
+    "/server_info",
+    "/version",
+];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Api {
     Native,
@@ -24,7 +37,7 @@ impl Api {
     pub fn of_path(path: &str) -> Self {
         match path {
             _ if path.starts_with("/v1/messages") => Self::Anthropic,
-            _ if path.starts_with("/v1/") || path == "/detokenize" => Self::OpenAi,
+            _ if path.starts_with("/v1/") || VLLM_ROUTES.contains(&path) => Self::OpenAi,
             _ => Self::Native,
         }
     }

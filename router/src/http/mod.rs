@@ -16,6 +16,7 @@ mod playground;
 mod schema;
 mod status;
 mod tokens;
+mod training;
 mod transport;
 
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub fn routes(app: Arc<App>) -> Router {
     anthropic::routes(&mut routes);
     tokens::routes(&mut routes);
     adapters::routes(&mut routes);
+    training::routes(&mut routes);
     status::routes(&mut routes);
     playground::routes(&mut routes);
     for path in UNSUPPORTED {

@@ -162,6 +162,10 @@ impl Generation {
                 Update::Refused(refusal) => return Err(self.refused(refusal)),
                 Update::Failed(Failure::LoadFailed(error)) => self.retry(error).await?,
                 Update::Failed(Failure::Displaced) => return Err(self.refused(Refusal::Overloaded)),
+                Update::Failed(Failure::Aborted) => {
+                    let message = "the request was aborted by a call to `/pause`; retry, or pause with `mode=keep`";
+                    return Err(Error::new(Kind::Unavailable, message));
+                }
                 Update::Failed(Failure::Grammar(reason)) => return Err(Error::invalid(reason)),
                 Update::Failed(Failure::NonFiniteLogits) => {
                     let message = "the model's logits were not finite; check the adapter, or use a wider `--dtype`";
@@ -287,6 +291,7 @@ fn submit(service: &Service, request: &Request) -> Ticket {
         grammar: request.grammar.clone(),
         prompt_logprobs: request.prompt_logprobs,
         cache_salt: request.cache_salt,
+        priority: request.priority,
         packed: request.adapter.as_ref().map(|lease| lease.packed.clone()),
     };
     service.engine.submit(submission, request.memory.clone())

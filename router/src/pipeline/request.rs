@@ -33,6 +33,8 @@ pub struct Request {
     /// Asks for the prompt's logprobs, with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
     pub cache_salt: Option<CacheSalt>,
+    /// The lowest of a tenant's waiting requests starts first.
+    pub priority: i64,
     pub end_tokens: Arc<[u32]>,
     /// Leaves the end token out of the text, even one that is not special.
     pub drop_end_token: bool,
@@ -62,6 +64,7 @@ impl Request {
             expect: None,
             prompt_logprobs: None,
             cache_salt: None,
+            priority: 0,
             end_tokens: text.end_tokens.as_slice().into(),
             drop_end_token: false,
             stop: Arc::new(StopStrings::new(Vec::new(), StopText::Keep)),

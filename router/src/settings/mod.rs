@@ -9,6 +9,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
 pub use self::cors::{Cors, CorsFlags};
 pub use self::keys::{KeyFlags, Keys};
 
@@ -32,6 +35,9 @@ pub struct Settings {
     pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
     /// For a template that shows no known format of calls.
     pub call_format: Option<crate::tools::CallFormat>,
+
+    /// For requests that set none, outside LoRAX's routes. `None`: see `default_logprobs_mode`.
+    pub logprobs_mode: Option<LogprobsMode>,
 
     /// Requests in the server at once, running or waiting. Beyond it, the longest queue gets a 429.
     pub max_concurrent_requests: usize,
@@ -91,6 +97,7 @@ impl Settings {
             chat_template: None,
             chat_template_kwargs: serde_json::Map::new(),
             call_format: None,
+            logprobs_mode: None,
             max_concurrent_requests: 1024,
             request_memory_bytes: None,
             max_input_length: None,
@@ -123,10 +130,25 @@ impl Settings {
         self.default_adapter.iter().chain(&self.preloaded_adapters)
     }
 
+    /// A trainer divides its own probabilities by the sampler's, so raw logprobs would bias it at any temperature but 1.
+    pub fn default_logprobs_mode(&self, is_rollout: bool) -> LogprobsMode {
+        self.logprobs_mode.unwrap_or(if is_rollout { LogprobsMode::Processed } else { LogprobsMode::Raw })
+    }
+
     /// Whether `model` on `/v1` means the base model.
     pub fn names_base_model(&self, name: &str) -> bool {
         name == BASE_MODEL || name == self.model_id || self.served_model_names.iter().any(|served| served == name)
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub enum LogprobsMode {
+    // Of the logits as the model gave them.
+    #[serde(rename = "raw_logprobs")]
+    Raw,
+    // Of the distribution that the token was drawn from.
+    #[serde(rename = "processed_logprobs")]
+    Processed,
 }
 
 /// An adapter named in a flag, to which the adapter roots do not apply.

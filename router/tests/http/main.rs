@@ -26,5 +26,6 @@ mod templates;
 mod tenants;
 mod text_files;
 mod tokens;
+mod training;
 mod translations;
 mod updates;

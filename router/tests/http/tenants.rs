@@ -303,3 +303,17 @@ async fn with_no_allowed_source_only_stored_adapters_and_those_in_flags_are_serv
     let harness = Harness::with(|settings, _| settings.allowed_adapter_sources = Some(vec![AdapterSource::Hub])).await;
     assert_eq!([harness.ask("org/A").await.status, harness.ask(&harness.write("file", "X")).await.status], [200, 403]);
 }
+
+#[tokio::test]
+async fn only_the_operator_may_act_on_the_whole_server() {
+    let tenants = Tenants::with(|_| {}).await;
+    let send = async |key, path, body| Reply::of(tenants.post(key, path, body).send().await.unwrap()).await;
+    for path in ["/pause", "/resume", "/reset_prefix_cache"] {
+        send("a", path, json!({})).await.assert_error(403, "acts on the whole server");
+        send("first", path, json!({})).await.assert_error(403, "`--admin-key`");
+        assert_eq!(send("wrong", path, json!({})).await.status, 401);
+        assert_eq!(send("admin", path, json!({})).await.status, 200);
+    }
+    let load = json!({"lora_name": "bob/policy", "lora_path": "org/A"});
+    send("a", "/load_lora_adapter", load).await.assert_error(403, "may not change");
+}

@@ -53,7 +53,18 @@ impl IndexMut<BlockId> for Blocks {
 impl Memory {
     /// No later request reads what is cached of this prefix. Those that are running keep what they hold.
     pub fn invalidate_prefix(&mut self, prefix: Prefix, out: &mut Outbox) {
-        for id in self.tree.invalidate(prefix) {
+        let blocks = self.tree.invalidate(prefix);
+        self.uncache(blocks, out);
+    }
+
+    pub fn invalidate_all_prefixes(&mut self, out: &mut Outbox) {
+        let blocks = self.tree.invalidate_all();
+        self.uncache(blocks, out);
+    }
+
+    /// A block that requests hold stays theirs until they end.
+    fn uncache(&mut self, blocks: Vec<BlockId>, out: &mut Outbox) {
+        for id in blocks {
             if self.blocks[id].holders == 0 { self.free_block(id, out) } else { self.detach(id) }
         }
     }

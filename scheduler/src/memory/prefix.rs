@@ -143,6 +143,13 @@ impl PrefixTree {
         path.iter().flat_map(|id| self.blocks_at(id.index)).collect()
     }
 
+    /// Hides every node, and returns all blocks.
+    pub fn invalidate_all(&mut self) -> Vec<BlockId> {
+        self.nodes.iter_mut().flatten().for_each(|node| node.invalid = true);
+        self.by_key.clear();
+        self.blocks.iter().flatten().copied().collect()
+    }
+
     pub fn blocks_of(&self, adapter: AdapterHandle) -> Vec<BlockId> {
         let is_its = |&index: &usize| self.nodes[index].as_ref().is_some_and(|node| node.adapter == Some(adapter));
         (0..self.nodes.len()).filter(is_its).flat_map(|index| self.blocks_at(index)).collect()

@@ -60,7 +60,7 @@ impl Scheduler {
         }
         let unserved = |head: &Head| {
             let (its_queue, its_tenant) = self.queues.demand(head.queue);
-            let is_sibling = head.queue.tenant == blocked.queue.tenant;
+            let is_sibling = head.queue.tenant == blocked.queue.tenant && head.priority <= blocked.priority;
             its_tenant.running == 0 || (is_sibling && queue.running > 0 && its_queue.running == 0)
         };
         self.next_waiting(unserved).map(|head| head.request)

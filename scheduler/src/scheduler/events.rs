@@ -16,6 +16,9 @@ impl Scheduler {
             Event::Cancel(request) if self.sequences.contains_key(&request) => self.end(request),
             Event::Cancel(_) => return,
             Event::Retire(adapter) => self.memory.retire(adapter),
+            Event::Pause(mode) => self.pause(mode),
+            Event::Resume => self.resume(),
+            Event::ResetPrefixCache => self.memory.invalidate_all_prefixes(&mut self.out),
         }
         self.memory.free_retired(&mut self.out);
         self.stale = true;

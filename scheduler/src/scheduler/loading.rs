@@ -63,10 +63,9 @@ impl Scheduler {
 
     fn update_lanes(&mut self) {
         while let Some(adapter) = self.memory.pop_moved() {
-            let lane = self.memory.lane(Some(adapter));
             let waiting = self.users.get(&adapter).into_iter().flat_map(|users| &users.waiting);
-            for id in waiting.filter(|id| !self.followers.contains_key(id)) {
-                self.queues.set_lane(self.sequences[id].queue, *id, lane);
+            for id in waiting.filter(|id| !self.followers.contains_key(id)).copied().collect::<Vec<_>>() {
+                self.put_in_line(id);
             }
         }
     }

@@ -8,6 +8,7 @@ mod budget;
 mod events;
 mod following;
 mod loading;
+mod pausing;
 mod preemption;
 mod submission;
 
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::{BuildHasherDefault, Hasher};
 
 use self::following::Leader;
+use self::pausing::Paused;
 use crate::memory::Memory;
 use crate::outbox::Outbox;
 use crate::queue::{Members, Move, Queues};
@@ -72,6 +74,7 @@ pub struct Scheduler {
     requests_submitted: u64,
     /// The last request that was admitted because it was starved.
     last_starved: Option<RequestId>,
+    paused: Option<Paused>,
     /// Whether anything has happened since the last plan.
     stale: bool,
 }
@@ -103,6 +106,7 @@ impl Scheduler {
             out: Outbox::new(config.report_freed_pages),
             requests_submitted: 0,
             last_starved: None,
+            paused: None,
             stale: false,
             config,
         }
@@ -141,7 +145,7 @@ impl Scheduler {
 
     /// Starts what can start now. Returns whether that included a step, after which there may be more to do.
     fn plan(&mut self) -> bool {
-        let room_for_step = self.in_flight.len() < MAX_STEPS_IN_FLIGHT;
+        let room_for_step = self.in_flight.len() < MAX_STEPS_IN_FLIGHT && !self.is_frozen();
         if room_for_step {
             self.grow_running();
         }
@@ -166,7 +170,7 @@ impl Scheduler {
     /// Moves a request in its queue, and tells memory what its adapter is now wanted for.
     fn record_move(&mut self, id: RequestId, last_step: Option<StepId>, change: Move) {
         let sequence = &self.sequences[&id];
-        self.queues.apply(sequence.queue, id, change);
+        self.queues.apply(sequence.queue, sequence.waiter(id), change);
         if let Some(adapter) = sequence.adapter {
             let users = self.users.entry(adapter.handle).or_default();
             users.apply(id, change);
@@ -176,8 +180,15 @@ impl Scheduler {
             }
         }
         if matches!(change, Move::Submit | Move::Preempt) {
-            self.queues.set_lane(sequence.queue, id, self.memory.lane(sequence.handle()));
+            self.put_in_line(id);
         }
+    }
+
+    /// Puts a waiting request in the lane of its adapter's tier, unless a pause holds it back.
+    fn put_in_line(&mut self, id: RequestId) {
+        let sequence = &self.sequences[&id];
+        let lane = self.memory.lane(sequence.handle()).filter(|_| !self.is_held_back(id));
+        self.queues.set_lane(sequence.queue, sequence.waiter(id), lane);
     }
 
     /// Gives up a request's slot and KV, if it has any. The slot is free at once, because steps run in order.

@@ -58,7 +58,8 @@ impl Scheduler {
         self.next_waiting(|head| {
             let Sequence { place, epoch, .. } = self.sequences[&head.request];
             let runs_fewer = || self.queues.tenant(head.queue.tenant).is_some_and(|own| own.demand.running < by_tenant);
-            let by_sibling = head.queue.tenant == in_turn && STARVING_RATIO * place.in_queue <= by_queue;
+            let is_sibling = head.queue.tenant == in_turn && head.priority <= blocked.priority;
+            let by_sibling = is_sibling && STARVING_RATIO * place.in_queue <= by_queue;
             epoch == 0 && (by_sibling || (STARVING_RATIO * place.in_tenant <= by_tenant && runs_fewer()))
         })
     }
@@ -70,7 +71,10 @@ impl Scheduler {
             let victim = self.victim(|id| {
                 let (queue, tenant) = self.queues.demand(id);
                 if id.tenant == head.queue.tenant {
+                    // A more urgent victim would take the room straight back.
+                    let newest = self.queues.get(id).and_then(|queue| queue.members.running.last());
                     queue.running >= STARVING_RATIO * place.in_queue
+                        && newest.is_some_and(|newest| self.sequences[newest].priority >= head.priority)
                 } else {
                     tenant.running >= STARVING_RATIO * place.in_tenant
                         && tenant.running > self.queues.demand(head.queue).1.running

@@ -1,7 +1,8 @@
 //! Seeded random servers and traffic: arrivals, cancels, slow and failed loads, full memory and shared prefixes.
 
 use lorax_scheduler::{
-    AdapterHandle, CacheGroup, CacheSalt, Config, CopyError, Counters, Event, Failure, Refusal, Request, TenantId,
+    AdapterHandle, CacheGroup, CacheSalt, Config, CopyError, Counters, Event, Failure, Pause, Refusal, Request,
+    TenantId,
 };
 
 use crate::sim::{Outcome, Rng, Sim, adapter, request, roomy};
@@ -62,6 +63,7 @@ fn random_request(rng: &mut Rng, adapters: u32, tenants: u32) -> Request {
         needs_history: rng.one_in(3),
         prompt_logprobs: rng.one_in(8).then_some(0),
         cache_salt: rng.one_in(10).then_some(CacheSalt([1; 16])),
+        priority: rng.pick(&[0, 0, 0, 0, -1, 1]),
         ..request(adapter, prompt, rng.between(1, 30))
     }
 }
@@ -92,12 +94,18 @@ fn simulate(seed: u64, random_config: fn(&mut Rng) -> Config) -> Sim {
             8..11 => sim.scheduler.handle(Event::Retire(unlucky)),
             11 => sim.shard.diverged = Some(unlucky),
             12..18 => sim.shard.diverged = None,
+            18 if rng.one_in(3) => sim.scheduler.handle(Event::ResetPrefixCache),
+            19 if rng.one_in(3) => {
+                sim.scheduler.handle(Event::Pause(rng.pick(&[Pause::Keep, Pause::Wait, Pause::Abort])));
+            }
+            20..26 => sim.scheduler.handle(Event::Resume),
             _ => {}
         }
         if !rng.one_in(3) {
             sim.run_for(rng.between(0, pause).into());
         }
     }
+    sim.scheduler.handle(Event::Resume);
     sim.finish();
 
     let counters = sim.scheduler.counters();
@@ -134,6 +142,7 @@ fn assert_random_traffic_passes(random_config: fn(&mut Rng) -> Config) -> f64 {
     assert!(runs_with(|counters| counters.device_evictions) > seeds / 4);
     assert!(runs_with(|counters| counters.host_evictions) > seeds / 10);
     assert!(outcomes.contains(&Outcome::Cancelled) && outcomes.contains(&Outcome::Failed(Failure::Displaced)));
+    assert!(outcomes.contains(&Outcome::Failed(Failure::Aborted)));
     assert!(outcomes.contains(&Outcome::Failed(Failure::NonFiniteLogits)));
     assert!(outcomes.iter().any(|outcome| matches!(outcome, Outcome::Failed(Failure::LoadFailed(_)))));
     f64::from(restoring) / seeds as f64

@@ -100,7 +100,7 @@ class Progress(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., in_bytes: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position", "experts")
+    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position", "experts", "max_adapter_rank")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +120,7 @@ class ShardInfo(_message.Message):
     CHUNK_GRID_FIELD_NUMBER: _ClassVar[int]
     REPLAY_DOUBLE_COST_POSITION_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ADAPTER_RANK_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     vocab_size: int
     max_total_tokens: int
@@ -139,7 +140,8 @@ class ShardInfo(_message.Message):
     chunk_grid: int
     replay_double_cost_position: int
     experts: Experts
-    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ..., experts: _Optional[_Union[Experts, _Mapping]] = ...) -> None: ...
+    max_adapter_rank: int
+    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ..., experts: _Optional[_Union[Experts, _Mapping]] = ..., max_adapter_rank: _Optional[int] = ...) -> None: ...
 
 class Experts(_message.Message):
     __slots__ = ("count", "top_k", "bytes_each")
@@ -326,7 +328,7 @@ class Admission(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., adapter: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., grammar: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., history: _Optional[_Iterable[int]] = ..., long_rope: bool = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "seed", "raw_logprobs", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "bias_values", "min_tokens", "alternatives")
+    __slots__ = ("temperature", "top_k", "top_p", "seed", "raw_logprobs", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "bias_values", "min_tokens", "alternatives", "bad_words")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -341,6 +343,7 @@ class Sampling(_message.Message):
     BIAS_VALUES_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -355,7 +358,14 @@ class Sampling(_message.Message):
     bias_values: _containers.RepeatedScalarFieldContainer[float]
     min_tokens: int
     alternatives: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., raw_logprobs: bool = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., alternatives: _Optional[int] = ...) -> None: ...
+    bad_words: _containers.RepeatedCompositeFieldContainer[BadWord]
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., raw_logprobs: bool = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., alternatives: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[BadWord, _Mapping]]] = ...) -> None: ...
+
+class BadWord(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("id", "tokens", "logprobs", "device_seconds", "idle_seconds", "alternative_counts", "alternative_tokens", "alternative_logprobs", "grammar_errors")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorax_server.layout.plan import Chunks, Ints, ints
 from lorax_server.pb import shard_pb2 as pb
+from lorax_server.sampling.bad_words import BadWords
 from lorax_server.sampling.draws import DRAW, MAX_ALTERNATIVES, MAX_TOKEN_COUNT, SHORTLIST, Draws, Stages, Tables
 from lorax_server.sampling.grammars import Grammars, Guide
 from lorax_server.sampling.masks import Masks, Rule
@@ -80,8 +81,10 @@ class Choices:
             guide = Guide(self.grammars[admission.grammar], admission.history[prompt_tokens:])
         end_tokens = [token for token in admission.end_tokens if token < vocab]
         may_end_at = prompt_tokens + sampling.min_tokens if end_tokens else 0
-        self.rules[slot] = Rule(guide, end_tokens, may_end_at, vocab)
-        self.masked_until[slot] = np.iinfo(np.int64).max if guide else may_end_at
+        words = [word.tokens for word in sampling.bad_words if max(word.tokens) < vocab]
+        bad_words = BadWords(words, admission.history[prompt_tokens:]) if words else None
+        self.rules[slot] = Rule(guide, end_tokens, may_end_at, vocab, bad_words)
+        self.masked_until[slot] = np.iinfo(np.int64).max if guide or bad_words else may_end_at
 
     def ask(self, chunks: Chunks, scorings: Sequence[pb.Scoring], samples: int) -> Asked:
         """`samples` is how many tokens the whole step samples: the entries of its scorings follow theirs."""

@@ -1,4 +1,4 @@
-"""Which tokens a draw may choose from: those that its grammar allows, less the end tokens until `min_tokens`."""
+"""The tokens that a draw may choose: those of its grammar, less bad words, and less end tokens until `min_tokens`."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lorax_server.sampling.bad_words import BadWords
 from lorax_server.sampling.grammars import Guide
 
 ALL_BITS = 0xFFFFFFFF
@@ -19,19 +20,27 @@ class Rule(NamedTuple):
     end_tokens: list[int]
     may_end_at: int  # a position
     vocab: int
+    bad_words: BadWords | None
 
     def write(self, mask: NDArray[np.uint32], position: int) -> None:
-        """Waits, if there is a grammar, for the token before."""
+        """Waits, if there is a grammar or a bad word, for the token before."""
         if not (self.guide and self.guide.write(mask)):
             mask[:] = ALL_BITS
+        if self.bad_words and not self.rule_out(mask, self.bad_words.banned()):
+            self.bad_words.error = "`bad_words` rules out every token that could come next; ban fewer words"
         if position < self.may_end_at:
-            sooner = mask.copy()
-            for token in self.end_tokens:
-                sooner[token // 32] &= ALL_BITS ^ 1 << token % 32
             # A grammar that is complete ends the text, however short it is.
-            whole, rest = divmod(self.vocab, 32)
-            if sooner[:whole].any() or (rest and sooner[whole] & (1 << rest) - 1):
-                mask[:] = sooner
+            self.rule_out(mask, self.end_tokens)
+
+    def rule_out(self, mask: NDArray[np.uint32], tokens: list[int]) -> bool:
+        """Changes nothing, and returns False, if no token would be left."""
+        left = mask.copy()
+        for token in tokens:
+            left[token // 32] &= ALL_BITS ^ 1 << token % 32
+        whole, rest = divmod(self.vocab, 32)
+        if any_left := bool(left[:whole].any() or (rest and left[whole] & (1 << rest) - 1)):
+            mask[:] = left
+        return any_left
 
 
 class Masks(NamedTuple):
@@ -53,11 +62,12 @@ class Masks(NamedTuple):
             queued.result()
 
     def record(self, tokens: NDArray[np.int32]) -> dict[int, str]:
-        """Gives each grammar the token that its draw chose. Returns, by draw, why any could not go on."""
+        """Gives each rule the token that its draw chose. Returns, by draw, why any could not go on."""
         errors = {}
-        for draw, (guide, *_) in zip(self.draws, self.rules, strict=True):
-            if guide:
-                if guide.error:
-                    errors[draw] = guide.error
-                guide.follow(int(tokens[draw]))
+        for draw, rule in zip(self.draws, self.rules, strict=True):
+            for follower in (rule.bad_words, rule.guide):
+                if follower:
+                    if follower.error:
+                        errors[draw] = follower.error
+                    follower.follow(int(tokens[draw]))
         return errors

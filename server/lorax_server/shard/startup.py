@@ -10,7 +10,9 @@ import torch
 
 from lorax_server.errors import UserError
 from lorax_server.kernels.reference.cpu import CpuKernels
+from lorax_server.layout.batch import max_adapter_bands
 from lorax_server.layout.pages import Pool
+from lorax_server.layout.tiles import TILE_RANKS
 from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.collectives import Collectives
 from lorax_server.model.decoder import Decoder, State
@@ -140,6 +142,7 @@ def describe(setup: Setup, runner: Runner, host_pages: int) -> pb.ShardInfo:
         short_positions=spec.short_positions,
         cache_groups=groups,
         chunk_grid=spec.pages.chunk_grid,
+        max_adapter_rank=max_adapter_bands(spec.pages) * TILE_RANKS,
     )
 
 

@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::Method;
 use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::json;
 
 use crate::adapters::IfTaken;
@@ -22,8 +25,20 @@ struct Load {
     if_taken: IfTaken,
 }
 
+#[derive(Serialize, JsonSchema)]
+struct Replaced {
+    /// `ok`.
+    status: &'static str,
+}
+
 pub fn routes(routes: &mut Routes) {
     let example = json!({"lora_name": "pirate", "lora_path": "./examples/adapters/pirate"});
+    let about = Operation::new(
+        "replace_lora_adapter",
+        "Store an adapter under a name, or replace it, as prime-rl asks",
+    )
+    .body("ReplaceAdapter", parse_replace, example.clone());
+    routes.add(Method::POST, "/load_lora_adapter", replace, about.answers::<Replaced>());
     let about = Operation::new("load_lora_adapter", "Store an adapter from a folder, the Hub or a bucket under a name");
     routes.add(
         Method::POST,
@@ -40,14 +55,23 @@ pub fn routes(routes: &mut Routes) {
 }
 
 async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
-    let work = |Call { service, caller, .. }, Load { name, path, if_taken }| async move {
-        access::check_may_update_name(&caller, &name)?;
-        let adapters = &service.adapters;
-        let check = async { adapters.import(&caller, adapters.draft(name.clone(), if_taken).await?, path).await };
-        super::publish(&service, &caller, check, if_taken).await?;
-        Ok(format!("Success: LoRA adapter '{name}' added successfully."))
+    let work = |call, load: Load| async move {
+        let done = format!("Success: LoRA adapter '{}' added successfully.", load.name);
+        store(call, load).await.map(|()| done)
     };
     serve(&app, request, parse_load, work).await
+}
+
+async fn replace(State(app): State<Arc<App>>, request: Request) -> Response {
+    let work = |call, load| async move { store(call, load).await.map(|()| Json(Replaced { status: "ok" })) };
+    serve(&app, request, parse_replace, work).await
+}
+
+async fn store(Call { service, caller, .. }: Call, Load { name, path, if_taken }: Load) -> Result<()> {
+    access::check_may_update_name(&caller, &name)?;
+    let adapters = &service.adapters;
+    let check = async { adapters.import(&caller, adapters.draft(name, if_taken).await?, path).await };
+    super::publish(&service, &caller, check, if_taken).await.map(drop)
 }
 
 async fn unload(State(app): State<Arc<App>>, request: Request) -> Response {
@@ -59,7 +83,7 @@ async fn unload(State(app): State<Arc<App>>, request: Request) -> Response {
     serve(&app, request, parse_unload, work).await
 }
 
-async fn serve<Parsed: Send + 'static, Work: Future<Output = Result<String>>>(
+async fn serve<Parsed: Send + 'static, Done: IntoResponse, Work: Future<Output = Result<Done>>>(
     app: &App,
     request: Request,
     parse: fn(Fields) -> Result<Parsed>,
@@ -78,10 +102,14 @@ async fn serve<Parsed: Send + 'static, Work: Future<Output = Result<String>>>(
 }
 
 fn parse_load(mut fields: Fields) -> Result<Load> {
+    let replace = fields.flag("load_inplace", "Replace the adapter that has this name, if there is one.")?;
+    Ok(Load { if_taken: if replace { IfTaken::Replace } else { IfTaken::Refuse }, ..parse_replace(fields)? })
+}
+
+fn parse_replace(mut fields: Fields) -> Result<Load> {
     let name = text(&mut fields, "lora_name", "What requests will call it.")?;
     let path = text(&mut fields, "lora_path", "A folder within the adapter roots, a Hub id, or a bucket's URL.")?;
-    let replace = fields.flag("load_inplace", "Replace the adapter that has this name, if there is one.")?;
-    Ok(Load { name, path, if_taken: if replace { IfTaken::Replace } else { IfTaken::Refuse } })
+    Ok(Load { name, path, if_taken: IfTaken::Replace })
 }
 
 fn parse_unload(mut fields: Fields) -> Result<String> {

@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use lorax_scheduler::CacheSalt;
 use serde_json::{Value, json};
 
-use super::constraint;
 pub use super::leftovers::refuse_leftovers;
+use super::{bad_words, constraint};
 use crate::adapters::AdapterChoice;
 use crate::error::Result;
 use crate::http::choices::MAX_N;
 use crate::http::schema::common_fields;
-use crate::http::schema::fields::Fields;
+use crate::http::schema::fields::{FieldType, Fields};
 use crate::pipeline::request::SamplingOptions;
+use crate::settings::LogprobsMode;
 use crate::text::{Specials, StopText};
 use crate::tools::Constraint;
 
@@ -26,6 +27,12 @@ pub struct Common {
     pub adapter: AdapterChoice,
     pub n: usize,
     pub sampling: SamplingOptions,
+    /// Whether what `sampling` leaves out follows `generation_config.json`.
+    pub takes_model_defaults: bool,
+    pub logprobs_mode: Option<LogprobsMode>,
+    /// The request has a form that trainers send, so by default its logprobs are those of the sampler.
+    pub is_rollout: bool,
+    pub bad_words: Vec<String>,
     pub constraint: Option<Constraint>,
     pub stop: Vec<String>,
     pub stop_tokens: Vec<u32>,
@@ -36,6 +43,7 @@ pub struct Common {
     pub add_special_tokens: Option<bool>,
     pub truncate: Option<Truncate>,
     pub cache_salt: Option<CacheSalt>,
+    pub priority: i64,
     pub shape: Shape,
 }
 
@@ -46,25 +54,48 @@ pub enum Truncate {
 }
 
 /// What the answer is to hold.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Shape {
     pub stream: bool,
     pub include_usage: bool,
     pub continuous_usage: bool,
     pub token_ids: bool,
+    /// In logprobs, tokens are named by `id_label`.
+    pub id_labels: bool,
+    /// How many alternatives go with each entry of `prompt_logprobs`.
+    pub prompt_logprobs: Option<u32>,
     /// Set by a route whose many prompts may each have logprobs, which count towards the answer's limit.
     pub logprobs: bool,
 }
 
+impl FieldType for LogprobsMode {
+    const EXPECTED: &'static str = "`raw_logprobs` or `processed_logprobs`";
+}
+
 impl Common {
     pub fn parse(fields: &mut Fields) -> Result<Self> {
+        let mut common = Self::parse_sampling(fields)?.parse_request(fields)?;
+        let add = "Have the tokenizer add its special tokens to a text. By default true, but false in chat.";
+        common.add_special_tokens = fields.take("add_special_tokens", add)?;
+        let about = "In logprobs, name tokens like `token_id:7`. The logprobs are then processed ones by default.";
+        common.shape.id_labels = fields.flag("return_tokens_as_token_ids", about)?;
+        common.is_rollout = common.shape.id_labels;
+        Ok(common)
+    }
+
+    /// The fields that vLLM keeps in `sampling_params`. `parse_request` adds the rest.
+    pub fn parse_sampling(fields: &mut Fields) -> Result<Self> {
         let keeps_stop = fields.flag("include_stop_str_in_output", "Keep the stop string or token in the text.")?;
         let skips = fields.take("skip_special_tokens", "Leave special tokens out of the text. True by default.")?;
-        let add = "Have the tokenizer add its special tokens to a text. By default true, but false in chat.";
-        let common = Self {
-            adapter: model(fields)?,
+        let mode = "Whether logprobs are of the model's logits, or of those after penalties, temperature and filters.";
+        Ok(Self {
+            adapter: AdapterChoice::default(),
             n: fields.whole("n", 1..=MAX_N, "Choices for each prompt. 1 by default.")?.unwrap_or(1) as usize,
             sampling: sampling(fields)?,
+            takes_model_defaults: true,
+            logprobs_mode: fields.take("logprobs_mode", mode)?,
+            is_rollout: false,
+            bad_words: bad_words::parse(fields)?,
             constraint: constraint::parse(fields)?,
             stop: stop(fields)?,
             stop_tokens: stop_tokens(fields)?,
@@ -72,14 +103,30 @@ impl Common {
             ignore_eos: fields.flag("ignore_eos", "Go on past end tokens.")?
                 | fields.flag("ignore_eos_token", "LoRAX's name for `ignore_eos`.")?,
             specials: if skips.unwrap_or(true) { Specials::Skip } else { Specials::Keep },
-            add_special_tokens: fields.take("add_special_tokens", add)?,
+            add_special_tokens: None,
             truncate: truncate(fields)?,
-            cache_salt: common_fields::cache_salt(fields)?,
-            shape: shape(fields)?,
-        };
-        fields.take_value("user", "Ignored.", || json!({"type": "string"}));
-        Ok(common)
+            cache_salt: None,
+            priority: 0,
+            shape: Shape::default(),
+        })
     }
+
+    pub fn parse_request(self, fields: &mut Fields) -> Result<Self> {
+        fields.take_value("user", "Ignored.", || json!({"type": "string"}));
+        let priority = "Of the waiting requests with one key, the lowest starts first. 0 by default.";
+        Ok(Self {
+            adapter: model(fields)?,
+            cache_salt: common_fields::cache_salt(fields)?,
+            priority: fields.take("priority", priority)?.unwrap_or(0),
+            shape: shape(fields)?,
+            ..self
+        })
+    }
+}
+
+/// vLLM's name for a token whose text might not be unique.
+pub fn id_label(id: u32) -> String {
+    format!("token_id:{id}")
 }
 
 pub fn model(fields: &mut Fields) -> Result<AdapterChoice> {
@@ -164,7 +211,7 @@ fn shape(fields: &mut Fields) -> Result<Shape> {
         stream,
         include_usage,
         continuous_usage: continuous && include_usage,
-        logprobs: false,
         token_ids: fields.flag("return_token_ids", "Add `token_ids` and `prompt_token_ids` to the answer.")?,
+        ..Shape::default()
     })
 }

@@ -8,15 +8,19 @@ use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use lorax_scheduler::Scored;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::common::Shape;
+use super::job::Job;
+use super::prompt_logprobs::PromptLogprobs;
 use crate::error::{Error, Result};
 use crate::fairness::Memory;
 use crate::http::call::{self, event};
 use crate::http::choices::{Tokens, best_first};
 use crate::pipeline::generation::{BYTES_PER_LOGPROB, Finish, Token};
+use crate::text::Tokenizer;
 
 /// A whole answer is built in memory.
 const MAX_ENTRIES: usize = 1 << 23;
@@ -31,7 +35,7 @@ pub trait Writer: Send + 'static {
     const ID_PREFIX: &'static str;
     const OBJECT: &'static str;
     const CHUNK_OBJECT: &'static str;
-    /// Whether `prompt_token_ids` is the envelope's to write. There is then only one prompt.
+    /// Whether `prompt_token_ids` and `prompt_logprobs` are the envelope's to write. There is then only one prompt.
     const PROMPT_IDS_ON_TOP: bool;
     const COUNTS_REASONING: bool = false;
 
@@ -59,6 +63,8 @@ pub struct Envelope<W> {
     id: String,
     created: u64,
     model: String,
+    request_id: Option<String>,
+    tokenizer: Arc<Tokenizer>,
     prompts: Vec<Arc<[u32]>>,
     n: usize,
     shape: Shape,
@@ -67,20 +73,20 @@ pub struct Envelope<W> {
     /// Of each prompt's first sample. The others find that one's blocks in the cache.
     cached_tokens: usize,
     reasoning_tokens: usize,
-    /// Until they have been sent.
+    /// These two are kept until they have been sent.
     prompt_ids: Option<Arc<[u32]>>,
+    prompt_scores: Option<Vec<Scored>>,
     /// The choices that are being streamed, and how many tokens each has had.
     open: HashMap<usize, (W, usize)>,
 }
 
 impl<W: Writer> Envelope<W> {
     pub fn new(
-        model: String,
+        job: &Job,
         prompts: Vec<Arc<[u32]>>,
-        n: usize,
-        shape: Shape,
         new_writer: impl FnMut(usize, &Arc<[u32]>) -> W + Send + 'static,
     ) -> Self {
+        let Job { n, shape, .. } = *job;
         Self {
             id: format!("{}{:032x}", W::ID_PREFIX, fastrand::u128(..)),
             created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
@@ -90,7 +96,10 @@ impl<W: Writer> Envelope<W> {
             cached_tokens: 0,
             reasoning_tokens: 0,
             open: HashMap::new(),
-            model,
+            prompt_scores: None,
+            model: job.model.clone(),
+            request_id: job.request_id.clone(),
+            tokenizer: job.request.text.tokenizer.clone(),
             prompts,
             n,
             shape,
@@ -105,10 +114,11 @@ impl<W: Writer> Envelope<W> {
         let mut logprobs = 0;
         let written_bytes = if self.shape.logprobs { BYTES_PER_LOGPROB } else { size_of::<u32>() };
         let mut kept = memory.empty_charge();
-        while let Some((index, token)) = tokens.try_next().await? {
+        while let Some((index, mut token)) = tokens.try_next().await? {
             logprobs += token.entries() - usize::from(!self.shape.logprobs);
             check_entries(logprobs)?;
             kept.grow(token.bytes())?;
+            self.take_prompt_scores(index, &mut token);
             self.completion_tokens += usize::from(!token.is_placeholder());
             if token.finish.is_some() && index.is_multiple_of(best_of) {
                 self.cached_tokens += token.cached_tokens;
@@ -132,6 +142,13 @@ impl<W: Writer> Envelope<W> {
             Json(self.body(W::OBJECT, &choices, Some(usage))).into_response()
         };
         Ok(call::write(logprobs + usage.total_tokens / TOKENS_PER_ENTRY, respond).await)
+    }
+
+    /// Every sample has the same.
+    fn take_prompt_scores(&mut self, index: usize, token: &mut Token) {
+        if let Some(scores) = token.prompt_scores.take_if(|_| W::PROMPT_IDS_ON_TOP && index == 0) {
+            self.prompt_scores = Some(scores);
+        }
     }
 
     async fn choices(&mut self, prompt: usize, mut samples: Vec<Vec<Token>>) -> Vec<W::Whole> {
@@ -158,7 +175,8 @@ impl<W: Writer> Envelope<W> {
         batches.map_ok(|events| stream::iter(events).map(Ok)).try_flatten().boxed()
     }
 
-    fn chunk(&mut self, index: usize, token: Token) -> Event {
+    fn chunk(&mut self, index: usize, mut token: Token) -> Event {
+        self.take_prompt_scores(index, &mut token);
         let (prompt, is_last) = (&self.prompts[index / self.n], token.finish.is_some());
         let (writer, count) = self.open.entry(index).or_insert_with(|| ((self.new_writer)(index, prompt), 0));
         let generated = usize::from(!token.is_placeholder());
@@ -174,7 +192,7 @@ impl<W: Writer> Envelope<W> {
             self.open.remove(&index);
         }
         let event = event(&self.body(W::CHUNK_OBJECT, &[delta], usage));
-        self.prompt_ids = None;
+        (self.prompt_ids, self.prompt_scores) = (None, None);
         event
     }
 
@@ -192,6 +210,7 @@ impl<W: Writer> Envelope<W> {
 
     fn body<'a, C>(&'a self, object: &'static str, choices: &'a [C], usage: Option<Usage>) -> Completion<'a, C> {
         let Self { id, created, model, .. } = self;
+        let scores = self.prompt_scores.as_ref().zip(self.shape.prompt_logprobs);
         Completion {
             id,
             object,
@@ -199,7 +218,9 @@ impl<W: Writer> Envelope<W> {
             model,
             choices,
             usage,
+            request_id: self.request_id.as_deref(),
             prompt_token_ids: self.prompt_ids.as_deref(),
+            prompt_logprobs: scores.map(|(scores, count)| PromptLogprobs::new(&self.tokenizer, scores, count)),
         }
     }
 }
@@ -216,9 +237,15 @@ pub struct Completion<'a, C> {
     choices: &'a [C],
     /// In a stream, null unless `stream_options` asks for it.
     usage: Option<Usage>,
-    /// In chat, with `return_token_ids`.
+    /// On `/inference/v1/generate`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_id: Option<&'a str>,
+    /// With `return_token_ids`, on a route that takes one prompt.
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
+    /// If asked for, on a route that takes one prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 #[derive(Clone, Copy, Serialize, JsonSchema)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::http::HeaderMap;
 use axum::response::IntoResponse;
 
+use super::bad_words;
 use super::common::{Common, Shape, Truncate};
 use super::envelope::{Envelope, Writer};
 use crate::adapters::{AdapterChoice, BASE_MODEL, Lease};
@@ -18,7 +19,8 @@ use crate::pipeline::Service;
 use crate::pipeline::backlog::Share;
 use crate::pipeline::prompts::Encoder;
 use crate::pipeline::request::{Request, check_stop_strings, check_token_ids};
-use crate::text::StopText;
+use crate::settings::LogprobsMode;
+use crate::text::{GenerationDefaults, StopText};
 use crate::tools::grammar::Source;
 
 /// The route sets what only it knows, such as `request.max_new_tokens`, before it calls `encoder`.
@@ -26,6 +28,8 @@ pub struct Job {
     pub service: Arc<Service>,
     /// What the answer calls the model.
     pub model: String,
+    /// For a route whose answer has one.
+    pub request_id: Option<String>,
     /// What all choices share. Its prompt is empty.
     pub request: Request,
     pub n: usize,
@@ -53,8 +57,16 @@ impl Common {
         let own_end_tokens = text.end_tokens.iter().copied().filter(|_| !self.ignore_eos);
         let is_seeded = self.sampling.seed.is_some();
         let source = self.constraint.map(Source::raw).transpose()?;
+        let defaults = if self.takes_model_defaults { text.generation } else { GenerationDefaults::default() };
+        let logprobs_mode = self.logprobs_mode.unwrap_or(settings.default_logprobs_mode(self.is_rollout));
         let request = Request {
-            sampling: Sampling { raw_logprobs: true, ..self.sampling.or(text.generation).check(&text)? },
+            sampling: Sampling {
+                raw_logprobs: logprobs_mode == LogprobsMode::Raw,
+                bad_words: bad_words::encode(service, call.caller.tenant, &text, self.bad_words).await?,
+                ..self.sampling.or(defaults).check(&text)?
+            },
+            prompt_logprobs: self.shape.prompt_logprobs,
+            priority: self.priority,
             grammar: service.grammar(call.caller.tenant, adapter.as_ref(), &text, source).await?,
             end_tokens: own_end_tokens.chain(self.stop_tokens).collect(),
             drop_end_token: self.stop_text == StopText::Drop,
@@ -67,7 +79,7 @@ impl Common {
         };
         let Call { service, share, memory, .. } = call;
         let Self { n, shape, truncate, .. } = self;
-        Ok(Job { service, model, request, n, best_of: n, shape, truncate, is_seeded, share, memory })
+        Ok(Job { service, model, request_id: None, request, n, best_of: n, shape, truncate, is_seeded, share, memory })
     }
 }
 
@@ -112,7 +124,7 @@ impl Job {
         writer: impl FnMut(usize, &Arc<[u32]>) -> W + Send + 'static,
     ) -> Result<Answer> {
         let (best_of, shape, memory) = (self.best_of, self.shape, self.memory.clone());
-        let envelope = Envelope::new(self.model.clone(), prompts.clone(), self.n, shape, writer);
+        let envelope = Envelope::new(&self, prompts.clone(), writer);
         let (headers, tokens) = self.start(prompts)?;
         if shape.stream {
             return Ok(Answer::Events(headers, envelope.events(tokens)));

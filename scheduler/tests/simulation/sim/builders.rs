@@ -65,5 +65,6 @@ pub fn request(adapter: Option<Adapter>, prompt: Vec<u32>, max_new_tokens: u32) 
         prompt_logprobs: None,
         adapter,
         cache_salt: None,
+        priority: 0,
     }
 }

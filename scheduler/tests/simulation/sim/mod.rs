@@ -161,7 +161,8 @@ impl Sim {
             self.inject(action);
         }
         let idle = self.steps_in_flight.is_empty() && self.copies_in_flight.is_empty();
-        assert!(!idle || self.live.is_empty(), "requests are stuck: {:?}", self.live);
+        let is_held = self.scheduler.is_paused() && !self.scheduler.is_pausing();
+        assert!(!idle || self.live.is_empty() || is_held, "requests are stuck: {:?}", self.live);
     }
 
     /// Audits and carries out an action, whether or not the scheduler asked for it.

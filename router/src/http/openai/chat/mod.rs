@@ -17,7 +17,7 @@ use serde_json::json;
 pub use self::conversation::conversation;
 use self::output::{Choice, ChoiceDelta, Output};
 pub use self::parse::Body;
-use self::parse::parse;
+use self::parse::{parse, parse_with_scoring};
 use super::envelope::Completion;
 use super::job::Job;
 use crate::error::{Error, Result};
@@ -33,22 +33,22 @@ use crate::tools::grammar::Source;
 pub fn routes(routes: &mut Routes) {
     let example = json!({"messages": [{"role": "user", "content": "Why do birds sing?"}], "max_tokens": 20});
     let operation = Operation::new("chat_completions", "Answer a conversation, or call tools")
-        .body("ChatRequest", parse, example)
+        .body("ChatRequest", parse_with_scoring, example)
         .answers::<Completion<Choice>>()
         .streams::<Completion<ChoiceDelta>>();
     routes.add(Method::POST, "/v1/chat/completions", chat, operation);
 }
 
 async fn chat(State(app): State<Arc<App>>, request: extract::Request) -> Response {
-    call::serve(app, request, parse, answer).await
+    call::serve(app, request, parse_with_scoring, answer).await
 }
 
 async fn answer(call: Call, body: Body) -> Result<Answer> {
     let (may_call, shows_reasoning, logprobs) =
         (!body.expect.functions.is_empty(), body.shows_reasoning, body.logprobs);
     let (job, prompt) = prepare(call, body).await?;
-    let (tokenizer, token_ids) = (logprobs.map(|_| job.request.text.tokenizer.clone()), job.shape.token_ids);
-    let output = move |index, _: &_| Output::new(index, may_call, shows_reasoning, tokenizer.clone(), token_ids);
+    let (tokenizer, shape) = (logprobs.map(|_| job.request.text.tokenizer.clone()), job.shape);
+    let output = move |index, _: &_| Output::new(index, may_call, shows_reasoning, tokenizer.clone(), shape);
     job.answer(vec![prompt], output).await
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::http::openai::common::{Shape, id_label};
 use crate::http::openai::envelope::{Writer, finish_reason};
 use crate::pipeline::generation::Token;
 use crate::text::Tokenizer;
@@ -20,7 +21,7 @@ pub struct Output {
     shows_reasoning: bool,
     /// If logprobs are asked for.
     tokenizer: Option<Arc<Tokenizer>>,
-    token_ids: bool,
+    shape: Shape,
     has_begun: bool,
     is_thinking: bool,
     calls: usize,
@@ -74,9 +75,9 @@ impl Output {
         may_call: bool,
         shows_reasoning: bool,
         tokenizer: Option<Arc<Tokenizer>>,
-        token_ids: bool,
+        shape: Shape,
     ) -> Self {
-        Self { index, may_call, shows_reasoning, tokenizer, token_ids, has_begun: false, is_thinking: false, calls: 0 }
+        Self { index, may_call, shows_reasoning, tokenizer, shape, has_begun: false, is_thinking: false, calls: 0 }
     }
 
     fn add(&mut self, parts: impl Iterator<Item = Part>) -> Added {
@@ -101,8 +102,12 @@ impl Output {
     fn rest(&self, tokens: &[Token]) -> Rest {
         let logprobs = |tokenizer: &Tokenizer| {
             let entry = |token: &Token| Entry {
-                chosen: Logprob::new(tokenizer, (token.id, token.logprob)),
-                top_logprobs: token.alternatives.iter().map(|&other| Logprob::new(tokenizer, other)).collect(),
+                chosen: Logprob::new(tokenizer, self.shape, (token.id, token.logprob)),
+                top_logprobs: token
+                    .alternatives
+                    .iter()
+                    .map(|&other| Logprob::new(tokenizer, self.shape, other))
+                    .collect(),
             };
             Logprobs { content: tokens.iter().map(entry).collect() }
         };
@@ -114,7 +119,7 @@ impl Output {
                     reason => reason,
                 }
             }),
-            token_ids: self.token_ids.then(|| tokens.iter().map(|token| token.id).collect()),
+            token_ids: self.shape.token_ids.then(|| tokens.iter().map(|token| token.id).collect()),
         }
     }
 }
@@ -252,8 +257,9 @@ struct Logprob {
 }
 
 impl Logprob {
-    fn new(tokenizer: &Tokenizer, (id, logprob): (u32, f32)) -> Self {
+    fn new(tokenizer: &Tokenizer, shape: Shape, (id, logprob): (u32, f32)) -> Self {
         let bytes = tokenizer.spelling(id);
-        Self { token: String::from_utf8_lossy(&bytes).into_owned(), logprob, bytes }
+        let token = if shape.id_labels { id_label(id) } else { String::from_utf8_lossy(&bytes).into_owned() };
+        Self { token, logprob, bytes }
     }
 }

@@ -7,6 +7,7 @@ use super::tools;
 use crate::engine::Sampling;
 use crate::error::Result;
 use crate::http::openai::common::{Common, refuse_leftovers};
+use crate::http::openai::prompt_logprobs;
 use crate::http::schema::fields::{Fields, Neutral};
 use crate::text::Chat;
 use crate::tools::Expect;
@@ -31,6 +32,14 @@ pub struct Body {
     pub max_tokens: Option<u32>,
     /// How many alternatives go with each token's logprob.
     pub logprobs: Option<u32>,
+}
+
+/// With the field for which the answers of the APIs that are translated into chat have no place.
+pub fn parse_with_scoring(mut fields: Fields) -> Result<Body> {
+    let prompt_logprobs = prompt_logprobs::parse(&mut fields)?;
+    let mut body = parse(fields)?;
+    body.common.shape.prompt_logprobs = prompt_logprobs;
+    Ok(body)
 }
 
 pub fn parse(mut fields: Fields) -> Result<Body> {
@@ -62,7 +71,7 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
 }
 
 fn logprobs(fields: &mut Fields) -> Result<Option<u32>> {
-    let wanted = fields.flag("logprobs", "Add each token's logprob, from the raw logits.")?;
+    let wanted = fields.flag("logprobs", "Add each token's logprob.")?;
     let about = "With `logprobs`, also this many of the likeliest tokens in each place.";
     match fields.whole("top_logprobs", 0..=Sampling::MAX_ALTERNATIVES, about)?.unwrap_or(0) {
         1.. if !wanted => Err(fields.must_be("logprobs", "true when `top_logprobs` is set")),

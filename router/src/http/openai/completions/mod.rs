@@ -44,18 +44,18 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
     job.shape.logprobs = logprobs.is_some();
     job.request.max_new_tokens = max_tokens;
     job.request.sampling.alternatives = logprobs.unwrap_or(0);
-    job.request.prompt_logprobs = logprobs.filter(|_| echo);
+    job.request.prompt_logprobs = logprobs.filter(|_| echo).max(job.shape.prompt_logprobs);
 
     let as_written = |prompt: &Prompt| match prompt {
         Prompt::Text(input) if echo => Some(input.text.clone()),
         _ => None,
     };
     let mut texts: Vec<_> = prompts.iter().map(as_written).collect();
-    let (n, token_ids) = (job.n, job.shape.token_ids);
+    let (n, shape) = (job.n, job.shape);
     let entries_per_prompt_token = match job.request.prompt_logprobs {
         _ if job.shape.stream => 0,
         Some(alternatives) => best_of * (1 + alternatives as usize),
-        None if echo || token_ids => n,
+        None if echo || shape.token_ids => n,
         None => 0,
     };
     let prompts = job.encoder()?.all(prompts, |tokens| check_entries(tokens * entries_per_prompt_token)).await?;
@@ -72,8 +72,8 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
             tokenizer: tokenizer.clone(),
             prompt: Some(prompt.clone()),
             echo: echo.then(|| texts[index / n].clone().map_or(Echo::Decoded, Echo::AsWritten)),
-            logprobs: logprobs.is_some(),
-            token_ids,
+            logprobs,
+            shape,
             shows_specials,
             characters: 0,
         }

@@ -7,7 +7,9 @@ use lorax_scheduler::Scored;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
+use crate::http::openai::common::{Shape, id_label};
 use crate::http::openai::envelope::{Writer, finish_reason};
+use crate::http::openai::prompt_logprobs::PromptLogprobs;
 use crate::pipeline::generation::Token;
 use crate::text::{Read, Tokenizer, read_prompt};
 
@@ -17,8 +19,9 @@ pub struct Output {
     /// Until the first token has come.
     pub prompt: Option<Arc<[u32]>>,
     pub echo: Option<Echo>,
-    pub logprobs: bool,
-    pub token_ids: bool,
+    /// How many alternatives go with each token's logprob.
+    pub logprobs: Option<u32>,
+    pub shape: Shape,
     pub shows_specials: bool,
     /// In the text so far.
     pub characters: usize,
@@ -52,10 +55,11 @@ impl Output {
         let mut choice = Choice {
             index: self.index,
             text: String::new(),
-            logprobs: self.logprobs.then(Logprobs::default),
+            logprobs: self.logprobs.map(|_| Logprobs::default()),
             finish_reason: None,
-            token_ids: self.token_ids.then(Vec::new),
+            token_ids: self.shape.token_ids.then(Vec::new),
             prompt_token_ids: None,
+            prompt_logprobs: None,
         };
         for mut token in tokens {
             if let Some(prompt) = self.prompt.take() {
@@ -70,7 +74,9 @@ impl Output {
     }
 
     fn add_prompt(&mut self, choice: &mut Choice, prompt: Arc<[u32]>, scores: Vec<Scored>) {
-        choice.prompt_token_ids = self.token_ids.then(|| prompt.clone());
+        choice.prompt_token_ids = self.shape.token_ids.then(|| prompt.clone());
+        choice.prompt_logprobs =
+            self.shape.prompt_logprobs.map(|count| PromptLogprobs::new(&self.tokenizer, &scores, count));
         choice.text = match self.echo.take() {
             Some(Echo::AsWritten(text)) => text.to_string(),
             Some(Echo::Decoded) => self.tokenizer.decode(&prompt),
@@ -79,10 +85,10 @@ impl Output {
         self.characters = choice.text.chars().count();
         let Some(logprobs) = &mut choice.logprobs else { return };
         logprobs.text_offset = offsets(&self.tokenizer, &prompt, &choice.text);
-        logprobs.tokens.push(label(&self.tokenizer, prompt[0]));
+        logprobs.tokens.push(self.label(prompt[0]));
         logprobs.token_logprobs.push(None);
         logprobs.top_logprobs.push(None);
-        scores.into_iter().for_each(|score| logprobs.add(&self.tokenizer, score));
+        scores.into_iter().for_each(|score| logprobs.add(self, score));
     }
 
     fn add_token(&mut self, choice: &mut Choice, token: Token) {
@@ -94,8 +100,18 @@ impl Output {
             logprobs.text_offset.push(self.characters);
             self.characters += if token.special && !self.shows_specials { 0 } else { token.piece.chars().count() };
             let Token { id, logprob, alternatives, .. } = token;
-            logprobs.add(&self.tokenizer, Scored { token: id, logprob, alternatives });
+            logprobs.add(self, Scored { token: id, logprob, alternatives });
         }
+    }
+
+    /// OpenAI's name for a token that is only part of a character is `bytes:\xe2\x80`.
+    fn label(&self, id: u32) -> String {
+        if self.shape.id_labels {
+            return id_label(id);
+        }
+        String::from_utf8(self.tokenizer.spelling(id)).unwrap_or_else(|error| {
+            error.as_bytes().iter().fold("bytes:".to_owned(), |label, byte| label + &format!("\\x{byte:02x}"))
+        })
     }
 }
 
@@ -115,13 +131,6 @@ fn offsets(tokenizer: &Arc<Tokenizer>, ids: &[u32], text: &str) -> Vec<usize> {
     read_prompt(tokenizer, ids).map(offset).collect()
 }
 
-/// OpenAI's name for a token that is only part of a character is `bytes:\xe2\x80`.
-fn label(tokenizer: &Tokenizer, id: u32) -> String {
-    String::from_utf8(tokenizer.spelling(id)).unwrap_or_else(|error| {
-        error.as_bytes().iter().fold("bytes:".to_owned(), |label, byte| label + &format!("\\x{byte:02x}"))
-    })
-}
-
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "CompletionChoice")]
 pub struct Choice {
@@ -136,6 +145,9 @@ pub struct Choice {
     /// In a stream, only in the choice's first chunk.
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<Arc<[u32]>>,
+    /// In a stream, only in the choice's first chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 /// An entry for each token. A prompt's first token has no logprobs.
@@ -152,19 +164,21 @@ struct Logprobs {
 }
 
 impl Logprobs {
-    fn add(&mut self, tokenizer: &Tokenizer, Scored { token, logprob, mut alternatives }: Scored) {
+    fn add(&mut self, output: &Output, Scored { token, logprob, mut alternatives }: Scored) {
+        // `prompt_logprobs` may have asked for more.
+        alternatives.truncate(output.logprobs.unwrap_or(0) as usize);
         // lm-eval takes a token for the greedy one if its logprob equals the highest here exactly.
         alternatives.retain(|&(id, _)| id != token);
         alternatives.insert(alternatives.partition_point(|&(_, other)| other > logprob), (token, logprob));
         let mut top = Vec::with_capacity(alternatives.len());
         for (id, logprob) in alternatives {
-            let label = label(tokenizer, id);
+            let label = output.label(id);
             // Of tokens that are spelt alike, the likeliest stands.
             if top.iter().all(|(other, _)| *other != label) {
                 top.push((label, logprob));
             }
         }
-        self.tokens.push(label(tokenizer, token));
+        self.tokens.push(output.label(token));
         self.token_logprobs.push(Some(logprob));
         self.top_logprobs.push(Some(Top(top)));
     }

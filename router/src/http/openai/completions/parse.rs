@@ -6,6 +6,7 @@ use crate::engine::Sampling;
 use crate::error::{Error, Result};
 use crate::http::choices::MAX_N;
 use crate::http::openai::common::{Common, refuse_leftovers};
+use crate::http::openai::prompt_logprobs;
 use crate::http::schema::fields::Fields;
 use crate::pipeline::request::Prompt;
 use crate::text::Input;
@@ -35,15 +36,32 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
     let prompt = fields.take_value("prompt", "A text, token ids, or a list of either.", schema);
     let echo = fields.flag("echo", "Put the prompt before the text, and its tokens in `logprobs`.")?;
     let max_tokens = max_tokens(&mut fields, echo)?;
-    let about = "Add each token's logprob, from the raw logits, and this many of the likeliest tokens in its place.";
-    let logprobs = fields.whole("logprobs", 0..=Sampling::MAX_ALTERNATIVES, about)?;
-    let common = Common::parse(&mut fields)?;
+    let (logprobs, is_switch) = logprobs(&mut fields)?;
+    let mut common = Common::parse(&mut fields)?;
+    // SkyRL's form. OpenAI's own `logprobs` is a number on this route.
+    common.is_rollout |= is_switch && common.shape.token_ids;
+    common.shape.prompt_logprobs = prompt_logprobs::parse(&mut fields)?;
     let best_of = best_of(&mut fields, &common)?;
     refuse_leftovers(&fields)?;
 
     let prompts = prompts(prompt, common.add_special_tokens.unwrap_or(true), MAX_SAMPLES / best_of)?;
     let prompts = fields.required("prompt", prompts, "a string that is not empty, token ids, or a list of either")?;
     Ok(Body { common, prompts, max_tokens, best_of, echo, logprobs })
+}
+
+/// Also says whether it was given as `true`.
+fn logprobs(fields: &mut Fields) -> Result<(Option<u32>, bool)> {
+    let most = Sampling::MAX_ALTERNATIVES;
+    let about = "Add each token's logprob, and this many of the likeliest tokens in its place. True is 1.";
+    let schema = || json!({"type": ["integer", "boolean"], "minimum": 0, "maximum": most});
+    match fields.take_value("logprobs", about, schema) {
+        None | Some(Value::Bool(false)) => Ok((None, false)),
+        Some(Value::Bool(true)) => Ok((Some(1), true)),
+        Some(count) => match count.as_u64().filter(|&count| count <= u64::from(most)) {
+            Some(count) => Ok((Some(count as u32), false)),
+            None => Err(fields.must_be("logprobs", &format!("a whole number from 0 to {most}, true or false"))),
+        },
+    }
 }
 
 /// `None` if it has none of the forms.
