@@ -1,6 +1,10 @@
-"""A long batch, killed twice."""
+"""A long batch, killed twice.
+
+LORAX_BATCH_LINES  its length. Set it to 100000 after a change to launcher/src/batch; that takes three core-minutes
+"""
 
 import json
+import os
 import subprocess
 from collections import Counter
 
@@ -8,7 +12,7 @@ import psutil
 
 from ..harness import OFFLINE, launcher_path, serve, wait_for
 
-LINES = 100_000
+LINES = int(os.environ.get("LORAX_BATCH_LINES") or 5000)
 RESULT_BYTES = 400  # less than any result takes
 
 
