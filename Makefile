@@ -55,7 +55,7 @@ lint-python: $(VENV)/.installed-dev
 
 # The tests run after the install, which replaces the binary that some of them start.
 test-rust: $(VENV)/.installed-dev
-	cargo test --workspace
+	cargo test --workspace --no-fail-fast
 
 test-heavy: ## Run the tests that need outside programs. Needs micromamba
 	$(MAKE) $(AT_ONCE) heavy-tools
