@@ -10,8 +10,9 @@ import pytest
 
 COMPILER = Path(__file__).parents[2] / "server/tests/kernels/compile_offline.py"
 LINEARS = ["gemma:quantised", "llama3-8b", "gpt2", "half-70b:awq"]
-MIXERS = ["qwen3.5:mixers", "gemma4:mixers"]
-MODELS = {"75": LINEARS, "80": LINEARS + MIXERS, "89": LINEARS + MIXERS, "90": ["gpt2", "half-70b:awq", "qwen2-7b"]}
+FROM_AMPERE_ON = [*LINEARS, "qwen3.5:mixers", "gemma4:mixers", "gpt-oss:mxfp4"]
+MODELS = {"75": LINEARS, "80": FROM_AMPERE_ON, "89": FROM_AMPERE_ON, "90": ["gpt2", "half-70b:awq", "qwen2-7b"]}
+MAIN_KERNELS = {"mixers": "rope_kernel", "mxfp4": "grouped_gemm_kernel"}
 
 
 @cache
@@ -29,7 +30,7 @@ def test_every_kernel_compiles_within_the_chips_shared_memory(capability, model)
     assert done.returncode == 0, done.stderr
     kernels = [(name, int(spare)) for its, name, spare in map(str.split, done.stdout.splitlines()) if its == model]
     names = {name for name, _ in kernels}
-    assert {"prefill_kernel", "rope_kernel" if variant == "mixers" else "gemm_kernel"} <= names
+    assert {"prefill_kernel", MAIN_KERNELS.get(variant, "gemm_kernel")} <= names
     assert ("dense_kernel" in names) == (variant in ("quantised", "awq"))
     assert ("rescale_kernel" in names) == (model == "gemma:quantised")
     assert [name for name, spare_bytes in kernels if spare_bytes < 0] == []
