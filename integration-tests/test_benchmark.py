@@ -109,9 +109,9 @@ def test_a_mixture_is_measured_with_a_floor_of_the_experts_that_a_step_reads(wor
     assert list(results["table"]) == ["none", "1xr16", "8xr16"]
     [info], experts = results["servers"], load_file(work / "tiny-gpt-oss/model/model-00003-of-00004.safetensors")
     weights = 2 * sum(2 * tensor[0].numel() for name, tensor in experts.items() if name.endswith("_blocks"))
-    assert info["experts"] == {"count": 8, "top_k": 2, "bytes_each": weights * 5 // 8}
+    assert info["experts"] == {"count": 8, "top_k": 2, "bytes_each": weights * 17 // 32}
     floors = {name: row["floor"]["bytes"] - info["weight_bytes"] for name, row in results["table"]["none"].items()}
-    assert floors["decode32"] - 8 * floors["decode1"] == pytest.approx((6 - 8 * 0.75**8) * weights * 5 / 8, abs=1)
+    assert floors["decode32"] - 8 * floors["decode1"] == pytest.approx((6 - 8 * 0.75**8) * weights * 17 / 32, abs=1)
     [routing] = (it for it in results["targets"] if it["name"].startswith("Distinct experts"))
     assert 0.8 < routing["measured"] < 1.1
 
