@@ -80,7 +80,10 @@ def test_prometheus_own_parser_reads_the_metrics(server, cases):
     case = cases["rank-16"]
     server.generate(case.prompt, adapter_id=case.adapter, max_new_tokens=3)
     families = {family.name: family for family in text_string_to_metric_families(server.http.get("/metrics").text)}
-    assert all(family.samples and family.type != "unknown" for family in families.values())
+    assert [name for name, family in families.items() if family.type == "unknown"] == []
+    # A server without keys has no tenants to count.
+    of_tenants = {f"lorax_tenant_{name}" for name in ("requests", "prompt_tokens", "generated_tokens")}
+    assert {name for name, family in families.items() if not family.samples} == of_tenants
     assert "running_lora_adapters" in families["vllm:lora_requests_info"].samples[0].labels
     *buckets, _, count = families["lorax_request_duration"].samples
     assert [bucket.value for bucket in buckets] == sorted(bucket.value for bucket in buckets)
