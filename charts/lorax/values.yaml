@@ -175,8 +175,10 @@ gateway:
   # The longest answer, streams included.
   timeoutSeconds: 600
   # What is routed besides `/`. /metrics shows the load to anyone, so it is left out, as is /ui, which reads it.
+  # So are the routes that act on one replica, such as /pause: the gateway could send /resume to another.
   pathPrefixes:
-    [/generate, /generate_stream, /invocations, /tokenize, /detokenize, /v1, /adapters, /info, /health, /docs, /api-doc]
+    [/generate, /generate_stream, /invocations, /tokenize, /detokenize, /v1, /adapters, /info, /health, /docs, /api-doc,
+     /inference, /load_lora_adapter, /server_info, /version]
   picker:
     image: ghcr.io/llm-d/llm-d-router-endpoint-picker:v0.10.0
     # FailOpen sends requests to any replica while the picker is down.

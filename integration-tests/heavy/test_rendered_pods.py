@@ -13,6 +13,7 @@ from .helm import Helm
 SECRETS = {"lorax": {"hub-token": "hf_secret", "api-key": "for-users", "admin-key": "for-admins"}}
 SECRETS["demo-lorax-metrics"] = {"metrics-key": "for-scrapers"}
 NOT_ROUTED = {"/metrics", "/diagnostics", "/live", "/ping", "/startup"}
+NOT_ROUTED |= {"/pause", "/resume", "/is_paused", "/reset_prefix_cache"}  # each acts on one replica
 
 
 @pytest.fixture
