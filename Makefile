@@ -138,7 +138,8 @@ $(TOOLS)/lorax-client/.installed: constraints.txt | $(BIN)/python
 # Only their packing code is run, so what else they need is left out.
 $(TOOLS)/quantisers/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --only-binary :all: \
-		--python-version 3.11 autoawq==0.2.7.post3 auto-gptq==0.7.1 compressed-tensors==0.21.0 loguru==0.7.3
+		--python-version 3.11 autoawq==0.2.7.post3 auto-gptq==0.7.1 compressed-tensors==0.21.0 loguru==0.7.3 \
+		bitsandbytes==0.51.0
 	@touch $@
 
 $(TOOLS)/gguf/.installed: | $(BIN)/python

@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from lorax_server.layout.packed_weight import NF4_VALUES
+
 
 @dataclass(frozen=True)
 class Rounded:
@@ -21,9 +23,13 @@ class Rounded:
     zeros: Tensor
     group_of: Tensor
     bits: int
+    values: Tensor | None = None  # that the codes choose from
+    nested: dict | None = None  # the tensors that the scales were made from
 
     @property
     def weight(self):
+        if self.values is not None:
+            return self.values[self.codes.long()] * self.scales[:, self.group_of]
         return (self.codes.float() - self.zeros[:, self.group_of]) * self.scales[:, self.group_of]
 
 
@@ -51,6 +57,21 @@ def to_floats(weight, height=None, width=None):
     scales = scales.bfloat16().float()[row_of]
     codes = (weight / scales[:, group_of]).to(torch.float8_e4m3fn)
     return Rounded(codes, scales, torch.zeros_like(scales), group_of, 8)
+
+
+def to_nf4(weight, nested=False):
+    """For inputs that fill whole blocks. Nested scales get a table of even steps, which the format allows."""
+    values, scales, inner = torch.tensor(NF4_VALUES), weight.view(-1, 64).abs().amax(1), None
+    if nested:
+        offset, table = float(scales.mean()), torch.linspace(-1, 1, 256)
+        ranges = torch.stack([it.abs().max() for it in (scales - offset).split(256)])
+        each = ranges.repeat_interleave(256)[: len(scales)]
+        steps = (((scales - offset) / each + 1) * 127.5).round().long()
+        scales = table[steps] * each + offset
+        inner = {"absmax": steps.byte(), "nested_absmax": ranges, "nested_quant_map": table, "offset": offset}
+    codes = ((weight.view(-1, 64) / scales[:, None])[..., None] - values).abs().argmin(-1).view_as(weight).byte()
+    scales = scales.view(len(weight), -1)
+    return Rounded(codes, scales, torch.zeros_like(scales), torch.arange(weight.shape[1]) // 64, 4, values, inner)
 
 
 def to_mxfp4(weight):
@@ -90,6 +111,16 @@ def pack_quantized(it):
     return tensors | {"weight_shape": torch.tensor(it.codes.shape)}
 
 
+def bitsandbytes(it):
+    state = {"quant_type": "nf4", "blocksize": 64, "dtype": "float32", "shape": list(it.codes.shape)}
+    parts = {"absmax": it.scales.flatten(), "quant_map": it.values} | (it.nested or {})
+    if it.nested:
+        state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": parts.pop("offset")}
+    parts["quant_state.bitsandbytes__nf4"] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+    high, low = it.codes.view(-1, 2, 1).unbind(1)
+    return {"weight": high << 4 | low} | {f"weight.{name}": tensor for name, tensor in parts.items()}
+
+
 @dataclass(frozen=True)
 class Format:
     config: dict
@@ -120,7 +151,10 @@ def pack_quantized_format(bits, group, **options):
     return Format(config, pack_quantized, {"bits": bits, "group": group, **options})
 
 
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 FORMATS = {
+    "nf4": Format(NF4, bitsandbytes, round=to_nf4),
+    "nf4-nested": Format(NF4 | {"bnb_4bit_use_double_quant": True}, bitsandbytes, {"nested": True}, to_nf4),
     "awq": Format({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}, awq),
     "gptq": gptq_format(4, 32, symmetric=True),
     "gptq-act-order": gptq_format(4, 32, act_order=True),

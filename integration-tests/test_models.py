@@ -1,10 +1,12 @@
 """Bases that need more than a case can hold: a real checkpoint, RoPE that changes with the length, and a full pool."""
 
+import peft
 import pytest
 import torch
 import transformers
 
-from .harness import logprobs, serve, token_ids
+from .harness import OFFLINE, logprobs, serve, token_ids
+from .quantising import to_nf4
 from .tiny_models import FULL, SLIDING, TEXT, Base, build_base, decoder, layers
 
 SHORT_POSITIONS = 40
@@ -26,6 +28,17 @@ def test_the_real_gpt2_matches_transformers(tmp_path):
     ids = transformers.AutoTokenizer.from_pretrained(name)(prompt).input_ids
     assert len(token_ids(answer)) == 12
     assert_matches(transformers.AutoModelForCausalLM.from_pretrained(name), ids, answer)
+
+
+def test_a_base_that_is_quantised_at_the_start_is_also_the_one_that_dora_is_normed_by(cases, tmp_path):
+    case, flags = cases["dora"], ["--quantize", "bitsandbytes-nf4", "--pool-memory", "32MiB", "--host-cache-size", "0"]
+    with serve(case.base, tmp_path, *flags, cwd=cases.folder, env=OFFLINE) as server:
+        answer = server.generate(case.prompt, adapter_id=case.adapter, max_new_tokens=4, ignore_eos_token=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(case.base, dtype=torch.float32)
+    for module in model.model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = to_nf4(module.weight.data).weight
+    assert_matches(peft.PeftModel.from_pretrained(model, case.adapter).eval(), case.prompt_ids, answer)
 
 
 def test_longrope_follows_each_sequences_own_length(tmp_path):

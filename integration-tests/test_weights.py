@@ -9,11 +9,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
+from lorax_server.adapters.base import Base
 from lorax_server.errors import UserError
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.config import read_spec
 from lorax_server.model.sharding import Sharding
+from lorax_server.model.suitability import quantised_as
 from lorax_server.model.weights import Weights
 
 from .quantising import FORMATS, save_quantised
@@ -34,8 +36,8 @@ def layers_only(name):
     return lambda path: path != "lm_head" and FORMATS[name]
 
 
-def load(folder, index=0, count=1):
-    spec = read_spec(folder)
+def load(folder, index=0, count=1, asked=""):
+    spec = quantised_as(asked, read_spec(folder))
     weights = Weights(Sharding(spec, index, count), torch.float32, torch.device("cpu"), 1, Checkpoint(spec, folder))
     weights.load(lambda *_: None)
     return weights
@@ -61,6 +63,27 @@ def test_each_format_stays_packed_and_means_its_dequantised_weights_on_any_shard
     for shard in [(1, 2), (0, 4), (3, 4)]:
         # An order runs through all the inputs, so a shard that has only some of them has ragged groups.
         assert len(load_and_compare(tmp_path, *shard).packed) == (4 if "act-order" in name else 8)
+
+
+def test_nf4_made_at_the_start_is_what_a_saved_one_holds_for_shards_and_the_loader(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("phi3", num_hidden_layers=1, vocab_size=96, pad_token_id=0, **SHAPE)
+    model, (dense, saved) = transformers.AutoModelForCausalLM.from_config(config), (tmp_path / it for it in "ab")
+    for folder in (dense, saved):
+        model.save_pretrained(folder)
+    save_quantised(model, saved, layers_only("nf4"))
+
+    for shard in [(0, 1), (1, 2)]:
+        made, read = load(dense, *shard, "bitsandbytes-nf4"), load(saved, *shard, "bitsandbytes-nf4")
+        assert len(made.packed) == 4
+        for ours, theirs in zip(made.packed, read.packed, strict=True):
+            assert torch.equal(ours.dense(torch.float32), theirs.dense(torch.float32))
+        assert torch.equal(made.head.weight, read.head.weight)
+    base, path = Base(dense, dense, quantisation="bitsandbytes-nf4"), "model.layers.0.mlp.down_proj"
+    assert torch.equal(base.checkpoint().weight(path), model.get_submodule(path).weight)  # as DoRA's norms need
+    assert base.identity != Base(dense, dense).identity
+    with pytest.raises(UserError, match=r"is bitsandbytes, but the checkpoint is not quantised.*bitsandbytes-nf4"):
+        load(dense, asked="bitsandbytes")
 
 
 def test_modules_may_differ_in_bits_or_be_left_out(tmp_path):

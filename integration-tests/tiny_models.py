@@ -138,7 +138,7 @@ def wrapper(model_type: str, vision: Options, **more: object) -> Options:
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0,
                "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 32, "sliding_window": 8, "tie_word_embeddings": True}
-QUANTISED = ("awq", "gptq-act-order", "w4a16", "fp8-blocks")
+QUANTISED = ("awq", "gptq-act-order", "w4a16", "fp8-blocks", "nf4-nested")
 CLASSIC_BASES = {
     "llama": Base(decoder("llama", num_hidden_layers=3)),
     "llama3": Base(decoder("llama", rope_parameters=LLAMA3_ROPE, tie_word_embeddings=True), shard_size="300KB"),

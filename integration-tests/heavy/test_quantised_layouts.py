@@ -10,6 +10,9 @@ from types import ModuleType
 import pytest
 import torch
 
+from lorax_server.model.nf4 import MadeNf4, Nf4
+from lorax_server.model.quantisation import Quantisation
+
 from ..quantising import FORMATS
 
 
@@ -76,3 +79,36 @@ def test_compressed_tensors_compresses_to_the_same(makers, name):
         codes = helpers.unpack_from_int32(theirs["weight_packed"], it.bits, it.weight.shape)
         theirs["weight_packed"] = helpers.pack_to_int32(codes[:, order.argsort()], it.bits)
     assert_same(tensors, theirs)
+
+
+@pytest.fixture(scope="module")
+def bnb(tools):
+    """It is forgotten afterwards, or PEFT would take it for installed. It would compile its code for odd shapes."""
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
+        patch.syspath_prepend(tools / "quantisers")
+        yield importlib.import_module("bitsandbytes.functional")
+    del sys.modules["bitsandbytes"]
+
+
+@pytest.mark.parametrize("name", ["nf4", "nf4-nested"])
+def test_bitsandbytes_reads_the_same_nf4_weight(bnb, name):
+    it, tensors, _ = rounded(name)
+    codes = tensors.pop("weight")
+    state = bnb.QuantState.from_dict(tensors, torch.device("cpu"))
+    assert torch.equal(bnb.dequantize_4bit(codes, state), it.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(96, 256), (48, 80), (7, 9)], ids=["whole-blocks", "blocks-span-outputs", "odd"])
+def test_nf4_weights_that_we_read_or_make_are_bitsandbytes_to_the_bit(bnb, shape, dtype):
+    torch.manual_seed(0)
+    weight, scheme = torch.randn(shape).to(dtype), Quantisation("bitsandbytes")
+    weight[1] = 0
+    made = MadeNf4("made", {"weight": weight}.get, *shape, scheme).dense().to(dtype)
+    assert torch.equal(made, bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4")))
+
+    for options in ({}, {"compress_statistics": True}, {"blocksize": 128, "quant_storage": torch.bfloat16}):
+        codes, state = bnb.quantize_4bit(weight, quant_type="nf4", **options)
+        saved = {f"weight_{name.partition('.')[0]}": tensor for name, tensor in state.as_dict(packed=True).items()}
+        read = Nf4("read", (saved | {"weight": codes}).get, *shape, scheme).dense().to(dtype)
+        assert torch.equal(read, bnb.dequantize_4bit(codes, state)), options

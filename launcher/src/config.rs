@@ -132,6 +132,7 @@ impl Config {
             weights_path: self.model.weights_override.clone(),
             dtype: info.dtype.clone(),
             shards: self.shard.count,
+            quantisation: self.shard.quantisation.clone(),
             cache_dir: self.loader.cache_dir.clone(),
             disk_cache_bytes: self.loader.disk_cache_bytes,
             adapter_roots: self.loader.adapter_roots.clone(),

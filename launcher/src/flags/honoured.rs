@@ -57,7 +57,7 @@ struct Model {
     /// The type of weights and activations. `auto` is 16-bit on a GPU and float32 on a CPU; `half` is float16
     #[arg(long, default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "half", "float32"])]
     dtype: String,
-    /// Not needed, since quantised checkpoints are recognised. If given, the start fails unless this is what was saved
+    /// `bitsandbytes-nf4` quantises at the start. Quantised checkpoints need no flag, and any other value only checks one
     #[arg(long, visible_alias = "quantization", value_name = "METHOD", value_parser = values::quantisation)]
     quantize: Option<String>,
     /// Run without CUDA graphs: a quicker start, and slower steps

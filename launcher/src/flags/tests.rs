@@ -253,7 +253,8 @@ fn the_shards_are_as_many_as_asked_for_or_else_as_the_gpus_listed() {
 #[test]
 fn quantisation_is_named_as_lorax_or_vllm_name_it() {
     assert_eq!(config("--quantization gptq_marlin --dtype half").shard.quantisation.unwrap(), "gptq");
-    assert!(refusal("--quantize bitsandbytes-nf4").contains("`awq`"));
+    assert_eq!(config("--quantize bitsandbytes-nf4").shard.quantisation.unwrap(), "bitsandbytes-nf4");
+    assert!(refusal("--quantize eetq").contains("`awq`"));
 }
 
 #[test]

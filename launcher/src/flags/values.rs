@@ -28,10 +28,11 @@ pub fn dtype(name: &str) -> Option<String> {
 /// vLLM also accepts its kernels' names. Each stands for the checkpoint format that the kernel reads.
 pub fn quantisation(name: &str) -> Result<String, &'static str> {
     match name.to_lowercase().trim_end_matches("_marlin").trim_start_matches("fbgemm_") {
-        method @ ("awq" | "gptq" | "fp8" | "mxfp4" | "compressed-tensors") => Ok(method.to_owned()),
-        _ => {
-            Err("only checkpoints that were saved as `awq`, `gptq`, `fp8`, `mxfp4` or `compressed-tensors` are served")
+        method @ ("awq" | "gptq" | "fp8" | "mxfp4" | "compressed-tensors" | "bitsandbytes" | "bitsandbytes-nf4") => {
+            Ok(method.to_owned())
         }
+        _ => Err("use `bitsandbytes-nf4`, or a checkpoint that was saved as `awq`, `gptq`, `fp8`, `mxfp4`, \
+                  `compressed-tensors` or `bitsandbytes`"),
     }
 }
 

@@ -10,15 +10,18 @@ from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.config import read_spec
 from lorax_server.model.files import TEXT_FILES, TOKENIZER, weight_files
 from lorax_server.model.spec import ModelSpec
+from lorax_server.model.suitability import quantised_as
 
 
 class Base:
-    def __init__(self, folder: Path, weights: Path | None, shards: int = 1, tokenizer: bytes = b"") -> None:
+    def __init__(
+        self, folder: Path, weights: Path | None, shards: int = 1, tokenizer: bytes = b"", quantisation: str = ""
+    ) -> None:
         """Without the folder of its `weights`, adapters can be checked and sized but not served.
 
-        `tokenizer` is the `tokenizer.json` that transformers built, if it could.
+        `tokenizer` is the `tokenizer.json` that transformers built, if it could. `quantisation` is `--quantize`.
         """
-        self.spec, self.shards = read_spec(folder), shards
+        self.spec, self.shards = quantised_as(quantisation, read_spec(folder)), shards
         self._weights, self._stamps = weights, _stamps(weights, self.spec) if weights else []
         self.text = {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
         self.tokenizer = BaseTokenizer(tokenizer, self.text.get(TOKENIZER, b""))

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lorax_server.errors import UserError
 from lorax_server.model.files import weight_files
-from lorax_server.model.quantised import ALL, SavedLinear, format_of
+from lorax_server.model.nf4 import MadeNf4, Nf4
+from lorax_server.model.quantisation import BITSANDBYTES, Quantisation
+from lorax_server.model.quantised import ALL, Awq, Fp8, Gptq, PackQuantized, SavedLinear
 from lorax_server.model.safetensors_file import SafetensorsFile
 from lorax_server.model.spec import ModelSpec
 from lorax_server.model.tensor_names import (
@@ -61,7 +63,9 @@ class Checkpoint:
             return self._read(f"{path}.{suffix}") if f"{path}.{suffix}" in self._saved else None
 
         scheme, shape = self.spec.quantisation, self.spec.shape(path)
-        kind = scheme and len(shape) == 2 and format_of(lambda suffix: f"{path}.{suffix}" in self._saved, scheme)
+        if self.spec.made_nf4 and path in self.spec.linears:
+            return MadeNf4(path, lambda _: self._dense(path), shape[0], shape[1], Quantisation(BITSANDBYTES))
+        kind = scheme and len(shape) == 2 and _format_of(lambda suffix: f"{path}.{suffix}" in self._saved, scheme)
         return kind(path, read, shape[0], shape[1], scheme) if kind and scheme else None
 
     def fused_quantised(self, path: str) -> dict[str, Tensor]:
@@ -88,10 +92,13 @@ class Checkpoint:
             path = tied[1 - tied.index(path)]
         if saved := self.quantised(path):
             return saved.dense(rows, columns)
+        tensor = self._dense(path)
+        return tensor[(rows, columns)[: tensor.ndim]]
+
+    def _dense(self, path: str) -> Tensor:
         name, shape = path if path in self.spec.bare else f"{path}.weight", self.spec.shape(path)
         transposed = self.spec.saved_transposed and path in self.spec.linears
-        tensor = self._floats(name, shape[::-1]).T if transposed else self._floats(name, shape)
-        return tensor[(rows, columns)[: tensor.ndim]]
+        return self._floats(name, shape[::-1]).T if transposed else self._floats(name, shape)
 
     def bias(self, path: str) -> Tensor:
         return self._floats(f"{path}.bias", self.spec.shapes[path][:1])
@@ -112,3 +119,14 @@ class Checkpoint:
     def _read(self, name: str) -> Tensor:
         file, saved = self._saved[name]
         return file.tensor(saved, self._map(file))
+
+
+def _format_of(has: Callable[[str], bool], scheme: Quantisation) -> type[SavedLinear] | None:
+    """`None` for a module that was left as it was."""
+    if has("qweight"):
+        return Awq if scheme.method == "awq" else Gptq
+    if has("weight_quant_state"):
+        return Nf4
+    if has("weight_packed"):
+        return PackQuantized
+    return Fp8 if has("weight_scale") or has("weight_scale_inv") else None

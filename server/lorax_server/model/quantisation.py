@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from lorax_server.model.files import unsupported
 
-METHODS = "awq, gptq, compressed-tensors, fp8, mxfp4, or unquantised weights"
+METHODS = "awq, gptq, compressed-tensors, fp8, mxfp4, bitsandbytes, or unquantised weights"
+BITSANDBYTES = "bitsandbytes"
 MXFP4_GROUP = 32
 FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 
@@ -21,7 +22,7 @@ LAST_BORROWING_GPTQMODEL = (7, 7, 0)
 
 @dataclass(frozen=True)
 class Quantisation:
-    method: str  # "awq", "gptq", "compressed-tensors", "fp8" or "mxfp4"
+    method: str  # "awq", "gptq", "compressed-tensors", "fp8", "mxfp4" or "bitsandbytes"
     group: int | None = None  # inputs that share a scale
     block_outputs: int | None = None  # and outputs that do
     zero_points: ZeroPoints = "exact"
@@ -39,7 +40,11 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
             raise unsupported(f"quantization_config {field}", value, ", ".join(map(str, served)))
         return value
 
-    match fields.get("quant_method"):
+    match fields.get("quant_method") or (BITSANDBYTES if fields.get("load_in_4bit") else None):
+        case "bitsandbytes":
+            one_of(fields, "load_in_8bit", False)
+            one_of({"bnb_4bit_quant_type": "fp4"} | fields, "bnb_4bit_quant_type", "nf4")
+            return Quantisation(BITSANDBYTES)
         case "awq":
             for field, served in (("bits", 4), ("version", "gemm"), ("format", "gemm"), ("zero_point", True)):
                 one_of(fields, field, served)

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from lorax_server.errors import UserError
-from lorax_server.layout.packed_weight import Coding, decoded
+from lorax_server.layout.packed_weight import Coding, decoded, planes_of
 from lorax_server.model.quantisation import MXFP4_GROUP, Quantisation
 
 # The last words of the names that stand for a module's weight, and of those that only quantised activations would need.
 WEIGHT_SUFFIXES: Final = {"qweight", "qzeros", "scales", "g_idx"}
 WEIGHT_SUFFIXES.update(f"weight_{it}" for it in ("packed", "scale", "scale_inv", "zero_point", "g_idx", "shape"))
+WEIGHT_SUFFIXES.update(
+    f"weight_{it}" for it in ("absmax", "quant_map", "nested_absmax", "nested_quant_map", "quant_state")
+)
 UNUSED_SUFFIXES: Final = {"activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"}
 UNUSED_SUFFIXES.update(f"{it}_scale" for it in ("q", "k", "v", "kv", "prob"))
 
@@ -59,7 +62,7 @@ class SavedLinear(ABC):
 
     @property
     def bits(self) -> int:
-        return 4 if self.coding in ("int4", "fp4") else 8
+        return 16 // planes_of(self.coding)
 
     def words(self, count: int) -> int:
         return -(-count * self.bits // 32)
@@ -229,12 +232,3 @@ class Mxfp4(SavedLinear):
         if scales.sum().isnan():
             raise UserError(f"the scales of {self.path} hold NaN; download or save the model again")
         return scales, torch.tensor(0).expand_as(scales)
-
-
-def format_of(has: Callable[[str], bool], scheme: Quantisation) -> type[SavedLinear] | None:
-    """`None` for a module that was left as it was."""
-    if has("qweight"):
-        return Awq if scheme.method == "awq" else Gptq
-    if has("weight_packed"):
-        return PackQuantized
-    return Fp8 if has("weight_scale") or has("weight_scale_inv") else None

@@ -69,7 +69,8 @@ class ModelSpec:
     saved_transposed: bool = False  # the layers' linear weights are saved as [inputs, outputs]
     saved_dtype: str | None = None
     outgrows_float16: bool = False  # its activations can be too large for that type
-    quantisation: Quantisation | None = None
+    quantisation: Quantisation | None = None  # as it is saved
+    made_nf4: bool = False  # its linears are saved dense, and rounded to NF4 as they are read
 
     def __post_init__(self) -> None:
         windows = (it.window for it in self.attentions.values() if it.window is not None)

@@ -1,17 +1,21 @@
 """Whether a model suits the operator's flags and the device. The loader asks too, before it downloads weights."""
 
+from dataclasses import replace
+
 from lorax_server.errors import UserError
+from lorax_server.model.quantisation import BITSANDBYTES
 from lorax_server.model.sharding import Sharding
 from lorax_server.model.spec import ModelSpec
 from lorax_server.pb import shard_pb2 as pb
 
 TURING_HEAD_SIZE = 256
+NF4 = "bitsandbytes-nf4"
 
 
 def checked_sharding(spec: ModelSpec, request: pb.StartRequest, before_ampere: bool) -> Sharding:
     """The share of the model that `request` asks for, unless the start could only fail."""
+    spec = quantised_as(request.quantisation, spec)
     sharding = Sharding(spec, request.placement.index, request.placement.count or 1)
-    _check_quantisation(request.quantisation, spec)
     if request.max_total_tokens > spec.positions:
         raise UserError(
             f"`--max-total-tokens` is {request.max_total_tokens}, but the model has {spec.positions} positions; "
@@ -22,14 +26,22 @@ def checked_sharding(spec: ModelSpec, request: pb.StartRequest, before_ampere: b
     return sharding
 
 
-def _check_quantisation(expected: str, spec: ModelSpec) -> None:
-    """compressed-tensors is a container for what several methods make, so it passes for any."""
+def quantised_as(asked: str, spec: ModelSpec) -> ModelSpec:
+    """Follows `--quantize`. compressed-tensors is a container for what several methods make, so it passes for those."""
     found = spec.quantisation.method if spec.quantisation else None
-    if expected and found not in (expected, "compressed-tensors"):
-        raise UserError(
-            f"`--quantize` is {expected}, but the checkpoint is {found or 'not quantised'}, and weights are not "
-            f"quantised at start; remove the flag, or use a checkpoint that was saved as {expected}"
+    if asked == NF4 and found is None:
+        if spec.experts:
+            raise UserError(f"`--quantize {NF4}` cannot quantise experts; use a checkpoint that was saved quantised")
+        return replace(spec, made_nf4=True)
+    accepted = [BITSANDBYTES] if asked.startswith(BITSANDBYTES) else [asked, "compressed-tensors"]
+    if asked and found not in accepted:
+        remedy = f"use a checkpoint that was saved as {asked}" + f", or pass {NF4}, which is made at the start" * (
+            not found
         )
+        raise UserError(
+            f"`--quantize` is {asked}, but the checkpoint is {found or 'not quantised'}; remove the flag, or {remedy}"
+        )
+    return spec
 
 
 def _check_turing(dtype: str, spec: ModelSpec) -> None:

@@ -11,6 +11,8 @@ from lorax_server.model.spec import FUSED_EXPERTS, ModelSpec, Names
 
 # transformers 4 and 5 nest the language model in opposite orders, and some releases of 5 repeat its name as they save.
 _LANGUAGE_MODEL: Final = re.compile(r"(?:model\.)?language_model\.(?:language_model\.|model\.)*")
+# bitsandbytes names its tensors as parts of the weight. Here they are named as the module's, like other formats'.
+_OF_THE_WEIGHT: Final = re.compile(r"\.weight\.(\w+)(?:\.bitsandbytes__nf4)?$")
 _FUSED_ENDINGS: Final = tuple(suffix for each in FUSED_SUFFIXES.values() for suffix in each if suffix)
 
 
@@ -26,7 +28,7 @@ def decoder_names(spec: ModelSpec, saved: Iterable[str]) -> dict[str, str]:
     """The saved names that text needs, each under the decoder's name for it."""
     body, found = spec.names.layers.partition(".")[0], {}
     for spelt in filter(spec.names.needs, saved):
-        name = spec.names.respelt(text_name(spelt))
+        name = _OF_THE_WEIGHT.sub(r".weight_\1", spec.names.respelt(text_name(spelt)))
         # A model that was saved without its head lacks the first word of each name.
         found[name if name.partition(".")[0] in (body, spec.names.head) else f"{body}.{name}"] = spelt
     return found

@@ -70,7 +70,7 @@ class BuiltTokenizer(_message.Message):
     def __init__(self, json: _Optional[bytes] = ..., named_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
-    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "shards", "named_roots_only", "state_dir", "tokenizer_json")
+    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "shards", "named_roots_only", "state_dir", "tokenizer_json", "quantisation")
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,7 @@ class ConfigureRequest(_message.Message):
     NAMED_ROOTS_ONLY_FIELD_NUMBER: _ClassVar[int]
     STATE_DIR_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    QUANTISATION_FIELD_NUMBER: _ClassVar[int]
     model_path: str
     dtype: str
     cache_dir: str
@@ -93,7 +94,8 @@ class ConfigureRequest(_message.Message):
     named_roots_only: bool
     state_dir: str
     tokenizer_json: bytes
-    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., shards: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ..., tokenizer_json: _Optional[bytes] = ...) -> None: ...
+    quantisation: str
+    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., shards: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ..., tokenizer_json: _Optional[bytes] = ..., quantisation: _Optional[str] = ...) -> None: ...
 
 class ConfigureResponse(_message.Message):
     __slots__ = ()

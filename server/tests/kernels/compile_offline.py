@@ -41,7 +41,7 @@ MODELS = {
     "gpt-oss": gpt_oss_spec(count=32, top_k=4, hidden=2880, mlp=2880, heads=64, kv_heads=8, head_size=64, layers=1),
     "half-70b": llama_spec(hidden=8192, mlp=14336, heads=32, kv_heads=4, head_size=128, layers=1, vocab=128256),
 }
-MIXED_CODINGS = [("int8", 32, True), ("fp8", 0, False), ("int4", 128, False)]
+MIXED_CODINGS = [("int8", 32, True), ("fp8", 0, False), ("int4", 128, False), ("nf4", 64, False)]
 
 
 class AbsentDriver:
@@ -59,7 +59,7 @@ class AbsentDriver:
 
 
 def quantise(weights, kind):
-    """But for AWQ, three linears each take another coding, one has its inputs out of order, and the last is dense."""
+    """But for AWQ, each linear takes another coding, and one has its inputs out of order."""
     codings = iter([("int4", 128, False)] * 4 if kind == "awq" else MIXED_CODINGS)
 
     def packed(linear):

@@ -78,7 +78,10 @@ def test_linears_match_the_reference(target, lengths, lora, cublas):
 
 @pytest.mark.parametrize(
     ("coding", "group", "shuffled"),
-    [("int4", 128, False), ("int4", 32, True), ("int4", 0, False), ("int8", 64, True), ("fp8", 128, False)],
+    [
+        *[("int4", 128, False), ("int4", 32, True), ("int4", 0, False)],
+        *[("int8", 64, True), ("fp8", 128, False), ("nf4", 64, False)],
+    ],
 )
 def test_packed_weights_give_the_product_of_what_their_codes_mean(target, coding, group, shuffled):
     world, kernels = target.world(AWKWARD)

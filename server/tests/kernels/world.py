@@ -9,7 +9,7 @@ import torch
 from lorax_server.adapters.adapter import Adapter, ExpertPair, Factors, Rows
 from lorax_server.adapters.packing import Layout
 from lorax_server.layout.batch import BatchLayout, Limits
-from lorax_server.layout.packed_weight import Packed
+from lorax_server.layout.packed_weight import NF4_VALUES, Packed
 from lorax_server.layout.pages import Pool
 from lorax_server.layout.plan import Chunks, Resident, Slots
 from lorax_server.layout.writer import write_batch
@@ -127,7 +127,10 @@ def with_packed_weight(linear, coding, group, shuffled=False):
     (outputs, inputs), device = linear.weight.shape, linear.weight.device
     order = torch.randperm(inputs) if shuffled else None
     packed = Packed.empty(outputs, inputs, coding, group, order, device)
-    levels, groups = 16 if coding in ("int4", "fp4") else 256, torch.arange(inputs, device=device) // packed.group
+    levels, groups = (
+        16 if coding in ("int4", "fp4", "nf4") else 256,
+        torch.arange(inputs, device=device) // packed.group,
+    )
     codes = torch.randint(levels, (outputs, inputs), device=device).byte()
     zeros = torch.randint(levels, (outputs, int(groups[-1]) + 1), device=device)
     scales = ((torch.rand(zeros.shape, device=device) + 1) * inputs**-0.5 / levels).bfloat16().float()
@@ -139,6 +142,9 @@ def with_packed_weight(linear, coding, group, shuffled=False):
         values = (1 - values // 8 * 2) * torch.where(
             exponent > 0, (1 + mantissa / 2) * 2 ** (exponent - 1), mantissa / 2
         )
+    if coding == "nf4":  # its scales use every bit of a float32
+        values, zeros = torch.tensor(NF4_VALUES, device=device).double()[codes.long()], zeros * 0
+        scales = (torch.rand(zeros.shape, device=device) + 1) * inputs**-0.5
     packed.fill(0, codes, scales, zeros)
     meant = (values - zeros[:, groups]) * scales[:, groups]
     return replace(linear, weight=packed), meant if order is None else meant[:, order.argsort()]

@@ -16,6 +16,8 @@ from lorax_server.layout import packed_weight
 from lorax_server.layout.packed_weight import Packed
 
 ZERO_MASK, EXPONENT_SHIFT = tl.constexpr(packed_weight.ZERO_MASK), tl.constexpr(packed_weight.EXPONENT_SHIFT)
+CODINGS = "int4", "int8", "fp8", "fp4", "nf4"  # a tuple that is passed to a kernel cannot hold a string
+INT4, INT8, FP8, FP4, NF4 = map(tl.constexpr, range(len(CODINGS)))
 ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(1024)
 
 
@@ -23,7 +25,7 @@ class Code(NamedTuple):
     """All of a `Packed` but its codes, as a kernel argument."""
 
     words: Tensor
-    FLOATS: tl.constexpr
+    CODING: tl.constexpr
     PLANES: tl.constexpr
     PLANE: tl.constexpr
     GROUP: tl.constexpr
@@ -33,9 +35,9 @@ class Code(NamedTuple):
 
 
 def code_of(weight: Packed, dtype: torch.dtype) -> Code:
-    paired = weight.planes == 4 and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
+    paired = weight.coding in ("int4", "fp4") and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
     layout = constants(
-        weight.coding in ("fp8", "fp4"),
+        CODINGS.index(weight.coding),
         weight.planes,
         weight.plane,
         weight.group,
@@ -90,7 +92,7 @@ def load_words(code: Code, row: tl.tensor, live: tl.tensor, k: tl.tensor) -> tl.
 
     In one load, since Triton leaves a load with fewer elements than threads to a few threads, in several rounds.
     """
-    if code.FLOATS and code.PLANES == 4:
+    if code.CODING == FP4:
         four = tl.load(code.words + k // (4 * code.PLANE) * code.OUTPUTS + row, live, 0)
         return as_scale(four), as_scale(four >> 8), as_scale(four >> 16), as_scale(four >> 24)
     else:
@@ -108,13 +110,30 @@ def load_words(code: Code, row: tl.tensor, live: tl.tensor, k: tl.tensor) -> tl.
             return tl.split(words)
 
 
+@triton.constexpr_function
+def nf4_constant(index: int) -> float:
+    return packed_weight.NF4_VALUES[index]
+
+
+@triton.jit
+def nf4_value(code: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Chooses among COUNT values by the code's lowest bits, a bit at a time, so that no lookup leaves the registers."""
+    if COUNT == 1:
+        return tl.full(code.shape, nf4_constant(FIRST), tl.float32)
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        return tl.where((code & HALF) != 0, nf4_value(code, FIRST + HALF, HALF), nf4_value(code, FIRST, HALF))
+
+
 @triton.jit
 def unpack(codes: tl.tensor, words: tl.tuple, code: Code, P: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """[rows, PLANE] weights: plane P of a block of codes."""
     word = words[P][:, None]
     scale, zero = (word & ~ZERO_MASK).to(tl.float32, bitcast=True), word & ZERO_MASK
     BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
-    if code.PAIRED and code.FLOATS:
+    if code.CODING == NF4:
+        return (nf4_value(codes >> 4 * P, 0, 16) * word.to(tl.float32, bitcast=True)).to(DTYPE)
+    elif code.PAIRED and code.CODING == FP4:
         scale = scale.to(DTYPE)
         return tl.inline_asm_elementwise(
             paired_float_assembly(BFLOAT, P), "=r,r,r", [codes, scale], scale.dtype, True, 2
@@ -123,13 +142,13 @@ def unpack(codes: tl.tensor, words: tl.tuple, code: Code, P: tl.constexpr, DTYPE
         offset = (zero + (0xC300 if BFLOAT else 0xE400)).to(tl.int16).to(DTYPE, bitcast=True)  # -(magic + zero)
         operands = [codes, offset, scale.to(DTYPE)]
         return tl.inline_asm_elementwise(paired_assembly(BFLOAT, P), "=r,r,r,r", operands, offset.dtype, True, 2)
-    elif code.PLANES == 4 and code.FLOATS:
+    elif code.CODING == FP4:
         own = codes >> 4 * P
         half = (((own & 8) << 12) | ((own & 7) << 9)).to(tl.int16).to(tl.float16, bitcast=True)
         return (half.to(tl.float32) * 2.0**14 * scale.to(DTYPE).to(tl.float32)).to(DTYPE)
-    elif code.PLANES == 4:
+    elif code.CODING == INT4:
         return ((((codes >> 4 * P) & 15) - zero).to(tl.float32) * scale.to(DTYPE).to(tl.float32)).to(DTYPE)
-    elif not code.FLOATS:
+    elif code.CODING == INT8:
         return ((((codes >> 8 * P) & 255) - zero).to(tl.float32) * scale).to(DTYPE)
     else:
         # Moved into a float16's fields, an e4m3 is worth a 256th of itself. Only Ada and later could convert it.
