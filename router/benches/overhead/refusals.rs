@@ -101,7 +101,7 @@ pub fn of_a_long_context(tokenizer: &Tokenizer) -> Vec<Refusal<'_>> {
 fn of_chats() -> Vec<Refusal<'static>> {
     let message = |bytes| json!({"role": "user", "content": prose(bytes)});
     let tool =
-        |number| json!({"function": {"name": format!("f{number}"), "description": prose(750), "parameters": {}}});
+        |number| json!({"function": {"name": format!("f{number}"), "description": prose(5000), "parameters": {}}});
     let cases = [
         case("a message of 15 MiB", TOO_LONG, move || json!({"messages": [message(15 << 20)]})),
         case(
@@ -111,9 +111,9 @@ fn of_chats() -> Vec<Refusal<'static>> {
         ),
         case("30,000 messages", TOO_LONG, move || json!({"messages": vec![message(480); 30_000]})),
         case(
-            "14,000 tools",
+            "2,000 tools",
             LIMIT,
-            move || json!({"messages": [message(10)], "tools": (0..14_000).map(tool).collect::<Value>()}),
+            move || json!({"messages": [message(10)], "tools": (0..2000).map(tool).collect::<Value>()}),
         ),
     ];
     cases.into_iter().map(|case| Refusal { path: CHAT, ..case }).collect()
