@@ -1,6 +1,7 @@
 """What each shard holds of a checkpoint: quantised in any format, or saved under other names."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from lorax_server.model.sharding import Sharding
 from lorax_server.model.suitability import quantised_as
 from lorax_server.model.weights import Weights
 
-from .quantising import FORMATS, save_quantised
+from .quantising import FORMATS, gptq_format, save_quantised
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -84,6 +85,14 @@ def test_nf4_made_at_the_start_is_what_a_saved_one_holds_for_shards_and_the_load
     assert base.identity != Base(dense, dense).identity
     with pytest.raises(UserError, match=r"is bitsandbytes, but the checkpoint is not quantised.*bitsandbytes-nf4"):
         load(dense, asked="bitsandbytes")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_symmetric_gptq_file_in_the_second_format_is_read_so_whatever_its_config_says(tmp_path, bits):
+    second = gptq_format(bits, 32, version=2, symmetric=True)
+    mislabelled = replace(second, config=gptq_format(bits, 32, symmetric=True).config)
+    saved_model(tmp_path, lambda path: path != "lm_head" and mislabelled)
+    assert len(load_and_compare(tmp_path).packed) == 8
 
 
 def test_modules_may_differ_in_bits_or_be_left_out(tmp_path):

@@ -146,7 +146,8 @@ class Gptq(SavedLinear):
     def zero_points(self, words: Tensor) -> Tensor:
         """`[groups, outputs]`. See `ZeroPoints` for the ways in which they are stored."""
         stored = self.unpacked(words, ALL, self.outputs)
-        if self.scheme.zero_points == "exact":
+        # The middle code everywhere is a symmetric model in the second format, even if its config does not say so.
+        if self.scheme.zero_points == "exact" or (stored == 1 << self.bits - 1).all():
             return stored
         wrapping = (stored + 1) & (2**self.bits - 1)
         if self.scheme.zero_points == "wrapping":
