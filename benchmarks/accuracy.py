@@ -31,7 +31,7 @@ def mean_error(found: list[list[float]], exact: list[list[float]], span: slice) 
 
 def accuracy(run: Session) -> Iterator[Result]:
     """Answers are sampled, since greedy ones would favour the tokens that we overrate."""
-    if run.shape.awq:
+    if run.shape.quantised:
         raise BenchmarkError("it needs a --shape that is not quantised")
     server, length, new_tokens = run.server(), run.shape.tokens(PROMPT_TOKENS), run.shape.tokens(NEW_TOKENS)
     adapters, texts, ours = {"no adapter": None, "a rank-16 adapter": RANK_16[0]}, {}, {}

@@ -12,14 +12,14 @@ import psutil
 import pynvml
 from client import BenchmarkError, Streams
 from launch import Server, step_ms
-from reference import RANK_16, RANK_256, Adapter, Workspace
+from reference import RANK_16, RANK_256, Adapter
 from result import Result
 from session import Session
-from shapes import SHAPES
 
 GB = 1e9
 SMALL_CARD_BYTES, LARGE_CARD_BYTES = 20 * GB, 80 * GB
 LONG_PREFILL_SECONDS = 600
+LEAST_SPEED_UP = {"llama3-8b-awq": 1.5, "llama3-8b-nf4": 1.3}  # over bfloat16; any other must at least match it
 COPY_SPEED = """
 import torch
 from triton.testing import do_bench
@@ -52,7 +52,7 @@ def peak_host_bytes() -> Iterator[list[int]]:
 
 def quantised(run: Session) -> Iterator[Result]:
     """The host cache is off, so that the peak is that of loading."""
-    if not run.shape.awq:
+    if not run.shape.quantised:
         raise BenchmarkError("it needs a quantised --shape")
     run.stop()
     flags = ("--host-cache-size", "0")
@@ -76,16 +76,26 @@ def quantised(run: Session) -> Iterator[Result]:
             yield Result(f"Rank 16 at batch {batch}, over none", low / without, "x", 1.08)
             yield Result(f"Rank 256 at batch {batch}, over none", high / without, "x", 1.35)
 
-    if run.shape.name == "llama3-8b-awq":
-        run.stop()
-        dense = replace(run, workspace=Workspace(run.workspace.root.with_name("llama3-8b"), SHAPES["llama3-8b"]))
-        dense.workspace.make([])
-        try:
-            step = decode_ms(dense, [], 1)
-        finally:
-            dense.stop()
-        detail = f"{plain[1]:.2f} ms against {step:.2f}"
-        yield Result("Decode at batch 1, over bfloat16's speed", step / plain[1], "x", 1.5, True, detail)
+    if run.shape.plain:
+        yield over_bfloat16(run, plain[1])
+
+
+def over_bfloat16(run: Session, quantised_ms: float) -> Result:
+    run.stop()
+    dense = replace(run, workspace=run.workspace.plain)
+    dense.workspace.make([])
+    try:
+        step = decode_ms(dense, [], 1)
+    finally:
+        dense.stop()
+    least, detail = LEAST_SPEED_UP.get(run.shape.name, 1), f"{quantised_ms:.2f} ms against {step:.2f}"
+    return Result("Decode at batch 1, over bfloat16's speed", step / quantised_ms, "x", least, True, detail)
+
+
+def speed_up(run: Session) -> Iterator[Result]:
+    if not run.shape.plain:
+        raise BenchmarkError("it needs a quantised --shape of llama3-8b")
+    yield over_bfloat16(run, decode_ms(run, [], 1))
 
 
 def capped_server(run: Session, cap: float) -> tuple[Server, Callable[[], float]]:

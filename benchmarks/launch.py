@@ -21,6 +21,16 @@ READY = re.compile(r"Ready at http://([\w.]+):(\d+)\D")
 START_SECONDS = 900
 STOP_SECONDS = 20
 GAUGE_TOKENS = 8  # that a request may generate before the gauges are read
+# The load generator's defaults, which a small shape scales down: requests, clients, prompt tokens and new tokens.
+SIZES = {
+    "prefill": (32, 32, 512, 1),
+    "decode": (32, 32, 512, 64),
+    "burst": (64, 64, 512, 128),
+    "steady": (256, 64, 512, 128),
+    "crowd": (512, 256, 192, 128),
+    "chat": (64, 64, 256, 128),
+    "rollout": (256, 256, 256, 256),
+}
 
 Row = dict[str, Any]
 """A row of `lorax-launcher bench --json`."""
@@ -52,6 +62,7 @@ class Server:
         self.workspace, self.log, self.timeout = workspace, log, timeout
         command = [str(launcher_path()), "--model-id", workspace.model_id, "--hostname", "127.0.0.1", "--port", "0"]
         command += ["--adapter-root", str(workspace.adapter_root), "--cache-dir", str(workspace.root / "cache")]
+        command += ["--quantize", workspace.shape.quantize] if workspace.shape.quantize else []
         keys = ("API_KEY", "VLLM_API_KEY", "ADMIN_KEY")
         environment = {name: value for name, value in os.environ.items() if name not in keys}
         print(f"Starting the server with {' '.join(flags) or 'default flags'}; its log is {log}", flush=True)
@@ -156,22 +167,24 @@ class Server:
     def bench(self, adapters: Sequence[Adapter], workload: str, **flags: object) -> list[Row]:
         """Runs one workload on one mix. A keyword is a flag of `lorax-launcher bench`."""
         shape = self.workspace.shape
+        requests, clients, prompt_tokens, new_tokens = SIZES[workload]
         settings = {
             "url": f"http://{self.client.host}:{self.client.port}",
             "model": self.info["model_id"],
             "workloads": workload,
             "vocab_size": shape.prompt_vocab,
-            "prompt_tokens": shape.tokens(512),
-            "new_tokens": shape.tokens(64 if workload == "decode" else 128),
-            "requests": shape.count({"prefill": 32, "steady": 256}.get(workload, 64)),
-            "clients": shape.count(64),
+            "prompt_tokens": shape.tokens(prompt_tokens),
+            "new_tokens": shape.tokens(new_tokens),
+            "requests": shape.count(requests),
+            "clients": shape.count(clients),
             "timeout": self.timeout,
             "json": "-",
         }
         command = [str(launcher_path()), "bench"]
         for name, value in (settings | flags).items():
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            command += [f"--{name.replace('_', '-')}", text]
+            if value is not False:
+                command += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
         with tempfile.NamedTemporaryFile("w") as mix:
             if adapters:
                 print(*self.workspace.ids(adapters), sep="\n", file=mix, flush=True)

@@ -42,6 +42,7 @@ MIXES: dict[str, list[Adapter]] = {
         RANK_256,
     ],
 }
+EVERY_MIX = list(dict.fromkeys(adapter for mix in MIXES.values() for adapter in mix))
 DENSE_MIXES, EXPERT_MIXES = [mix for mix in MIXES if mix != "8xr16"], ["none", "1xr16", "8xr16"]
 # In place of `mixed`, since a rank of 256 on every expert takes 13 GB.
 MIXED_ON_EXPERTS = [
@@ -74,8 +75,13 @@ class Workspace:
         return cls(options.work.resolve() / options.shape, SHAPES[options.shape])
 
     @property
+    def plain(self) -> "Workspace":
+        """That of the same model in 16 bits, or this one."""
+        return Workspace(self.root.with_name(self.shape.plain), SHAPES[self.shape.plain]) if self.shape.plain else self
+
+    @property
     def model_folder(self) -> Path:
-        return self.root / "model"
+        return (self.plain if self.shape.quantize else self).root / "model"
 
     @property
     def model_id(self) -> str:
@@ -83,7 +89,7 @@ class Workspace:
 
     @property
     def adapter_root(self) -> Path:
-        return self.root / "adapters"
+        return self.plain.root / "adapters"
 
     @property
     def projections_file(self) -> Path:
@@ -123,7 +129,8 @@ class Workspace:
 
     def make(self, adapters: Iterable[Adapter]) -> None:
         """Writes what is missing, in another process, so that the GPU is free again when the server starts."""
-        self.adapter_root.mkdir(parents=True, exist_ok=True)
+        for folder in (self.root, self.adapter_root):
+            folder.mkdir(parents=True, exist_ok=True)
         missing = [adapter for adapter in dict.fromkeys(adapters) if not self.folder(adapter).exists()]
         model = not self.shape.hub_id and not self.model_folder.exists()
         if not model and not missing and self.projections_file.exists():

@@ -22,11 +22,11 @@ from scenarios import SCENARIOS
 from session import UNSEEN_PREFIX, Session
 from shapes import SHAPES
 from starting import use_an_empty_kernel_cache
-from table import WORKLOADS, Table
+from table import REFERENCE, WORKLOADS, Table
 
 # These need a certain device or shape.
 BY_NAME_ONLY = ["peft", "small-card", "quantised", "window", "accuracy", "resume", "long-requests"]
-BY_NAME_ONLY += ["never-seen", "routing", "small-card-adapters"]
+BY_NAME_ONLY += ["never-seen", "routing", "small-card-adapters", "speed-up"]
 
 
 @dataclass
@@ -100,7 +100,12 @@ def parse_options() -> argparse.Namespace:
     Workspace.add_options(parser)
     parser.add_argument("--out", type=Path, help="folder for results.json and the logs (default: in the work folder)")
     parser.add_argument("--mixes", type=some_of(MIXES), help=f"{', '.join(MIXES)} (default: by the shape)")
-    parser.add_argument("--workloads", type=some_of(WORKLOADS), default="all", help=", ".join(WORKLOADS))
+    parser.add_argument(
+        "--workloads",
+        type=some_of(WORKLOADS, outside_all=set(WORKLOADS) - set(REFERENCE)),
+        default="all",
+        help=f"{', '.join(WORKLOADS)} (default: all, which is the first {len(REFERENCE)})",
+    )
     parser.add_argument(
         "--scenarios",
         type=some_of(SCENARIOS, outside_all=BY_NAME_ONLY),

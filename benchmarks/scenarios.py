@@ -19,17 +19,17 @@ from caches import INTRUDING, WATCHED, chat, resume, window
 from client import BenchmarkError, Completion, Event, Streams
 from endurance import crowd, memory, warnings
 from experts import EIGHT, routing, small_card_adapters
-from large_models import long_requests, quantised, small_card
+from large_models import long_requests, quantised, small_card, speed_up
 from launch import Server, step_ms
+from new_adapters import new_adapters, unseen_copies
 from push import push, versions
-from reference import MIXES, RANK_16, RANK_256, Adapter
+from reference import EVERY_MIX, RANK_16, RANK_256, Adapter
 from result import Result
 from session import Session
 from shapes import Shape
 from starting import cold_start, startup
 from thinking import thinking
 
-EVERY_MIX = list(dict.fromkeys(adapter for mix in MIXES.values() for adapter in mix))
 NARROW = [Adapter("qv-0", 16, ("q_proj", "v_proj")), Adapter("k-0", 48, ("k_proj",))]
 FOOTPRINTS = [RANK_16[0], RANK_256, *NARROW, Adapter("down-0", 32, ("down_proj",))]
 EXPERT_FOOTPRINTS = [Adapter("r4-0", 4), Adapter("r8-0", 8), RANK_16[0]]
@@ -280,6 +280,7 @@ SCENARIOS = {
     "sweep": Scenario(sweep, lambda _: RANK_16[:1]),
     "loading": Scenario(loading, lambda run: run.unseen(256, run.repeats)),
     "never-seen": Scenario(never_seen, lambda run: run.unseen(16, run.repeats)),
+    "new-adapters": Scenario(new_adapters, unseen_copies),
     "long-prompt": Scenario(long_prompt),
     "shared-prompt": Scenario(shared_prompt),
     "chat": Scenario(chat),
@@ -301,5 +302,6 @@ SCENARIOS = {
     "small-card-adapters": Scenario(small_card_adapters, lambda _: EIGHT),
     "routing": Scenario(routing),
     "quantised": Scenario(quantised, lambda _: [RANK_16[0], RANK_256]),
+    "speed-up": Scenario(speed_up),
     "warnings": Scenario(warnings),
 }

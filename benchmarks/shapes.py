@@ -4,6 +4,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 AWQ: dict[str, Any] = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
+FP8: dict[str, Any] = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": E4M3 | {"strategy": "channel", "dynamic": False},
+            "input_activations": E4M3 | {"strategy": "token", "dynamic": True},
+        }
+    },
+}
 MXFP4: dict[str, Any] = {"quant_method": "mxfp4"}
 FULL, SLIDING, DELTA = "full_attention", "sliding_attention", "linear_attention"
 
@@ -26,6 +40,9 @@ class Shape:
     hub_id: str | None = None
     awq: bool = False  # 4 bits, in groups of 128
     mxfp4: bool = False  # its experts are
+    fp8: bool = False  # scaled by channel, with activations scaled by token
+    quantize: str | None = None  # the server's flag, which quantises the weights of `plain` at the start
+    plain: str | None = None  # the same model in 16 bits, whose adapters this one uses
     # A small shape rehearses the same scenarios, with their sizes divided by these.
     token_divisor: int = 1
     count_divisor: int = 1
@@ -39,6 +56,11 @@ class Shape:
 
     def memory(self, gibibytes: int) -> str:
         return f"{gibibytes * 1024 // self.memory_divisor}MiB"
+
+    @property
+    def quantised(self) -> bool:
+        """Whether its linears are, outside any experts."""
+        return self.awq or self.fp8 or self.quantize is not None
 
     @property
     def prompt_vocab(self) -> int:
@@ -85,7 +107,8 @@ def model_config(shape: Shape) -> dict[str, Any]:
     }
     config |= shape.family or LLAMA
     config |= {"layer_types": shape.layer_types} if len(shape.pattern) > 1 else {}
-    return config | ({"quantization_config": AWQ if shape.awq else MXFP4} if shape.awq or shape.mxfp4 else {})
+    quantisation = AWQ if shape.awq else MXFP4 if shape.mxfp4 else FP8 if shape.fp8 else None
+    return config | ({"quantization_config": quantisation} if quantisation else {})
 
 
 def tiny(name: str, shape: Shape, **family: object) -> Shape:
@@ -110,8 +133,9 @@ GEMMA4 = GEMMA | {"model_type": "gemma4_text", "global_head_dim": 512, "final_lo
 GEMMA4_E4B = GEMMA4 | {"num_kv_shared_layers": 18, "hidden_size_per_layer_input": 256}
 GEMMA4_31B = GEMMA4 | {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True,
                        "num_global_key_value_heads": 4}
-QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "num_experts": 128,
-             "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+QWEN3 = {"model_type": "qwen3", "head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
+QWEN3_MOE = QWEN3 | {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8,
+                     "moe_intermediate_size": 768, "norm_topk_prob": True}
 QWEN3_5_MOE = QWEN3_5 | {"model_type": "qwen3_5_moe_text", "num_experts": 256, "num_experts_per_tok": 8,
                          "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 GPT_OSS = {"model_type": "gpt_oss", "head_dim": 64, "sliding_window": 128, "num_local_experts": 32,
@@ -120,11 +144,14 @@ FIVE_TO_ONE = (*[SLIDING] * 5, FULL)
 
 SHAPES = {shape.name: shape for shape in (
     Shape("llama3-8b", 4096, 14336, 32, 32, 8, 128_256),
-    Shape("llama3-8b-awq", 4096, 14336, 32, 32, 8, 128_256, awq=True),
+    Shape("llama3-8b-awq", 4096, 14336, 32, 32, 8, 128_256, awq=True, plain="llama3-8b"),
+    Shape("llama3-8b-fp8", 4096, 14336, 32, 32, 8, 128_256, fp8=True, plain="llama3-8b"),
+    Shape("llama3-8b-nf4", 4096, 14336, 32, 32, 8, 128_256, quantize="bitsandbytes-nf4", plain="llama3-8b"),
     # A quarter of the layers and of the head, so that every part of a step takes a quarter of the time.
     Shape("llama3-8b-quarter", 4096, 14336, 8, 32, 8, 32_064, memory_divisor=4),
     Shape("llama3-70b-awq", 8192, 28672, 80, 64, 8, 128_256, std=0.014, awq=True),
     Shape("qwen2-7b", 3584, 18944, 28, 28, 4, 152_064),
+    Shape("qwen3-1.7b", 2048, 6144, 28, 16, 8, 151_936, QWEN3),
     Shape("smollm2", 576, 1536, 30, 9, 3, 49_152, hub_id="HuggingFaceTB/SmolLM2-135M-Instruct"),
     Shape("qwen3.5-9b", 4096, 12288, 32, 16, 4, 248_320, QWEN3_5, (DELTA, DELTA, DELTA, FULL)),
     Shape("gemma4-e4b", 2560, 10240, 42, 8, 2, 262_144, GEMMA4_E4B, FIVE_TO_ONE),
@@ -147,6 +174,9 @@ TINY_DELTA = {"head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads
 TINY_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SHAPES |= {shape.name: shape for shape in (
     tiny("tiny", SHAPES["llama3-8b"]),
+    replace(tiny("tiny-fp8", SHAPES["llama3-8b-fp8"]), plain="tiny"),
+    replace(tiny("tiny-nf4", SHAPES["llama3-8b-nf4"]), plain="tiny"),
+    tiny("tiny-qwen3", SHAPES["qwen3-1.7b"], head_dim=32),
     tiny("tiny-qwen3.5", SHAPES["qwen3.5-9b"], **TINY_DELTA),
     tiny("tiny-qwen3-moe", SHAPES["qwen3-moe"], **TINY_EXPERTS, head_dim=32),
     tiny("tiny-qwen3.5-moe", SHAPES["qwen3.5-moe"], **TINY_DELTA, **TINY_EXPERTS, shared_expert_intermediate_size=64),

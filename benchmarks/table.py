@@ -15,8 +15,14 @@ WORKLOADS = {
     "prefill": "Prefill, ms",
     "burst": "Burst, tokens/s",
     "steady": "Steady, tokens/s",
+    "crowd": "Crowd, tokens/s",
+    "long_prefill": "Long prefill, ms",
+    "long_decode": "Long decode, ms",
+    "chat": "Chat, tokens/s",
+    "rollout": "Rollout, tokens/s",
 }
-THROUGHPUTS = ("burst", "steady")
+REFERENCE = ("decode1", "decode32", "prefill", "burst", "steady")
+THROUGHPUTS = ("burst", "steady")  # those that have targets
 
 
 @dataclass(frozen=True)
@@ -26,16 +32,21 @@ class Targets:
     throughput: dict[str, float] = field(default_factory=dict)  # the least, over vLLM's best for the mix
     base: dict[str, float] = field(default_factory=dict)  # the most with no adapter, over vLLM with LoRA off
     decode1: dict[str, float] = field(default_factory=dict)  # where batch 1 differs from `decode`
+    burst_over_base: dict[str, float] = field(default_factory=dict)  # the least, over vLLM's with LoRA off
+    cached_prompts: bool = False  # whether decode is timed on them, as vLLM's was
 
     def over_none(self, workload: str) -> dict[str, float]:
-        return {"prefill": self.prefill, "decode1": self.decode | self.decode1}.get(workload, self.decode)
+        return {"prefill": self.prefill, "decode1": self.decode | self.decode1, "decode32": self.decode}.get(
+            workload, {}
+        )
 
 
 LLAMA_TARGETS = Targets(
     decode={"1xr16": 1.06, "1xr256": 1.15, "32xr16": 1.25, "mixed": 1.27},
     prefill={"1xr16": 1.08, "1xr256": 1.22, "32xr16": 1.08, "mixed": 1.15},
     throughput={"none": 1.0, "1xr16": 1.2, "1xr256": 1.5, "32xr16": 1.9, "mixed": 2.4},
-    base={"decode1": 1.0, "decode32": 1.0, "prefill": 1.03},
+    base={"decode1": 1.0, "decode32": 1.0, "prefill": 1.03, "long_prefill": 1.05, "long_decode": 1.0},
+    burst_over_base={"32xr16": 0.94, "1xr256": 0.9, "mixed": 0.87},
 )
 EXPERT_TARGETS = Targets(
     decode={"1xr16": 1.1, "8xr16": 1.15},
@@ -45,6 +56,15 @@ EXPERT_TARGETS = Targets(
     base={"decode1": 1.0, "decode32": 1.0, "prefill": 1.1},
 )
 TARGETS = {
+    "llama3-8b-fp8": Targets(
+        decode={},
+        throughput={"none": 1.05},
+        base={"decode1": 1 / 1.1, "decode32": 1 / 1.1, "prefill": 1.05},
+        burst_over_base={"32xr16": 0.85},
+        cached_prompts=True,
+    ),
+    "llama3-8b-nf4": Targets(decode={}, cached_prompts=True),
+    "qwen3-1.7b": Targets(decode={}, cached_prompts=True),
     "qwen3-moe": EXPERT_TARGETS,
     "qwen3.5-moe": EXPERT_TARGETS,
     "gpt-oss-20b": Targets(decode={"8xr16": 1.25}),
@@ -66,13 +86,29 @@ class Table:
     def measure(self, server: Server, mix: str, workload: str, repeats: int) -> None:
         recorded = json.loads(Path(__file__).with_name("vllm_figures.json").read_text())
         self.vllm = recorded.get(self.workspace.shape.name, {}).get("devices", {}).get(server.info["device_name"], {})
-        if batch := workload.partition("decode")[2]:
-            size = self.workspace.shape.count(int(batch))
-            [row] = server.bench(MIXES[mix], "decode", batch_sizes=size, repeats=repeats)
-        else:
-            [row] = server.bench(MIXES[mix], workload, repeats=repeats)
+        kind, flags = self.settings(workload)
+        [row] = server.bench(MIXES[mix], kind, repeats=repeats, **flags)
         self.rows.setdefault(mix, {})[workload] = row
         print(self.line(mix, workload), flush=True)
+
+    @property
+    def goals(self) -> Targets:
+        return TARGETS.get(self.workspace.shape.name, LLAMA_TARGETS)
+
+    def settings(self, workload: str) -> tuple[str, dict[str, object]]:
+        """The load generator's workload, and its flags."""
+        shape = self.workspace.shape
+        if workload == "long_prefill":
+            return "prefill", {"requests": 1, "prompt_tokens": shape.tokens(30_000)}
+        if workload == "long_decode":
+            return "decode", {
+                "batch_sizes": shape.count(12),
+                "prompt_tokens": shape.tokens(8000),
+                "cached_prompts": True,
+            }
+        if batch := workload.partition("decode")[2]:
+            return "decode", {"batch_sizes": shape.count(int(batch)), "cached_prompts": self.goals.cached_prompts}
+        return workload, {}
 
     def ours(self, mix: str, workload: str) -> float | None:
         return self.rows.get(mix, {}).get(workload, {}).get("figure")
@@ -104,7 +140,7 @@ class Table:
 
     def targets(self) -> list[Result]:
         """Those that the shape has, and whose two figures are both known."""
-        results, targets = [], TARGETS.get(self.workspace.shape.name, LLAMA_TARGETS)
+        results, targets = [], self.goals
         for mix, rows in self.rows.items():
             for workload, row in rows.items():
                 if workload in THROUGHPUTS:
@@ -118,6 +154,13 @@ class Table:
                 if limit and other and other > 0 and row["figure"] > 0:
                     name = f"{mix} {workload}, over {against}"
                     results.append(Result(name, row["figure"] / other, "x", limit, at_least=workload in THROUGHPUTS))
+            if (
+                "burst" in rows
+                and (base := self.theirs("none", "burst"))
+                and (limit := targets.burst_over_base.get(mix))
+            ):
+                name = f"{mix} burst, over vLLM with no adapter"
+                results.append(Result(name, rows["burst"]["figure"] / base, "x", limit, at_least=True))
         return results
 
     def render(self, device: str) -> str:
@@ -127,7 +170,7 @@ class Table:
         tables = [markdown([f"{self.workspace.shape.name}, {device}", *titles], lines)]
 
         gaps = {mix: {w: row["full_batch_gap_ms"] for w, row in rows.items()} for mix, rows in self.rows.items()}
-        if decodes := [workload for workload in workloads if workload.startswith("decode")]:
+        if decodes := [workload for workload in workloads if "decode" in workload]:
             tables.append(plain_table("Gap while the whole batch streams", gaps, decodes))
         if self.vllm:
             tables.append(plain_table("vLLM, as recorded", self.vllm, workloads))
@@ -150,4 +193,4 @@ def cell(figure: float, workload: str, base: float | None, floor: float | None) 
 
 
 def number(figure: float, workload: str) -> str:
-    return f"{figure:.2f}" if workload.startswith("decode") else f"{figure:,.0f}"
+    return f"{figure:.2f}" if "decode" in workload else f"{figure:,.0f}"

@@ -13,6 +13,7 @@ import re
 import shutil
 import sys
 import threading
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -27,6 +28,7 @@ CHUNK_ELEMENTS = 2**23
 ELEMENT_BYTES = 2
 CODE_STD = 6.5  # of one random code less another
 FP4_STD = 2.93  # of a random e2m1 code
+FP8_STD = 50  # of the e4m3 codes, whose largest is 448
 THOUGHT = ["<think>", "</think>"]  # the last tokens of the vocabulary
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
 
@@ -39,15 +41,19 @@ class Kind(Enum):
     EXPONENTS = ("_scales",)
     NORMAL = ()
     SCALES = ("scales",)
+    FP8_SCALES = ("weight_scale",)
+    FP8 = ("weight",)  # only beside its scales
 
     @classmethod
-    def of(cls, name: str) -> "Kind":
-        return next((kind for kind in cls if name.endswith(kind.value)), cls.NORMAL)
+    def of(cls, name: str, names: Container[str]) -> "Kind":
+        kind = next((kind for kind in cls if name.endswith(kind.value)), cls.NORMAL)
+        return cls.NORMAL if kind is cls.FP8 and f"{name}_scale" not in names else kind
 
     @property
     def dtype(self) -> tuple[str, int]:
         """Its name in a header, and its bytes."""
-        return ("I32", 4) if self is Kind.CODES else ("U8", 1) if self in (Kind.BLOCKS, Kind.EXPONENTS) else ("BF16", 2)
+        others = {Kind.CODES: ("I32", 4), Kind.BLOCKS: ("U8", 1), Kind.EXPONENTS: ("U8", 1), Kind.FP8: ("F8_E4M3", 1)}
+        return others.get(self, ("BF16", 2))
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,8 @@ class WeightFile:
 
     def sizes(self, kind: Kind) -> dict[str, int]:
         """In bytes."""
-        each = kind.dtype[1]
-        return {name: math.prod(shape) * each for name, shape in self.tensors.items() if Kind.of(name) is kind}
+        each, tensors = kind.dtype[1], self.tensors
+        return {name: math.prod(shape) * each for name, shape in tensors.items() if Kind.of(name, tensors) is kind}
 
     @property
     def size(self) -> int:
@@ -110,8 +116,11 @@ class Writer:
                         drawn.view(torch.uint8).random_(generator=generator)
                     elif kind is Kind.EXPONENTS:
                         drawn.view(torch.uint8).fill_(127 + round(math.log2(file.std / FP4_STD)))
+                    elif kind is Kind.FP8:
+                        codes = drawn.new_empty(2 * len(chunk)).normal_(0, FP8_STD, generator=generator)
+                        drawn = codes.to(torch.float8_e4m3fn).view(torch.bfloat16)
                     else:
-                        drawn.fill_(file.std / CODE_STD)
+                        drawn.fill_(file.std / (FP8_STD if kind is Kind.FP8_SCALES else CODE_STD))
                     out.write(chunk.copy_(drawn).view(torch.uint8).numpy().data)
             for tensor in file.given.values():
                 out.write(tensor.flatten().view(torch.uint8).numpy().data)
@@ -186,7 +195,7 @@ def small_tensor(name: str, size: torch.Size, shape: Shape) -> torch.Tensor:
 
 def plan_model(shape: Shape, model: torch.nn.Module, folder: Path) -> list[WeightFile]:
     """Writes the small files, and returns the large ones: the embedding, what else is outside the layers, and each."""
-    count, quantised = shape.layers + 2, projections(shape, model) if shape.awq else {}
+    count, quantised = shape.layers + 2, projections(shape, model) if shape.awq or shape.fp8 else {}
     files = [WeightFile(folder / f"model-{n + 1:05}-of-{count:05}.safetensors", {}, shape.std) for n in range(count)]
     if shape.experts[0]:  # a token then outweighs its context, which keeps the requests' routing apart
         files[0] = replace(files[0], std=1.0)
@@ -195,7 +204,9 @@ def plan_model(shape: Shape, model: torch.nn.Module, folder: Path) -> list[Weigh
             continue
         layer, path = re.search(r"\.layers\.(\d+)\.", name), name.removesuffix(".weight")
         file = files[2 + int(layer[1]) if layer else 0 if path.endswith("embed_tokens") else 1]
-        if path in quantised:
+        if path in quantised and shape.fp8:
+            file.tensors.update({name: quantised[path], f"{name}_scale": (quantised[path][0], 1)})
+        elif path in quantised:
             file.tensors.update(awq_tensors(path, *quantised[path]))
         elif tensor.ndim == 3 and ".experts." in name:
             file.tensors.update(expert_tensors(shape, name, tensor.shape))

@@ -48,6 +48,7 @@ def test_every_scenario_is_measured(rehearsal):
     _, results = rehearsal
     assert results["failures"] == {}
     assert {"unused", "context", "loading", "startup", "tiers", "push", "overload", "zipf"} <= set(results["seconds"])
+    assert sum("38 new adapters" in target["name"] for target in results["targets"]) == 2
 
 
 def test_the_phases_of_a_start_add_up(rehearsal):
@@ -93,6 +94,18 @@ def test_peft_is_timed_beside_the_server(rehearsal, work):
     assert done.returncode == 0, done.stdout + done.stderr
     [target] = results["targets"]
     assert "PEFT" in target["name"] and target["measured"] > 0
+
+
+def test_the_workloads_outside_the_table_are_measured_by_name_on_an_fp8_base(work):
+    workloads = ["crowd", "long_prefill", "long_decode", "chat", "rollout"]
+    options = ["--mixes", "1xr16", "--workloads", ",".join(workloads)]
+    done, results = run(work, *options, "--", "--device", "cpu", shape="tiny-fp8")
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = results["table"]["1xr16"]
+    assert list(rows) == workloads and rows["long_decode"]["cached_prompts"]
+    layer, name = load_file(work / "tiny-fp8/model/model-00003-of-00004.safetensors"), "model.layers.0.mlp.up_proj"
+    assert layer[f"{name}.weight"].dtype == torch.float8_e4m3fn
+    assert (layer[f"{name}.weight"].float() * layer[f"{name}.weight_scale"]).std() == pytest.approx(0.11, rel=0.05)
 
 
 def test_a_preempted_request_is_timed_as_it_resumes(rehearsal, work):

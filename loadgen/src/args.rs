@@ -47,21 +47,26 @@ pub struct Args {
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1,32", value_parser = count())]
     batch_sizes: Vec<u32>,
 
-    /// Tokens in a prompt (for steady, on average); each length gets its own rows
-    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "512", value_parser = count())]
+    /// Tokens in a prompt (for steady and crowd, on average); each length gets its own rows [default: crowd 192, chat
+    /// and rollout 256, others 512]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = count())]
     prompt_tokens: Vec<u32>,
 
-    /// Tokens to generate [default: decode 64 after the first, burst 128, steady 128 on average]
+    /// Time decode on prompts that the server has just seen, so that its prefix cache holds them
+    #[arg(long)]
+    cached_prompts: bool,
+
+    /// Tokens to generate (for steady and crowd, on average) [default: decode 64 after the first, rollout 256, others 128]
     #[arg(long, value_name = "N", value_parser = count())]
     new_tokens: Option<u32>,
 
-    /// Requests in a trial [default: prefill 32, burst 64, steady 256]
+    /// Requests in a trial [default: prefill 32, burst and chat 64, steady and rollout 256, crowd 512]
     #[arg(long, value_name = "N", value_parser = count())]
     requests: Option<u32>,
 
-    /// Requests at a time in the steady workload
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = count())]
-    clients: u32,
+    /// Requests at a time in steady and crowd [default: steady 64, crowd 256]
+    #[arg(long, value_name = "N", value_parser = count())]
+    clients: Option<u32>,
 
     /// Trials for each row; the median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count())]
@@ -117,22 +122,28 @@ impl Args {
     pub(crate) fn workloads(&self) -> Vec<Workload> {
         let mut workloads = Vec::new();
         for &kind in &self.workloads {
-            for &prompt_tokens in &self.prompt_tokens {
-                let at_once =
-                    |requests, new_tokens| Workload { kind, requests, clients: requests, prompt_tokens, new_tokens };
-                let new_tokens = |default| self.new_tokens.unwrap_or(default);
-                let requests = |default| self.requests.unwrap_or(default);
-                match kind {
-                    Kind::Prefill => workloads.push(at_once(requests(32), 1)),
-                    Kind::Decode => {
-                        workloads.extend(self.batch_sizes.iter().map(|&batch| at_once(batch, new_tokens(64) + 1)));
-                    }
-                    Kind::Burst => workloads.push(at_once(requests(64), new_tokens(128))),
-                    Kind::Steady => workloads.push(Workload {
-                        clients: self.clients.min(requests(256)),
-                        ..at_once(requests(256), new_tokens(128))
-                    }),
-                }
+            let (requests, clients, prompt_tokens, new_tokens) = match kind {
+                Kind::Prefill => (32, None, 512, 1),
+                Kind::Decode => (1, None, 512, 64),
+                Kind::Burst => (64, None, 512, 128),
+                Kind::Steady => (256, Some(64), 512, 128),
+                Kind::Crowd => (512, Some(256), 192, 128),
+                Kind::Chat => (64, None, 256, 128),
+                Kind::Rollout => (256, None, 256, 256),
+            };
+            let (requests, new_tokens) = (self.requests.unwrap_or(requests), self.new_tokens.unwrap_or(new_tokens));
+            let (sizes, new_tokens) = match kind {
+                Kind::Prefill => (vec![requests], 1),
+                Kind::Decode => (self.batch_sizes.clone(), new_tokens + 1),
+                _ => (vec![requests], new_tokens),
+            };
+            let lengths = if self.prompt_tokens.is_empty() { vec![prompt_tokens] } else { self.prompt_tokens.clone() };
+            let cached_prompts = self.cached_prompts && kind == Kind::Decode;
+            for prompt_tokens in lengths {
+                workloads.extend(sizes.iter().map(|&requests| {
+                    let clients = clients.map_or(requests, |default| self.clients.unwrap_or(default).min(requests));
+                    Workload { kind, requests, clients, prompt_tokens, new_tokens, cached_prompts }
+                }));
             }
         }
         workloads

@@ -1,6 +1,7 @@
 //! One streamed `/v1/completions` request: its body, its raw answer, and what the answer shows.
 //!
-//! While the clock runs, bytes are only stamped and kept. They are parsed and checked afterwards.
+//! While the clock runs, bytes are only stamped and kept. They are parsed and checked afterwards, unless a
+//! conversation needs the answer for its next turn.
 
 use std::time::Instant;
 
@@ -11,10 +12,6 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::http::{Connection, Endpoint, error_message};
-use crate::workload::Lengths;
-
-/// The lowest ids are special tokens in many vocabularies.
-const FIRST_TOKEN: u32 = 10;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Sampling {
@@ -27,10 +24,13 @@ pub struct Sampling {
     pub logprobs: Option<u32>,
 }
 
-#[derive(Clone)]
 pub struct Request {
     pub model: String,
-    lengths: Lengths,
+    prompt: Vec<u32>,
+    new_tokens: u32,
+    sampling: Sampling,
+    /// In a conversation, what the client says after this answer and after each later one.
+    later_messages: Vec<Vec<u32>>,
     body: Bytes,
 }
 
@@ -47,14 +47,21 @@ pub struct Stream {
     pub arrivals: Vec<Instant>,
     pub ended: Instant,
     pub tokens: u32,
+    /// Empty unless the request asked for them.
+    pub token_ids: Vec<u32>,
 }
 
 #[derive(Deserialize)]
 struct Event {
     model: Option<String>,
-    choices: Option<Vec<IgnoredAny>>,
+    choices: Option<Vec<Choice>>,
     usage: Option<Usage>,
     error: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    token_ids: Option<Vec<u32>>,
 }
 
 #[derive(Deserialize)]
@@ -64,33 +71,59 @@ struct Usage {
 }
 
 impl Request {
-    pub fn random(model: &str, lengths: Lengths, sampling: Sampling, vocab_size: u32, rng: &mut fastrand::Rng) -> Self {
+    pub fn new(
+        model: &str,
+        prompt: Vec<u32>,
+        new_tokens: u32,
+        sampling: Sampling,
+        later_messages: Vec<Vec<u32>>,
+    ) -> Self {
         #[derive(Serialize)]
         struct Body<'a> {
             model: &'a str,
-            prompt: Vec<u32>,
+            prompt: &'a [u32],
             max_tokens: u32,
             ignore_eos: bool,
             stream: bool,
             stream_options: serde_json::Value,
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            return_token_ids: bool,
             #[serde(flatten)]
             sampling: Sampling,
         }
         let body = Body {
             model,
-            prompt: (0..lengths.prompt).map(|_| rng.u32(FIRST_TOKEN..vocab_size)).collect(),
-            max_tokens: lengths.new,
+            prompt: &prompt,
+            max_tokens: new_tokens,
             ignore_eos: true,
             stream: true,
             stream_options: serde_json::json!({"include_usage": true}),
+            return_token_ids: !later_messages.is_empty(),
             sampling,
         };
-        Self { model: model.into(), lengths, body: serde_json::to_vec(&body).expect("the body is plain data").into() }
+        let body = serde_json::to_vec(&body).expect("the body is plain data").into();
+        Self { model: model.into(), prompt, new_tokens, sampling, later_messages, body }
+    }
+
+    pub fn first_token_only(&self) -> Self {
+        Self::new(&self.model, self.prompt.clone(), 1, self.sampling, Vec::new())
+    }
+
+    /// The request that goes on from this one's answer, if the conversation has another turn.
+    pub fn next_turn(&self, answer: &Recording, base: &str) -> Result<Option<Self>> {
+        let Some((message, later)) = self.later_messages.split_first() else { return Ok(None) };
+        let said = self.check(answer, base)?.token_ids;
+        ensure!(
+            said.len() == self.new_tokens as usize,
+            "the answer lacks its token ids; for the chat workload, the server must support `return_token_ids`"
+        );
+        let prompt = [&self.prompt[..], &said, message].concat();
+        Ok(Some(Self::new(&self.model, prompt, self.new_tokens, self.sampling, later.to_vec())))
     }
 
     pub async fn send(&self, endpoint: &Endpoint, connection: &mut Connection) -> Result<Recording> {
         let record = async {
-            let mut frames = Vec::with_capacity(self.lengths.new as usize + 2);
+            let mut frames = Vec::with_capacity(self.new_tokens as usize + 2);
             let sent = Instant::now();
             let mut body = endpoint.post(connection, "/v1/completions", self.body.clone()).await?;
             while let Some(frame) = body.frame().await {
@@ -109,7 +142,7 @@ impl Request {
     /// Fails unless the server did all the work that was asked for: doing less would look like speed.
     pub fn check(&self, recording: &Recording, base: &str) -> Result<Stream> {
         let (mut arrivals, mut usage, mut pending) = (Vec::new(), None, Vec::new());
-        let mut ended = recording.sent;
+        let (mut ended, mut token_ids) = (recording.sent, Vec::new());
         for (arrived, bytes) in &recording.frames {
             pending.extend_from_slice(bytes);
             let whole = pending.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
@@ -125,8 +158,9 @@ impl Request {
                     self.model == base || event.model.as_deref() != Some(base),
                     "the base model answered; name an adapter that the server has, and takes in `model`"
                 );
-                if event.choices.is_some_and(|choices| !choices.is_empty()) {
+                if let Some(choice) = event.choices.into_iter().flatten().next() {
                     arrivals.push(*arrived);
+                    token_ids.extend(choice.token_ids.into_iter().flatten());
                 }
                 usage = event.usage.or(usage);
             }
@@ -135,7 +169,7 @@ impl Request {
         }
         ensure!(!arrivals.is_empty(), "the answer holds no streamed tokens; the server must support `stream`");
         let usage = usage.context("the stream reports no usage; the server must support `include_usage`")?;
-        let Lengths { prompt, new } = self.lengths;
+        let (prompt, new) = (self.prompt.len() as u32, self.new_tokens);
         ensure!(
             usage.completion_tokens == new,
             "asked for {new} tokens and got {}; the server must honour `ignore_eos` and have room in its context",
@@ -147,6 +181,6 @@ impl Request {
             usage.prompt_tokens
         );
         arrivals.truncate(new as usize); // some servers send the finish reason in an event of its own
-        Ok(Stream { sent: recording.sent, arrivals, ended, tokens: new })
+        Ok(Stream { sent: recording.sent, arrivals, ended, tokens: new, token_ids })
     }
 }

@@ -14,9 +14,11 @@ use crate::progress::Progress;
 use crate::server::{Floor, Server, adapter_bytes};
 use crate::stats::{Spread, median, milliseconds};
 use crate::trial::Trial;
-use crate::workload::{Kind, Lengths, Workload};
+use crate::workload::{Kind, Workload};
 
 const LOADING_CLIENTS: usize = 16;
+/// The lowest ids are special tokens in many vocabularies.
+const FIRST_TOKEN: u32 = 10;
 
 #[derive(Debug, Serialize)]
 pub struct Row {
@@ -65,8 +67,9 @@ impl<'a> Bench<'a> {
     /// Makes the mix resident. Where it cannot all fit, the first adapters, Zipf's likeliest, stay.
     pub async fn load(&mut self, mix: &Mix) -> Result<()> {
         self.progress.begin(format!("loading `{}`", mix.name));
-        let models: Vec<_> = mix.models.iter().rev().map(String::as_str).collect();
-        let loaded = self.trial(&models, LOADING_CLIENTS, |_| Lengths { prompt: 8, new: 2 }).await;
+        let request = |model: &String| Request::new(model, self.text(8), 2, self.args.sampling(), Vec::new());
+        let requests = mix.models.iter().rev().map(request).map(Arc::new).collect();
+        let loaded = self.trial(requests, LOADING_CLIENTS).await;
         self.progress.clear();
         loaded.map(drop)
     }
@@ -89,7 +92,9 @@ impl<'a> Bench<'a> {
                 let steps = f64::from(workload.new_tokens - 1);
                 (Unit::Milliseconds, elapsed(&full).iter().map(|whole| (whole - prefill) / steps).collect())
             }
-            Kind::Burst | Kind::Steady => (Unit::TokensPerSecond, throughputs),
+            Kind::Burst | Kind::Steady | Kind::Crowd | Kind::Chat | Kind::Rollout => {
+                (Unit::TokensPerSecond, throughputs)
+            }
         };
 
         let (mut full_batch_gap_ms, mut floor) = (None, None);
@@ -123,21 +128,39 @@ impl<'a> Bench<'a> {
         let mut trials = Trials::default();
         for repeat in 1..=self.args.repeats {
             self.progress.begin(format!("{workload} on `{}`, trial {repeat} of {}", mix.name, self.args.repeats));
-            trials.models = mix.assign(workload.requests, self.args.zipf, &mut popularity);
+            trials.models = mix.assign(workload.distinct_requests(), self.args.zipf, &mut popularity);
+            let requests = self.requests(workload, &trials.models);
             if workload.kind == Kind::Decode {
-                let lengths = |request| Lengths { new: 1, ..workload.lengths(request) };
-                trials.first_token_only.push(self.trial(&trials.models, clients, lengths).await?);
+                let like =
+                    if workload.cached_prompts { requests.clone() } else { self.requests(workload, &trials.models) };
+                let short: Vec<_> = like.iter().map(|request| Arc::new(request.first_token_only())).collect();
+                if workload.cached_prompts {
+                    self.trial(short.clone(), clients).await?;
+                }
+                trials.first_token_only.push(self.trial(short, clients).await?);
             }
-            trials.full.push(self.trial(&trials.models, clients, |request| workload.lengths(request)).await?);
+            trials.full.push(self.trial(requests, clients).await?);
         }
         Ok(trials)
     }
 
-    async fn trial(&mut self, models: &[&str], clients: usize, lengths: impl Fn(usize) -> Lengths) -> Result<Trial> {
-        let (sampling, vocab_size) = (self.args.sampling(), self.args.vocab_size);
-        let requests = (models.iter().enumerate())
-            .map(|(index, model)| Request::random(model, lengths(index), sampling, vocab_size, &mut self.prompts))
-            .collect();
+    /// A trial's requests, with a new prompt for each of `models`.
+    fn requests(&mut self, workload: &Workload, models: &[&str]) -> Vec<Arc<Request>> {
+        let sampling = workload.sampling(self.args.sampling());
+        let request = |(index, model): (usize, &&str)| {
+            let lengths = workload.lengths(index);
+            let later = workload.later_messages().into_iter().map(|length| self.text(length)).collect();
+            Arc::new(Request::new(model, self.text(lengths.prompt), lengths.new, sampling, later))
+        };
+        let distinct: Vec<_> = models.iter().enumerate().map(request).collect();
+        distinct.into_iter().cycle().take(workload.requests as usize).collect()
+    }
+
+    fn text(&mut self, tokens: u32) -> Vec<u32> {
+        (0..tokens).map(|_| self.prompts.u32(FIRST_TOKEN..self.args.vocab_size)).collect()
+    }
+
+    async fn trial(&self, requests: Vec<Arc<Request>>, clients: usize) -> Result<Trial> {
         Trial::run(&self.endpoint, requests, clients, &self.server.model, &self.progress).await
     }
 }

@@ -18,7 +18,8 @@ pub struct Trial {
 }
 
 struct Queue {
-    requests: Vec<Request>,
+    requests: Vec<Arc<Request>>,
+    base: String,
     next: AtomicUsize,
     answered: AtomicUsize,
 }
@@ -26,7 +27,7 @@ struct Queue {
 impl Trial {
     pub async fn run(
         endpoint: &Arc<Endpoint>,
-        requests: Vec<Request>,
+        requests: Vec<Arc<Request>>,
         clients: usize,
         base: &str,
         progress: &Progress,
@@ -38,7 +39,7 @@ impl Trial {
             let group = (0..(clients - connections.len()).min(32)).map(|_| endpoint.connect());
             connections.extend(futures_util::future::try_join_all(group).await?);
         }
-        let queue = Arc::new(Queue { requests, next: clients.into(), answered: 0.into() });
+        let queue = Arc::new(Queue { requests, base: base.into(), next: clients.into(), answered: 0.into() });
 
         let started = Instant::now();
         let mut tasks = JoinSet::new();
@@ -57,8 +58,7 @@ impl Trial {
             }
         }
 
-        let check = |(index, recording): &(usize, Recording)| {
-            let request = &queue.requests[*index];
+        let check = |(request, recording): &(Arc<Request>, Recording)| {
             request.check(recording, base).with_context(|| about(request))
         };
         let streams = recordings.iter().map(check).collect::<Result<Vec<_>>>()?;
@@ -92,17 +92,22 @@ impl Trial {
     }
 }
 
-/// Sends request `first`, then whichever is next, until none is left.
+/// Sends request `first` and its later turns, then whichever is next, until none is left.
 async fn client(
     endpoint: Arc<Endpoint>,
     mut connection: Connection,
     queue: Arc<Queue>,
     first: usize,
-) -> Result<Vec<(usize, Recording)>> {
+) -> Result<Vec<(Arc<Request>, Recording)>> {
     let mut recordings = Vec::new();
     let mut index = first;
     while let Some(request) = queue.requests.get(index) {
-        recordings.push((index, request.send(&endpoint, &mut connection).await.with_context(|| about(request))?));
+        let mut turn = Some(request.clone());
+        while let Some(request) = turn {
+            let recording = request.send(&endpoint, &mut connection).await.with_context(|| about(&request))?;
+            turn = request.next_turn(&recording, &queue.base).with_context(|| about(&request))?.map(Arc::new);
+            recordings.push((request, recording));
+        }
         queue.answered.fetch_add(1, Ordering::Relaxed);
         index = queue.next.fetch_add(1, Ordering::Relaxed);
     }
@@ -122,7 +127,13 @@ mod tests {
         let sent = Instant::now();
         let stream = |times: &[u64]| {
             let arrivals: Vec<_> = times.iter().map(|&ms| sent + Duration::from_millis(ms)).collect();
-            Stream { sent, ended: arrivals[times.len() - 1], tokens: times.len() as u32, arrivals }
+            Stream {
+                sent,
+                ended: arrivals[times.len() - 1],
+                tokens: times.len() as u32,
+                arrivals,
+                token_ids: Vec::new(),
+            }
         };
         let streams = vec![stream(&[100, 200, 207, 215]), stream(&[200, 207, 215, 218])];
         let trial = Trial { elapsed: Duration::from_millis(250), streams };

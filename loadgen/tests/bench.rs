@@ -65,6 +65,12 @@ impl Fake {
         serde_json::from_slice(&std::fs::read(&self.json).unwrap()).unwrap()
     }
 
+    fn prompts(&self) -> Vec<Vec<u32>> {
+        let bodies = self.seen.bodies.lock().unwrap();
+        let prompts = bodies.iter().map(|body| serde_json::from_value::<Vec<u32>>(body["prompt"].clone()).unwrap());
+        prompts.filter(|prompt| prompt.len() != 8).collect()
+    }
+
     /// Each timed request's model, prompt tokens and new tokens. Those that load adapters have 8 prompt tokens.
     fn timed(&self) -> Vec<(String, usize, u64)> {
         let bodies = self.seen.bodies.lock().unwrap();
@@ -100,7 +106,8 @@ async fn complete(State(seen): State<Arc<Seen>>, headers: HeaderMap, Json(body):
         _ => {}
     }
     let answering = if model == "ignored" { "llama" } else { model };
-    let token = json!({"model": answering, "choices": [{"text": "é"}], "usage": null});
+    let ids = (body["return_token_ids"] == true && model != "no-ids").then_some([7]);
+    let token = json!({"model": answering, "choices": [{"text": "é", "token_ids": ids}], "usage": null});
     let mut events = vec![token; if model == "bundles" { new.div_ceil(2) } else { new } as usize];
     match model {
         "no-usage" => {}
@@ -153,6 +160,53 @@ async fn steady_requests_vary_in_length_and_take_adapters_in_turn() {
     assert_eq!(fake.timed().len(), 256);
     assert_eq!(fake.timed().into_iter().collect::<HashSet<_>>(), expected);
     assert!((2..=5).contains(&fake.seen.most_running.load(SeqCst)));
+}
+
+#[tokio::test]
+async fn a_crowd_has_more_requests_with_shorter_prompts() {
+    let fake = Fake::start().await;
+    let report = fake.bench("--workloads crowd --repeats 1").await.unwrap();
+    let mut lengths: Vec<_> = fake.timed().into_iter().map(|(_, prompt, new)| (prompt, new as usize)).collect();
+    let mut expected: Vec<_> = (0..512).map(|i| (64 + 389 * i % 257, 64 + 101 * i % 129)).collect();
+    lengths.sort_unstable();
+    expected.sort_unstable();
+    assert_eq!(lengths, expected);
+    assert_eq!(report["rows"][0]["clients"], 256);
+}
+
+#[tokio::test]
+async fn each_turn_of_a_chat_holds_the_answers_so_far() {
+    let fake = Fake::start().await;
+    fake.bench("--workloads chat --requests 1 --repeats 1").await.unwrap();
+    let turns = fake.prompts();
+    assert_eq!(turns.iter().map(Vec::len).collect::<Vec<_>>(), [256, 416, 576, 736]);
+    for pair in turns.windows(2) {
+        assert!(pair[1].starts_with(&[&pair[0][..], &[7; 128]].concat()));
+    }
+    let error = fake.bench("--workloads chat --requests 1 --no-base --mix no-ids").await.unwrap_err();
+    assert!(error.contains("return_token_ids"), "{error}");
+}
+
+#[tokio::test]
+async fn a_rollout_samples_each_prompt_eight_times_on_one_adapter() {
+    let fake = Fake::start().await;
+    fake.bench("--workloads rollout --requests 32 --repeats 1 --no-base --mix a,b,c").await.unwrap();
+    let bodies = fake.seen.bodies.lock().unwrap().split_off(3);
+    assert_eq!((bodies.len(), bodies.iter().collect::<HashSet<_>>().len()), (32, 4));
+    for body in &bodies {
+        assert_eq!(bodies.iter().filter(|other| *other == body).count(), 8);
+        assert_eq!(json!([body["temperature"], body["logprobs"], body["max_tokens"]]), json!([1.0, 0, 256]));
+    }
+}
+
+#[tokio::test]
+async fn cached_prompts_are_sent_once_before_they_are_timed() {
+    for (flag, distinct, new_tokens) in [("", 2, &[1, 65][..]), ("--cached-prompts", 1, &[1, 1, 65])] {
+        let fake = Fake::start().await;
+        fake.bench(&format!("--workloads decode --batch-sizes 1 --repeats 1 {flag}")).await.unwrap();
+        assert_eq!(fake.timed().iter().map(|request| request.2).collect::<Vec<_>>(), new_tokens);
+        assert_eq!(fake.prompts().iter().collect::<HashSet<_>>().len(), distinct);
+    }
 }
 
 #[tokio::test]
