@@ -143,6 +143,7 @@ def test_a_rollout_has_the_samplers_logprobs_and_its_prompt_the_models(server, c
     assert first is None and {len(position) for position in positions} >= {2}
     for position, token, row in zip(positions, case.prompt_ids[1:], reference(case.prompt_ids), strict=True):
         assert next(iter(position)) == str(token) and position[str(int(row.argmax()))]["rank"] == 1
+        assert position[str(token)]["rank"] == 1 + (row > row[token]).sum()
         assert [it["logprob"] for it in position.values()] == pytest.approx(
             row[[*map(int, position)]].tolist(), **CLOSE
         )

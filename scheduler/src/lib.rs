@@ -25,6 +25,8 @@ pub use layout::Layout;
 pub use protocol::{
     Action, Admission, CopyError, Event, PageId, Pause, Scored, Scoring, Slot, Snapshot, Step, StepId, Tier,
 };
-pub use request::{Adapter, AdapterHandle, CacheSalt, Failure, FinishReason, Refusal, Request, RequestId, TenantId};
+pub use request::{
+    Adapter, AdapterHandle, CacheSalt, Failure, FinishReason, Generate, Refusal, Request, RequestId, Task, TenantId,
+};
 pub use scheduler::Scheduler;
 pub use stats::{AdapterStatus, Counters, Gauges};

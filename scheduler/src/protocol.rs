@@ -21,12 +21,14 @@ pub struct CopyError {
 }
 
 /// A token, sampled or from a prompt, and how likely it was.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scored {
     pub token: u32,
     pub logprob: f32,
     /// The likeliest tokens in its place, likeliest first. Those that had no chance are left out.
     pub alternatives: Vec<(u32, f32)>,
+    /// Of a prompt's token: 1 if it was the likeliest.
+    pub rank: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +38,8 @@ pub enum Event {
     StepFinished {
         id: StepId,
         entries: Vec<Result<Scored, String>>,
+        /// For each of the step's `pooled_slots`.
+        pooled: Vec<Vec<f32>>,
     },
     /// The shard's `CopyResult`, which ends a stage (host) or an upload (device).
     CopyFinished {
@@ -92,7 +96,7 @@ pub enum Action {
         request: RequestId,
         cached_tokens: u32,
     },
-    /// Every prompt token but the first, if the request asked. Its first token follows at once.
+    /// Every prompt token but the first, if the request asked. Its first token, or `PromptRead`, follows at once.
     PromptScored {
         request: RequestId,
         scores: Vec<Scored>,
@@ -102,6 +106,11 @@ pub enum Action {
         request: RequestId,
         scored: Scored,
         finish: Option<FinishReason>,
+    },
+    /// The last action of a request that samples nothing. `pooled` joins what the shard made of its chunks.
+    PromptRead {
+        request: RequestId,
+        pooled: Vec<f32>,
     },
     /// The request's last action.
     Failed {
@@ -131,6 +140,7 @@ pub struct Step {
     pub chunk_samples: Vec<bool>,
     pub tokens: Vec<i32>,
     pub scorings: Vec<Scoring>,
+    pub pooled_slots: Vec<Slot>,
     pub restores: Vec<Snapshot>,
     pub snapshots: Vec<Snapshot>,
 }

@@ -31,13 +31,7 @@ pub struct Adapter {
 pub struct Request {
     pub tenant: TenantId,
     pub prompt: Vec<u32>,
-    pub max_new_tokens: u32,
-    /// Sampling one of these ends the request. Empty to ignore end tokens.
-    pub end_tokens: Vec<u32>,
-    /// Whether its [`Admission`](crate::Admission) must carry its tokens, as a penalty or a grammar needs.
-    pub needs_history: bool,
-    /// Whether to score the prompt, and with how many alternatives. It then runs whole, without the prefix cache.
-    pub prompt_logprobs: Option<u32>,
+    pub task: Task,
     /// `None` is the base model.
     pub adapter: Option<Adapter>,
     /// Whether the adapter is a merge. All of a tenant's merges share one queue, since anyone can make up more.
@@ -46,6 +40,43 @@ pub struct Request {
     pub cache_salt: Option<CacheSalt>,
     /// Of a tenant's waiting requests, the lowest is admitted first. It has no effect on other tenants.
     pub priority: i64,
+}
+
+/// Only `Generate` samples. The others end with their prompt's last chunk.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Task {
+    Generate(Generate),
+    /// Reads the prompt, and scores it as [`Generate::prompt_logprobs`] does.
+    Score {
+        prompt_logprobs: Option<u32>,
+    },
+    /// Makes an embedding or labels of the prompt's rows from position `start` on. Only the rows before those can come
+    /// from the prefix cache.
+    Pool {
+        start: u32,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Generate {
+    pub max_new_tokens: u32,
+    /// Sampling one of these ends the request. Empty to ignore end tokens.
+    pub end_tokens: Vec<u32>,
+    /// Whether its [`Admission`](crate::Admission) must carry its tokens, as a penalty or a grammar needs.
+    pub needs_history: bool,
+    /// Whether to score the prompt, and with how many alternatives. It then runs whole, without the prefix cache.
+    pub prompt_logprobs: Option<u32>,
+}
+
+impl Request {
+    /// What counts against the longest sequence, which has room for a token that is sampled and never run.
+    pub fn total_tokens(&self) -> u64 {
+        let new_tokens = match &self.task {
+            Task::Generate(generate) => generate.max_new_tokens,
+            Task::Score { .. } | Task::Pool { .. } => 1,
+        };
+        self.prompt.len() as u64 + u64::from(new_tokens)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,19 +88,14 @@ pub enum FinishReason {
 /// Why a request was not queued. The router words it for the user, since it knows the names and the flags.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
+    /// It has no tokens, or none to pool.
     EmptyPrompt,
     /// `max_new_tokens` is zero.
     NoNewTokens,
     /// The adapter leaves no room in the pool for even one token's cache.
-    AdapterTooLarge {
-        pages: u32,
-        device_pages: u32,
-    },
-    /// Prompt plus `max_new_tokens` is above [`Scheduler::longest_sequence`](crate::Scheduler::longest_sequence).
-    TooLong {
-        tokens: u64,
-        limit: u32,
-    },
+    AdapterTooLarge { pages: u32, device_pages: u32 },
+    /// [`Request::total_tokens`] is above [`Scheduler::longest_sequence`](crate::Scheduler::longest_sequence).
+    TooLong { tokens: u64, limit: u32 },
     /// The server is at `max_concurrent_requests`, and its tenant and its queue have their share of them.
     Overloaded,
 }
@@ -83,7 +109,7 @@ pub enum Failure {
     Displaced,
     /// The scheduler was paused with [`Pause::Abort`](crate::Pause::Abort).
     Aborted,
-    /// The model's logits for it were not finite.
+    /// The model's logits for it were not finite, or what was pooled.
     NonFiniteLogits,
     /// Its grammar could not go on, for this reason.
     Grammar(String),

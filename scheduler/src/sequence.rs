@@ -3,8 +3,8 @@
 use crate::memory::{Match, Memory, Prefix, Root, Tables};
 use crate::queue::{QueueId, Waiter};
 use crate::{
-    Adapter, AdapterHandle, Admission, CacheSalt, Config, FinishReason, Request, RequestId, Scored, Scoring, Slot,
-    StepId,
+    Adapter, AdapterHandle, Admission, CacheSalt, Config, FinishReason, Generate, Request, RequestId, Scored, Scoring,
+    Slot, StepId, Task,
 };
 
 /// What lasts from submission to the end, across preemptions.
@@ -12,12 +12,16 @@ pub(crate) struct Sequence {
     /// The prompt, then the tokens reported so far.
     pub tokens: Vec<u32>,
     pub prompt_tokens: u32,
-    /// The prompt and `max_new_tokens`.
+    /// The prompt and `max_new_tokens`, of which a task that samples nothing has none.
     pub max_tokens: u32,
     end_tokens: Vec<u32>,
     needs_history: bool,
     /// Until its first token, if it asked for them.
     pub prompt_scores: Option<PromptScores>,
+    /// The position from which its rows are pooled.
+    pub pooled_from: Option<u32>,
+    /// What has been reported of those rows, in this epoch.
+    pub pooled: Vec<f32>,
     pub adapter: Option<Adapter>,
     pub queue: QueueId,
     pub priority: i64,
@@ -29,7 +33,7 @@ pub(crate) struct Sequence {
 
     /// Tokens that steps in flight sample for it.
     pub unreported: u32,
-    /// Rises with each preemption. A sampled token of an earlier epoch is dropped.
+    /// Rises with each preemption. What was sampled or pooled in an earlier epoch is dropped.
     pub epoch: u32,
     /// The furthest position that it has run to.
     pub reached: u32,
@@ -54,20 +58,28 @@ pub(crate) struct PromptScores {
 impl Sequence {
     pub fn new(request: Request, place: Place, config: &Config) -> Self {
         let prompt_tokens = request.prompt.len() as u32;
-        let shares = config.prefix_cache && request.prompt_logprobs.is_none();
+        let queue = QueueId::of(&request);
+        let (generate, pooled_from) = match request.task {
+            Task::Generate(generate) => (generate, None),
+            Task::Score { prompt_logprobs } => (Generate { prompt_logprobs, ..Generate::default() }, None),
+            Task::Pool { start } => (Generate::default(), Some(start)),
+        };
+        let shares = config.prefix_cache && generate.prompt_logprobs.is_none();
         let scores = |alternatives| PromptScores { alternatives, rows_sent: 0, reported: Vec::new() };
         Self {
-            queue: QueueId::of(&request),
+            queue,
             priority: request.priority,
             tokens: request.prompt,
             prompt_tokens,
-            max_tokens: prompt_tokens + request.max_new_tokens,
-            end_tokens: request.end_tokens,
-            needs_history: request.needs_history,
-            prompt_scores: request.prompt_logprobs.map(scores),
+            max_tokens: prompt_tokens + generate.max_new_tokens,
+            end_tokens: generate.end_tokens,
+            needs_history: generate.needs_history,
+            prompt_scores: generate.prompt_logprobs.map(scores),
+            pooled_from,
+            pooled: Vec::new(),
             adapter: request.adapter,
             // The prompt's last token is never shared: that row must run, to give the first logits.
-            shared_tokens: if shares { prompt_tokens - 1 } else { 0 },
+            shared_tokens: if shares { pooled_from.unwrap_or(prompt_tokens - 1) } else { 0 },
             cache_salt: request.cache_salt,
             short_positions: config.short_positions.unwrap_or(u32::MAX),
             matched: Match::default(),
@@ -118,6 +130,15 @@ impl Sequence {
         self.tokens.len() as u32 + self.unreported
     }
 
+    pub fn generates(&self) -> bool {
+        self.max_tokens > self.prompt_tokens
+    }
+
+    /// The rows that it has run by its last step. The last token that it samples is never run.
+    pub fn final_rows(&self) -> u32 {
+        self.max_tokens - u32::from(self.generates())
+    }
+
     pub fn has_started(&self) -> bool {
         self.reached > 0
     }
@@ -164,6 +185,6 @@ pub(crate) struct Seat {
     pub last_step: Option<StepId>,
     /// Whether it has caught up with its tokens, and now runs one row a step.
     pub decoding: bool,
-    /// The rows that it has run by its last step. The last token is sampled but never run.
+    /// As [`Sequence::final_rows`].
     pub final_rows: u32,
 }

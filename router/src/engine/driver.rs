@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use futures_util::{FutureExt, StreamExt};
-use lorax_scheduler::{Action, AdapterHandle, Config, Event, Request, RequestId, Scheduler, TenantId};
+use lorax_scheduler::{
+    self as scheduler, Action, AdapterHandle, Config, Event, Request, RequestId, Scheduler, TenantId,
+};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
@@ -14,7 +16,7 @@ use super::log::Log;
 use super::outbox::Outbox;
 use super::shards;
 use super::wire::{self, Reports};
-use super::{Ending, Grammar, Message, SharedId, Stats, Submission, Update};
+use super::{Ending, Generate, Grammar, Message, SharedId, Stats, Submission, Task, Update};
 use crate::adapters::{PackedAdapter, Version};
 use crate::pb::command::Command;
 use crate::pb::report::Report;
@@ -69,7 +71,7 @@ struct Driver {
 struct Client {
     updates: Outbox,
     adapter: Option<AdapterHandle>,
-    /// What each of its admissions tells the shard about sampling.
+    /// What each of its admissions tells the shard about sampling or pooling.
     settings: pb::Admission,
     /// Keeps it in the shard, for an admission after a preemption.
     _grammar: Option<Arc<Grammar>>,
@@ -164,40 +166,11 @@ impl Driver {
     }
 
     fn submit(&mut self, submission: Submission, shared_id: &SharedId, updates: Outbox) {
-        let Submission {
-            tenant,
-            merged,
-            prompt,
-            max_new_tokens,
-            mut end_tokens,
-            sampling,
-            grammar,
-            prompt_logprobs,
-            cache_salt,
-            priority,
-            packed,
-        } = submission;
-        end_tokens.extend(grammar.iter().flat_map(|grammar| &grammar.end_tokens));
+        let Submission { tenant, merged, prompt, task, cache_salt, priority, packed } = submission;
         let adapter = packed.as_ref().map(|packed| packed.version.adapter);
-        let max_new_tokens = max_new_tokens.unwrap_or_else(|| {
-            let longest = self.scheduler.longest_sequence(adapter.map_or(0, |adapter| adapter.pages));
-            // At least one, so that a prompt that leaves no room is refused as too long.
-            longest.saturating_sub(prompt.len() as u32).max(1)
-        });
-        let needs_history = sampling.has_penalty() || grammar.is_some() || !sampling.bad_words.is_empty();
-        let settings = wire::settings(sampling, grammar.as_ref().map(|grammar| grammar.id()), &end_tokens);
-        let request = Request {
-            tenant: TenantId(tenant.0),
-            merged,
-            prompt,
-            max_new_tokens,
-            end_tokens,
-            needs_history,
-            prompt_logprobs,
-            adapter,
-            cache_salt,
-            priority,
-        };
+        let longest = || self.scheduler.longest_sequence(adapter.map_or(0, |adapter| adapter.pages));
+        let (task, settings, grammar) = split_task(task, || longest().saturating_sub(prompt.len() as u32));
+        let request = Request { tenant: TenantId(tenant.0), merged, prompt, task, adapter, cache_salt, priority };
         let id = match self.scheduler.submit(request) {
             Ok(id) => id,
             Err(refusal) => {
@@ -255,6 +228,9 @@ impl Driver {
             Action::Token { request, scored, finish } => {
                 self.updates.push((request, Update::Token { scored, finish, at: now }));
             }
+            Action::PromptRead { request, pooled } => {
+                self.updates.push((request, Update::PromptRead { pooled, at: now }))
+            }
             Action::Failed { request, failure } => self.updates.push((request, Update::Failed(failure))),
             Action::AdapterUnused(adapter) => self.releases.push((adapter, Release::PackedAdapter)),
             Action::AdapterForgotten(adapter) => self.releases.push((adapter, Release::Everything)),
@@ -296,6 +272,23 @@ impl Driver {
                 Release::PackedAdapter => known.packed = None,
                 Release::Everything => drop(self.adapters.remove(&adapter)),
             }
+        }
+    }
+}
+
+/// Into the scheduler's part, the shard's, and the grammar that must be kept. `room` gives the new tokens that fit.
+fn split_task(task: Task, room: impl FnOnce() -> u32) -> (scheduler::Task, pb::Admission, Option<Arc<Grammar>>) {
+    match task {
+        Task::Score { prompt_logprobs } => (scheduler::Task::Score { prompt_logprobs }, wire::reading(None), None),
+        Task::Pool(pooling) => (scheduler::Task::Pool { start: pooling.start }, wire::reading(Some(pooling)), None),
+        Task::Generate(Generate { max_new_tokens, mut end_tokens, sampling, grammar, prompt_logprobs }) => {
+            end_tokens.extend(grammar.iter().flat_map(|grammar| &grammar.end_tokens));
+            // At least one, so that a prompt that leaves no room is refused as too long.
+            let max_new_tokens = max_new_tokens.unwrap_or_else(|| room().max(1));
+            let needs_history = sampling.has_penalty() || grammar.is_some() || !sampling.bad_words.is_empty();
+            let settings = wire::settings(sampling, grammar.as_ref().map(|grammar| grammar.id()), &end_tokens);
+            let generate = scheduler::Generate { max_new_tokens, end_tokens, needs_history, prompt_logprobs };
+            (scheduler::Task::Generate(generate), settings, grammar)
         }
     }
 }

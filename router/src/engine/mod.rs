@@ -33,19 +33,35 @@ pub use self::slowness::Slowness;
 pub use self::step_stats::Method;
 use self::step_stats::StepTotals;
 pub use self::wire::config as shard_limits;
-use crate::ShardClient;
 use crate::adapters::PackedAdapter;
 use crate::caller::Tenant;
 use crate::error::{Error, Kind, Result};
 use crate::fairness::{Memory, Party};
 use crate::text::Text;
 use crate::tools::grammar::Source;
+use crate::{ShardClient, pb};
 
 pub struct Submission {
     pub tenant: Tenant,
     /// Whether the adapter is a merge.
     pub merged: bool,
     pub prompt: Vec<u32>,
+    pub task: Task,
+    pub cache_salt: Option<CacheSalt>,
+    pub priority: i64,
+    pub packed: Option<Arc<PackedAdapter>>,
+}
+
+pub enum Task {
+    Generate(Generate),
+    /// These two sample nothing, and end with [`Update::PromptRead`].
+    Score {
+        prompt_logprobs: Option<u32>,
+    },
+    Pool(pb::Pooling),
+}
+
+pub struct Generate {
     /// `None`: as many as fit.
     pub max_new_tokens: Option<u32>,
     pub end_tokens: Vec<u32>,
@@ -54,9 +70,6 @@ pub struct Submission {
     pub grammar: Option<Arc<Grammar>>,
     /// Asks for [`Update::Prompt`], with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
-    pub cache_salt: Option<CacheSalt>,
-    pub priority: i64,
-    pub packed: Option<Arc<PackedAdapter>>,
 }
 
 /// What becomes of a submission. Times are the engine's, so a slow reader does not distort them.
@@ -66,11 +79,15 @@ pub enum Update {
         at: Instant,
         cached_tokens: u32,
     },
-    /// Every prompt token but the first, going by the raw logits. It comes just before the first token.
+    /// Every prompt token but the first, going by the raw logits. It comes just before the first token or `PromptRead`.
     Prompt(Vec<Scored>),
     Token {
         scored: Scored,
         finish: Option<FinishReason>,
+        at: Instant,
+    },
+    PromptRead {
+        pooled: Vec<f32>,
         at: Instant,
     },
     Failed(Failure),
@@ -240,7 +257,7 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    /// Not to be called after a refusal, a failure or the last token.
+    /// Not to be called after a refusal, a failure, `PromptRead` or the last token.
     pub async fn next(&mut self) -> Result<Update, Ending> {
         match self.updates.recv().await {
             Some((update, _charge)) => Ok(update),

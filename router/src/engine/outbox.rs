@@ -38,6 +38,7 @@ fn bytes_of(update: &Update) -> usize {
         + match update {
             Update::Prompt(scores) => size_of_val(scores.as_slice()) + scores.iter().map(alternatives).sum::<usize>(),
             Update::Token { scored, .. } => alternatives(scored),
+            Update::PromptRead { pooled, .. } => size_of_val(pooled.as_slice()),
             _ => 0,
         }
 }

@@ -1,5 +1,7 @@
 //! The scheduler's types to and from the shard's messages.
 
+use std::iter::repeat_n;
+
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use lorax_scheduler::{
     AdapterHandle, Admission, CacheGroup, Config, CopyError, Event, Layout, RequestId, Scored, Scoring, Snapshot, Step,
@@ -69,6 +71,11 @@ pub fn settings(settings: Sampling, grammar: Option<u64>, end_tokens: &[u32]) ->
     pb::Admission { sampling: Some(sampling(settings)), grammar, end_tokens, ..Default::default() }
 }
 
+/// The same for a request that samples nothing.
+pub fn reading(pooling: Option<pb::Pooling>) -> pb::Admission {
+    pb::Admission { pooling, ..settings(Sampling::default(), None, &[]) }
+}
+
 /// `settings_of` gives each admitted request's [`settings`].
 pub fn step(step: Step, settings_of: impl Fn(RequestId) -> pb::Admission) -> Command {
     Command::Step(pb::Step {
@@ -83,6 +90,7 @@ pub fn step(step: Step, settings_of: impl Fn(RequestId) -> pb::Admission) -> Com
         chunk_lengths: step.chunk_lengths,
         chunk_samples: step.chunk_samples,
         tokens: step.tokens,
+        pooled_slots: step.pooled_slots,
         scorings: step.scorings.into_iter().map(scoring).collect(),
         restores: step.restores.into_iter().map(snapshot).collect(),
         snapshots: step.snapshots.into_iter().map(snapshot).collect(),
@@ -132,15 +140,17 @@ fn snapshot(Snapshot { slot, position, pages }: Snapshot) -> pb::Snapshot {
 pub fn step_finished(result: pb::StepResult) -> Event {
     let mut counts = result.alternative_counts.into_iter();
     let mut alternatives = result.alternative_tokens.into_iter().zip(result.alternative_logprobs);
-    let entry = |(token, logprob)| {
+    let ranks = repeat_n(None, result.tokens.len() - result.ranks.len()).chain(result.ranks.into_iter().map(Some));
+    let entry = |((token, logprob), rank)| {
         let count = counts.next().unwrap_or(0) as usize;
-        Ok(Scored { token, logprob, alternatives: alternatives.by_ref().take(count).collect() })
+        Ok(Scored { token, logprob, alternatives: alternatives.by_ref().take(count).collect(), rank })
     };
-    let mut entries: Vec<_> = result.tokens.into_iter().zip(result.logprobs).map(entry).collect();
+    let mut entries: Vec<_> = result.tokens.into_iter().zip(result.logprobs).zip(ranks).map(entry).collect();
     for (index, reason) in result.grammar_errors {
         entries[index as usize] = Err(reason);
     }
-    Event::StepFinished { id: result.id, entries }
+    let floats = |bytes: &Vec<u8>| bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+    Event::StepFinished { id: result.id, entries, pooled: result.pooled.iter().map(floats).collect() }
 }
 
 pub fn evict(adapter: AdapterHandle, tier: Tier) -> Command {

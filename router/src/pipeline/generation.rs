@@ -4,15 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::Stream;
-use lorax_scheduler::{CopyError, Failure, FinishReason, Refusal, Scored};
+use lorax_scheduler::{FinishReason, Scored};
 
 use super::Service;
-use super::prompts::empty_prompt;
 use super::request::Request;
+use super::run::{Progress, Run, load_failed};
 use super::structure::Structure;
-use crate::adapters;
-use crate::engine::{Submission, Ticket, Update};
-use crate::error::{Error, Kind, Quoted, Result};
+use crate::error::Result;
 use crate::text::{Read, Reader};
 use crate::tools::Part;
 
@@ -91,7 +89,7 @@ pub struct Times {
 pub struct Generation {
     service: Arc<Service>,
     request: Request,
-    ticket: Ticket,
+    run: Run,
     reader: Reader,
     structure: Structure,
     times: Times,
@@ -99,20 +97,17 @@ pub struct Generation {
     /// Until the first token takes them.
     prompt_scores: Option<Vec<Scored>>,
     generated: Vec<u32>,
-    /// Tokens received on this ticket. Behind `generated` while a retry catches up.
+    /// Tokens received since the run last started. Behind `generated` while a restart catches up: it generates
+    /// the same tokens again, which are checked and not sent twice.
     received: usize,
-    retried: bool,
 }
 
 impl Generation {
     /// Submits at once, so requests are queued in the order started.
     pub fn start(service: Arc<Service>, request: Request) -> Self {
         let now = Instant::now();
-        if let Some(log) = &request.log {
-            log.queued(&request, now);
-        }
         Self {
-            ticket: submit(&service, &request),
+            run: Run::start(&service, &request, now),
             reader: Reader::new(request.text.tokenizer.clone(), request.stop.clone(), request.specials)
                 .after(if request.begins_text { &[] } else { &request.prompt }),
             structure: Structure::new(&request),
@@ -121,7 +116,6 @@ impl Generation {
             cached_tokens: 0,
             generated: Vec::new(),
             received: 0,
-            retried: false,
             service,
             request,
         }
@@ -139,43 +133,37 @@ impl Generation {
 
     async fn next(&mut self) -> Result<Token> {
         loop {
-            match self.ticket.next().await? {
-                Update::Started { at, cached_tokens } if self.generated.is_empty() => {
+            match self.run.next(&self.service, &mut self.request).await? {
+                Progress::Started { at, cached_tokens } if self.generated.is_empty() => {
                     (self.times.started, self.cached_tokens) = (at, cached_tokens as usize);
                 }
-                Update::Prompt(scores) if self.generated.is_empty() => {
+                Progress::Prompt(scores) if self.generated.is_empty() => {
                     self.prompt_scores = Some(scores.into_iter().map(finite).collect());
                 }
-                Update::Started { .. } | Update::Prompt(_) => {}
-                Update::Token { scored, finish, at } => {
+                Progress::Started { .. } | Progress::Prompt(_) => {}
+                Progress::Restarted => self.received = 0,
+                Progress::PromptRead { at, .. } => return Ok(self.accept(None, Some(FinishReason::Length), at)),
+                Progress::Token { scored, finish, at } => {
                     self.received += 1;
                     match self.generated.get(self.received - 1) {
                         None => {
-                            let token = self.accept(finite(scored), finish, at);
+                            let token = self.accept(Some(finite(scored)), finish, at);
                             self.structure.check(&token, &self.request, &self.service).await?;
                             return Ok(token);
                         }
                         Some(&sent) if sent == scored.token => {}
-                        Some(_) => return Err(self.load_failed("the answer changed when its packed file was rebuilt")),
+                        Some(_) => {
+                            let cause = "the answer changed when its packed file was rebuilt";
+                            return Err(load_failed(&self.request, cause));
+                        }
                     }
-                }
-                Update::Refused(refusal) => return Err(self.refused(refusal)),
-                Update::Failed(Failure::LoadFailed(error)) => self.retry(error).await?,
-                Update::Failed(Failure::Displaced) => return Err(self.refused(Refusal::Overloaded)),
-                Update::Failed(Failure::Aborted) => {
-                    let message = "the request was aborted by a call to `/pause`; retry, or pause with `mode=keep`";
-                    return Err(Error::new(Kind::Unavailable, message));
-                }
-                Update::Failed(Failure::Grammar(reason)) => return Err(Error::invalid(reason)),
-                Update::Failed(Failure::NonFiniteLogits) => {
-                    let message = "the model's logits were not finite; check the adapter, or use a wider `--dtype`";
-                    return Err(Error::new(Kind::ShardFailed, message));
                 }
             }
         }
     }
 
-    fn accept(&mut self, scored: Scored, reason: Option<FinishReason>, at: Instant) -> Token {
+    /// `scored` is `None` for a request that asked for no tokens.
+    fn accept(&mut self, scored: Option<Scored>, reason: Option<FinishReason>, at: Instant) -> Token {
         if self.generated.is_empty() {
             self.times.first_token = at;
         }
@@ -185,14 +173,11 @@ impl Generation {
             None => {}
         }
         self.times.last_token = at;
-        let Scored { token: id, logprob, alternatives } = scored;
-        let (reason, Read { special, piece, text, stopped }) = match self.request.max_new_tokens {
-            Some(0) => {
-                let nothing = Read { special: false, piece: String::new(), text: String::new(), stopped: false };
-                (Some(FinishReason::Length), nothing)
-            }
-            _ => (reason, self.read(id, reason)),
+        let Read { special, piece, text, stopped } = match &scored {
+            Some(scored) => self.read(scored.token, reason),
+            None => Read { special: false, piece: String::new(), text: String::new(), stopped: false },
         };
+        let Scored { token: id, logprob, alternatives, .. } = scored.unwrap_or_default();
         let parts = self.structure.parse(&text, reason.is_some() || stopped);
         let finish = (reason.is_some() || stopped || self.structure.is_complete(&self.request)).then(|| Finish {
             reason,
@@ -225,74 +210,9 @@ impl Generation {
             _ => self.reader.push(id, reason.is_some()),
         }
     }
-
-    /// Has a damaged packed adapter rebuilt and starts over, once. A request can meet one in mid-answer, after a
-    /// preemption. It then generates the same tokens again, which are checked and not sent twice.
-    async fn retry(&mut self, error: CopyError) -> Result<()> {
-        let Some(old) = self.request.adapter.as_ref().filter(|_| error.damaged && !self.retried) else {
-            return Err(self.load_failed(&error.message));
-        };
-        tracing::warn!(version = old.packed.version.hash, "rebuilding an adapter's damaged packed file");
-        let new = self.service.resolve(old.reference.clone()).await?;
-        if new.packed.version.hash != old.packed.version.hash {
-            return Err(self.load_failed("its packed file was damaged, and its source has changed since; retry"));
-        }
-        self.request.adapter = Some(new);
-        self.ticket = submit(&self.service, &self.request);
-        self.received = 0;
-        self.retried = true;
-        Ok(())
-    }
-
-    fn adapter_name(&self) -> &str {
-        self.request.adapter.as_ref().map_or("", |lease| &lease.reference.name)
-    }
-
-    fn load_failed(&self, cause: &str) -> Error {
-        Error::new(Kind::AdapterFailed, format!("cannot load adapter {}: {cause}", Quoted(self.adapter_name())))
-    }
-
-    fn refused(&self, refusal: Refusal) -> Error {
-        match refusal {
-            Refusal::EmptyPrompt => empty_prompt(),
-            Refusal::NoNewTokens => Error::invalid("ask for at least one new token"),
-            Refusal::AdapterTooLarge { pages, .. } => {
-                adapters::too_large(self.adapter_name(), pages, &self.service.shard)
-            }
-            Refusal::TooLong { tokens, limit } => Error::invalid(format!(
-                "the request is too long: prompt and output come to {tokens} tokens, and memory has room for \
-                 {limit}; ask for fewer, or raise `--pool-memory` or `--max-batch-total-tokens`"
-            )),
-            Refusal::Overloaded => {
-                let limit = self.service.settings.max_concurrent_requests;
-                let message = format!(
-                    "the server is full, at {limit} requests; retry later, or raise `--max-concurrent-requests`"
-                );
-                Error::new(Kind::Overloaded, message)
-            }
-        }
-    }
 }
 
 /// JSON has no infinity, and clients break on a null.
 fn finite(scored: Scored) -> Scored {
     Scored { logprob: scored.logprob.max(f32::MIN), ..scored }
-}
-
-fn submit(service: &Service, request: &Request) -> Ticket {
-    let submission = Submission {
-        tenant: request.caller.tenant,
-        merged: request.adapter.as_ref().is_some_and(|lease| lease.reference.is_merge()),
-        prompt: request.prompt.to_vec(),
-        // The engine cannot read a prompt without sampling after it.
-        max_new_tokens: request.max_new_tokens.map(|tokens| tokens.max(1)),
-        end_tokens: request.end_tokens.to_vec(),
-        sampling: request.sampling.clone(),
-        grammar: request.grammar.clone(),
-        prompt_logprobs: request.prompt_logprobs,
-        cache_salt: request.cache_salt,
-        priority: request.priority,
-        packed: request.adapter.as_ref().map(|lease| lease.packed.clone()),
-    };
-    service.engine.submit(submission, request.memory.clone())
 }

@@ -10,6 +10,7 @@ mod model_service;
 pub mod prompts;
 pub mod request;
 pub mod request_log;
+mod run;
 mod structure;
 
 pub use self::model_service::{Backend, Service};

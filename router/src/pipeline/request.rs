@@ -11,6 +11,7 @@ use crate::caller::Caller;
 use crate::engine::{Grammar, Sampling};
 use crate::error::{Error, Result};
 use crate::fairness::{Charge, Memory};
+use crate::pb;
 use crate::text::{GenerationDefaults, Input, Specials, StopStrings, StopText, Text};
 use crate::tools::Expect;
 
@@ -26,6 +27,8 @@ pub struct Request {
     pub prompt: Arc<[u32]>,
     /// `None`: as many as fit. With 0, the prompt is only read.
     pub max_new_tokens: Option<u32>,
+    /// For an embedding or a classification, which has no new tokens.
+    pub pooling: Option<pb::Pooling>,
     pub sampling: Sampling,
     pub grammar: Option<Arc<Grammar>>,
     /// How the output divides into reasoning, content and calls. `None` leaves it raw.
@@ -59,6 +62,7 @@ impl Request {
             caller,
             prompt: Arc::default(),
             max_new_tokens: None,
+            pooling: None,
             sampling: Sampling::default(),
             grammar: None,
             expect: None,

@@ -52,6 +52,9 @@ async fn tokens_are_named_by_id_and_a_prompt_is_scored() {
     let scores = json!([null, {"97": {"logprob": -1.5, "rank": 1, "decoded_token": "a"},
                                "98": {"logprob": -2.5, "rank": 2, "decoded_token": "b"}}]);
     assert_eq!(choice["prompt_logprobs"], scores);
+    let body = json!({"prompt": "z", "max_tokens": 0, "echo": true, "prompt_logprobs": 0});
+    let scored = harness.post(COMPLETIONS, body).await;
+    assert_eq!(scored.body["choices"][0]["prompt_logprobs"][1]["122"]["rank"], 40);
 
     let params =
         json!({"max_tokens": 1, "temperature": 0, "n": 2, "logprobs": 1, "prompt_logprobs": 2, "output_kind": 2});

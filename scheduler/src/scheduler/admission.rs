@@ -100,7 +100,7 @@ impl Scheduler {
         let (layout, sequence) = (self.memory.layout(), &self.sequences[&id]);
         let own = layout.groups.iter().map(|&group| {
             let held = layout.blocks_reserved(group, 0, sequence.length());
-            layout.growth(group, held, HEADROOM_TOKENS, sequence.max_tokens - 1)
+            layout.growth(group, held, HEADROOM_TOKENS, sequence.final_rows())
         });
         let others = self.seats.values().flat_map(|seat| {
             seat.tables.held(layout).map(|(group, held)| layout.growth(group, held, HEADROOM_TOKENS, seat.final_rows))
@@ -116,8 +116,7 @@ impl Scheduler {
         self.queues.charge(sequence.queue, sequence.length() - matched.tokens);
         let (tables, position) = self.memory.reserve(sequence.prefix(), matched, sequence.length());
         let slot = self.free_slots.pop().expect("the request fits");
-        let seat =
-            Seat { slot, tables, position, last_step: None, decoding: false, final_rows: sequence.max_tokens - 1 };
+        let seat = Seat { slot, tables, position, last_step: None, decoding: false, final_rows: sequence.final_rows() };
 
         let (queue, adapter) = (sequence.queue, sequence.handle());
         if let Some(adapter) = adapter.filter(|_| matches!(self.memory.lane(adapter), Some(Lane::Host | Lane::Disk))) {

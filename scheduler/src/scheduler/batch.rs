@@ -8,11 +8,10 @@ use crate::{Action, RequestId, Snapshot, Step};
 #[derive(Default)]
 struct Batch {
     step: Step,
-    samples: Vec<(RequestId, u32)>,
-    scorings: Vec<(RequestId, usize)>,
+    owed: StepInFlight,
     /// The checkpoints that its chunks pass.
     snapshots: Vec<(RequestId, u32)>,
-    /// Requests whose last token this step samples.
+    /// Requests for which this is the last step.
     finishing: Vec<RequestId>,
 }
 
@@ -49,7 +48,7 @@ impl Scheduler {
         }
         self.out.counters.steps = id;
         self.out.push(Action::Step(batch.step));
-        self.in_flight.push_back(StepInFlight { id, samples: batch.samples, scorings: batch.scorings });
+        self.in_flight.push_back(StepInFlight { id, ..batch.owed });
         for request in batch.finishing {
             self.unseat(request, Move::Vacate);
         }
@@ -136,7 +135,7 @@ impl Scheduler {
             step.admissions.push(sequence.admission(id, seat.slot));
         }
         self.memory.send_chunk(&mut seat.tables, seat.slot, start..end, step, &mut self.out);
-        let samples = end == sequence.length();
+        let samples = end == sequence.length() && sequence.generates();
         step.chunk_slots.push(seat.slot);
         step.chunk_starts.push(start);
         step.chunk_lengths.push(end - start);
@@ -144,8 +143,12 @@ impl Scheduler {
         let token = |position| sequence.tokens.get(position as usize).map_or(Step::LAST_SAMPLED, |&token| token as i32);
         step.tokens.extend((start..end).map(token));
         if let Some(scoring) = sequence.take_scoring(seat.slot, end) {
-            batch.scorings.push((id, scoring.targets.len()));
+            batch.owed.scorings.push((id, scoring.targets.len()));
             step.scorings.push(scoring);
+        }
+        if sequence.pooled_from.is_some_and(|first| first < end) {
+            batch.owed.pooled.push((id, sequence.epoch));
+            step.pooled_slots.push(seat.slot);
         }
 
         self.out.counters.prefix_hit_tokens += u64::from(start.saturating_sub(sequence.reached));
@@ -156,10 +159,13 @@ impl Scheduler {
         seat.decoding = samples;
         if samples {
             sequence.unreported += 1;
-            batch.samples.push((id, sequence.epoch));
+            batch.owed.samples.push((id, sequence.epoch));
             if sequence.length() == sequence.max_tokens {
                 batch.finishing.push(id);
             }
+        } else if end == sequence.length() {
+            batch.owed.read.push(id);
+            batch.finishing.push(id);
         }
         end - start
     }

@@ -11,7 +11,7 @@ impl Scheduler {
     /// If a result matches no command in flight. The shard's memory is then unknown, so no answer could be trusted.
     pub fn handle(&mut self, event: Event) {
         match event {
-            Event::StepFinished { id, entries } => self.step_finished(id, entries),
+            Event::StepFinished { id, entries, pooled } => self.step_finished(id, entries, pooled),
             Event::CopyFinished { adapter, tier, error } => self.copy_finished(adapter, tier, error),
             Event::Cancel(request) if self.sequences.contains_key(&request) => self.end(request),
             Event::Cancel(_) => return,
@@ -24,11 +24,12 @@ impl Scheduler {
         self.stale = true;
     }
 
-    fn step_finished(&mut self, id: StepId, mut entries: Vec<Result<Scored, String>>) {
+    fn step_finished(&mut self, id: StepId, mut entries: Vec<Result<Scored, String>>, pooled: Vec<Vec<f32>>) {
         let step = self.in_flight.pop_front().filter(|step| step.id == id);
         let step = step.unwrap_or_else(|| panic!("the shard reported step {id} out of turn"));
         let rows = step.samples.len() + step.scorings.iter().map(|(_, rows)| rows).sum::<usize>();
         assert_eq!(entries.len(), rows, "the shard reported another number of rows than step {id} asked for");
+        assert_eq!(pooled.len(), step.pooled.len(), "the shard pooled other chunks than step {id} asked for");
         self.memory.step_finished(id, &mut self.out);
 
         let mut scores = entries.split_off(step.samples.len()).into_iter();
@@ -38,6 +39,30 @@ impl Scheduler {
         for ((request, epoch), entry) in step.samples.into_iter().zip(entries) {
             self.token_sampled(request, epoch, entry);
         }
+        for ((request, epoch), values) in step.pooled.into_iter().zip(pooled) {
+            self.chunk_pooled(request, epoch, values);
+        }
+        step.read.into_iter().for_each(|request| self.prompt_read(request));
+    }
+
+    fn chunk_pooled(&mut self, request: RequestId, epoch: u32, values: Vec<f32>) {
+        let Some(sequence) = self.sequences.get_mut(&request).filter(|sequence| sequence.epoch == epoch) else {
+            return;
+        };
+        if !values.iter().all(|value| value.is_finite()) {
+            return self.diverged(request);
+        }
+        sequence.pooled.extend(values);
+    }
+
+    /// It left its seat as its last chunk was sent, so it cannot have been preempted since.
+    fn prompt_read(&mut self, request: RequestId) {
+        let Some(sequence) = self.sequences.get_mut(&request) else { return };
+        if let Some(scores) = sequence.prompt_scores.take() {
+            self.out.push(Action::PromptScored { request, scores: scores.reported });
+        }
+        self.out.push(Action::PromptRead { request, pooled: std::mem::take(&mut sequence.pooled) });
+        self.end(request);
     }
 
     fn prompt_scored(&mut self, request: RequestId, scores: Vec<Scored>) {

@@ -29,12 +29,18 @@ use crate::{
 /// One step runs while the next is queued behind it, so the device never waits for the host.
 const MAX_STEPS_IN_FLIGHT: usize = 2;
 
+/// Whom the parts of a step's result are for.
+#[derive(Default)]
 struct StepInFlight {
     id: StepId,
     /// The request and epoch of each sampled chunk.
     samples: Vec<(RequestId, u32)>,
     /// The request and number of rows of each scoring.
     scorings: Vec<(RequestId, usize)>,
+    /// The request and epoch of each pooled chunk.
+    pooled: Vec<(RequestId, u32)>,
+    /// The requests that sample nothing, and whose prompt it ends.
+    read: Vec<RequestId>,
 }
 
 /// Every row of a step looks its request up several times. Request ids are our own, so they need no keyed hash.

@@ -119,6 +119,7 @@ impl Scheduler {
         let sequence = self.sequences.get_mut(&id).expect("a running request is live");
         sequence.epoch += 1;
         sequence.unreported = 0;
+        sequence.pooled.clear();
         self.unseat(id, Move::Preempt);
     }
 }

@@ -3,7 +3,7 @@
 use super::Scheduler;
 use crate::queue::{Move, Queue, QueueId, Tenant};
 use crate::sequence::{Place, Sequence};
-use crate::{Failure, Refusal, Request, RequestId};
+use crate::{Failure, Generate, Refusal, Request, RequestId, Task};
 
 impl Scheduler {
     /// Queues a request, or refuses it now if it could never fit or the server is full.
@@ -38,11 +38,12 @@ impl Scheduler {
 
     fn check_fit(&self, request: &Request) -> Result<(), Refusal> {
         let pages = request.adapter.map_or(0, |adapter| adapter.pages);
-        let tokens = request.prompt.len() as u64 + u64::from(request.max_new_tokens);
+        let tokens = request.total_tokens();
         let limit = self.longest_sequence(pages);
-        if request.prompt.is_empty() {
+        let first_row = if let Task::Pool { start } = request.task { start } else { 0 };
+        if request.prompt.len() <= first_row as usize {
             Err(Refusal::EmptyPrompt)
-        } else if request.max_new_tokens == 0 {
+        } else if matches!(request.task, Task::Generate(Generate { max_new_tokens: 0, .. })) {
             Err(Refusal::NoNewTokens)
         } else if request.adapter.is_some() && limit == 0 {
             Err(Refusal::AdapterTooLarge { pages, device_pages: self.config.device_pages })

@@ -1,6 +1,6 @@
 //! Which KV is shared, and with whom.
 
-use lorax_scheduler::{AdapterHandle, CacheSalt, Config, Failure, Request};
+use lorax_scheduler::{AdapterHandle, CacheSalt, Config, Failure, Request, Task};
 
 use crate::sim::{Outcome, Sim, adapter, prompt, request, roomy};
 
@@ -95,10 +95,19 @@ fn a_prompt_that_is_scored_runs_whole() {
     let mut sim = Sim::new(Config { max_step_tokens: 7, ..roomy() });
     sim.serve(request(None, prompt(0, 30), 1));
     for tokens in [1, 30] {
-        let scored = Request { prompt_logprobs: Some(0), ..request(None, prompt(0, tokens), 1) };
+        let scored = Request { task: Task::Score { prompt_logprobs: Some(0) }, ..request(None, prompt(0, tokens), 1) };
         assert_eq!(sim.serve(scored).cached_tokens, 0);
     }
     assert_eq!(sim.steps.iter().flat_map(|step| &step.scorings).map(|it| it.targets.len()).sum::<usize>(), 29);
+}
+
+#[test]
+fn only_the_rows_before_those_that_are_pooled_come_from_the_cache() {
+    let mut sim = Sim::new(Config { max_step_tokens: 7, ..roomy() });
+    let pool = |start| Request { task: Task::Pool { start }, ..request(None, prompt(0, 30), 1) };
+    assert_eq!([29, 29, 10, 0].map(|start| sim.serve(pool(start)).cached_tokens), [0, 28, 8, 0]);
+    assert!(sim.clients.values().all(|client| client.outcome == Some(Outcome::Read)));
+    assert!(!sim.steps.iter().any(|step| step.chunk_samples.contains(&true)));
 }
 
 #[test]

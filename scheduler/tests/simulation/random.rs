@@ -1,8 +1,8 @@
 //! Seeded random servers and traffic: arrivals, cancels, slow and failed loads, full memory and shared prefixes.
 
 use lorax_scheduler::{
-    AdapterHandle, CacheGroup, CacheSalt, Config, CopyError, Counters, Event, Failure, Pause, Refusal, Request,
-    TenantId,
+    AdapterHandle, CacheGroup, CacheSalt, Config, CopyError, Counters, Event, Failure, Generate, Pause, Refusal,
+    Request, Task, TenantId,
 };
 
 use crate::sim::{Outcome, Rng, Sim, adapter, request, roomy};
@@ -54,17 +54,27 @@ fn random_groups(rng: &mut Rng) -> Config {
 /// With two tokens in the vocabulary, and most of them 0, prompts share prefixes of every length.
 fn random_request(rng: &mut Rng, adapters: u32, tenants: u32) -> Request {
     let id = rng.between(0, adapters).min(rng.between(0, adapters));
-    let prompt = (0..rng.between(1, 40)).map(|_| rng.one_in(12).into()).collect();
+    let prompt: Vec<u32> = (0..rng.between(1, 40)).map(|_| rng.one_in(12).into()).collect();
     let adapter = if id == 1 { None } else { adapter(id.into(), 1 + id % 6) };
+    let last = prompt.len() as u32 - 1;
+    let task = match rng.between(0, 15) {
+        0 => Task::Score { prompt_logprobs: rng.pick(&[None, Some(0)]) },
+        1 => Task::Pool { start: rng.pick(&[0, last]) },
+        2 => Task::Pool { start: rng.between(0, last) },
+        _ => Task::Generate(Generate {
+            max_new_tokens: rng.between(1, 30),
+            end_tokens: if rng.one_in(4) { vec![1] } else { Vec::new() },
+            needs_history: rng.one_in(3),
+            prompt_logprobs: rng.one_in(8).then_some(0),
+        }),
+    };
     Request {
+        task,
         tenant: TenantId(rng.between(1, tenants).into()),
         merged: id % 3 == 2,
-        end_tokens: if rng.one_in(4) { vec![1] } else { Vec::new() },
-        needs_history: rng.one_in(3),
-        prompt_logprobs: rng.one_in(8).then_some(0),
         cache_salt: rng.one_in(10).then_some(CacheSalt([1; 16])),
         priority: rng.pick(&[0, 0, 0, 0, -1, 1]),
-        ..request(adapter, prompt, rng.between(1, 30))
+        ..request(adapter, prompt, 1)
     }
 }
 
@@ -77,7 +87,7 @@ fn simulate(seed: u64, random_config: fn(&mut Rng) -> Config) -> Sim {
     let (tenants, mut tokens) = (rng.pick(&[1, 1, 2, 5]), 0);
     for _ in 0..100 {
         let request = random_request(rng, adapters, tenants);
-        let length = request.prompt.len() as u64 + u64::from(request.max_new_tokens);
+        let length = request.total_tokens();
         sim.seed = rng.between(0, 3).into();
         match sim.try_submit(request) {
             Ok(_) => tokens += length,
@@ -142,7 +152,7 @@ fn assert_random_traffic_passes(random_config: fn(&mut Rng) -> Config) -> f64 {
     assert!(runs_with(|counters| counters.device_evictions) > seeds / 4);
     assert!(runs_with(|counters| counters.host_evictions) > seeds / 10);
     assert!(outcomes.contains(&Outcome::Cancelled) && outcomes.contains(&Outcome::Failed(Failure::Displaced)));
-    assert!(outcomes.contains(&Outcome::Failed(Failure::Aborted)));
+    assert!(outcomes.contains(&Outcome::Read) && outcomes.contains(&Outcome::Failed(Failure::Aborted)));
     assert!(outcomes.contains(&Outcome::Failed(Failure::NonFiniteLogits)));
     assert!(outcomes.iter().any(|outcome| matches!(outcome, Outcome::Failed(Failure::LoadFailed(_)))));
     f64::from(restoring) / seeds as f64

@@ -1,6 +1,6 @@
 //! How requests are refused, and how they end.
 
-use lorax_scheduler::{AdapterHandle, Config, Failure, FinishReason, Refusal, Request};
+use lorax_scheduler::{AdapterHandle, Config, Failure, FinishReason, Generate, Refusal, Request, Task};
 
 use crate::sim::{Outcome, Sim, adapter, prompt, request, roomy};
 
@@ -19,7 +19,9 @@ fn an_end_token_ends_a_request_even_as_its_last_allowed_token() {
     let mut sim = Sim::new(roomy());
     let third = sim.serve(request(None, prompt(0, 10), 8)).answer[2].0;
     for new_tokens in [3, 8] {
-        let client = sim.serve(Request { end_tokens: vec![third], ..request(None, prompt(0, 10), new_tokens) });
+        let task =
+            Task::Generate(Generate { max_new_tokens: new_tokens, end_tokens: vec![third], ..Generate::default() });
+        let client = sim.serve(Request { task, ..request(None, prompt(0, 10), new_tokens) });
         assert_eq!(client.outcome, Some(Outcome::Finished(FinishReason::EndToken)));
         assert_eq!(client.token_times.len(), 3);
     }

@@ -2,7 +2,7 @@
 
 use lorax_scheduler::{AdapterHandle, Config, Request, RequestId, TenantId};
 
-use crate::sim::{Outcome, Sim, adapter, prompt, request, roomy};
+use crate::sim::{Outcome, Sim, adapter, generate, prompt, request, roomy};
 
 fn of_tenant(tenant: u64, request: Request) -> Request {
     Request { tenant: TenantId(tenant), ..request }
@@ -111,7 +111,7 @@ fn a_tenant_that_the_disk_holds_back_does_not_take_every_copy() {
 fn a_tenant_that_runs_one_request_on_each_of_many_adapters_is_preempted_for_another() {
     let mut sim = Sim::new(roomy());
     for i in 0..40 {
-        sim.submit(Request { max_new_tokens: 500, ..flooding(1, false, i) });
+        sim.submit(Request { task: generate(500), ..flooding(1, false, i) });
     }
     sim.run_for(100_000);
     let finished = sim.steps_finished();

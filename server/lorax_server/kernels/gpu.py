@@ -38,6 +38,7 @@ from lorax_server.kernels.lora.expand import expand, finish
 from lorax_server.kernels.lora.shrink import shrink
 from lorax_server.kernels.lora.strips import Bands
 from lorax_server.kernels.norms import add_norm
+from lorax_server.kernels.pooling import fold, label
 from lorax_server.kernels.recurrent.scan import scan
 from lorax_server.kernels.recurrent.state import net_of
 from lorax_server.kernels.recurrent.step import step
@@ -189,6 +190,12 @@ class TritonKernels:
                 launch, x, linear, routes, bands, extras, gather_by, tuning.grouped_gemm(linear, tile_rows, lora)
             )
         return combine(launch, x, shared, routes)
+
+    def fold(self, hidden: Tensor, folds: Tensor, totals: Tensor, out: Tensor) -> None:
+        fold(self.launch, hidden, folds, totals, out)
+
+    def label(self, hidden: Tensor, labelled: Tensor, pool: Pool, buffer: Tensor, out: Tensor) -> None:
+        label(self.launch, hidden, labelled, extras_of(pool, buffer), out)
 
     def gather(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return gather(self.launch, hidden, rows)

@@ -230,6 +230,12 @@ class Kernels(Protocol):
         `shared` is added too, times the sigmoid of one more column of `logits`.
         """
 
+    def fold(self, hidden: Tensor, folds: Tensor, totals: Tensor, out: Tensor) -> None:
+        """Pools rows into `totals`, float32 `[slots, hidden]`, as the records of `layout/pooling.py` say."""
+
+    def label(self, hidden: Tensor, labelled: Tensor, pool: Pool, buffer: Tensor, out: Tensor) -> None:
+        """Multiplies rows by their classifiers' heads, in float32. `buffer` is the batch's."""
+
     def gather(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """`hidden[rows[:, 0]]`"""
 

@@ -100,7 +100,7 @@ class Progress(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., in_bytes: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position", "experts", "max_adapter_rank")
+    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position", "experts", "max_adapter_rank", "headless")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +121,7 @@ class ShardInfo(_message.Message):
     REPLAY_DOUBLE_COST_POSITION_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
     MAX_ADAPTER_RANK_FIELD_NUMBER: _ClassVar[int]
+    HEADLESS_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     vocab_size: int
     max_total_tokens: int
@@ -141,7 +142,8 @@ class ShardInfo(_message.Message):
     replay_double_cost_position: int
     experts: Experts
     max_adapter_rank: int
-    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ..., experts: _Optional[_Union[Experts, _Mapping]] = ..., max_adapter_rank: _Optional[int] = ...) -> None: ...
+    headless: bool
+    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ..., experts: _Optional[_Union[Experts, _Mapping]] = ..., max_adapter_rank: _Optional[int] = ..., headless: bool = ...) -> None: ...
 
 class Experts(_message.Message):
     __slots__ = ("count", "top_k", "bytes_each")
@@ -254,7 +256,7 @@ class Report(_message.Message):
     def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., copy: _Optional[_Union[CopyResult, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "admissions", "block_groups", "block_slots", "block_indices", "block_pages", "chunk_slots", "chunk_starts", "chunk_lengths", "chunk_samples", "tokens", "scorings", "restores", "snapshots")
+    __slots__ = ("id", "admissions", "block_groups", "block_slots", "block_indices", "block_pages", "chunk_slots", "chunk_starts", "chunk_lengths", "chunk_samples", "tokens", "scorings", "pooled_slots", "restores", "snapshots")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +269,7 @@ class Step(_message.Message):
     CHUNK_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SCORINGS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     RESTORES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     id: int
@@ -281,9 +284,10 @@ class Step(_message.Message):
     chunk_samples: _containers.RepeatedScalarFieldContainer[bool]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     scorings: _containers.RepeatedCompositeFieldContainer[Scoring]
+    pooled_slots: _containers.RepeatedScalarFieldContainer[int]
     restores: _containers.RepeatedCompositeFieldContainer[Snapshot]
     snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
-    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., block_groups: _Optional[_Iterable[int]] = ..., block_slots: _Optional[_Iterable[int]] = ..., block_indices: _Optional[_Iterable[int]] = ..., block_pages: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_starts: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., chunk_samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., restores: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., block_groups: _Optional[_Iterable[int]] = ..., block_slots: _Optional[_Iterable[int]] = ..., block_indices: _Optional[_Iterable[int]] = ..., block_pages: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_starts: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., chunk_samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., pooled_slots: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("slot", "position", "pages")
@@ -308,7 +312,7 @@ class Scoring(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., start: _Optional[int] = ..., targets: _Optional[_Iterable[int]] = ..., alternatives: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("slot", "adapter", "prompt_tokens", "sampling", "grammar", "end_tokens", "history", "long_rope")
+    __slots__ = ("slot", "adapter", "prompt_tokens", "sampling", "grammar", "end_tokens", "history", "long_rope", "pooling")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +321,7 @@ class Admission(_message.Message):
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     LONG_ROPE_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     slot: int
     adapter: int
     prompt_tokens: int
@@ -325,7 +330,26 @@ class Admission(_message.Message):
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
     history: _containers.RepeatedScalarFieldContainer[int]
     long_rope: bool
-    def __init__(self, slot: _Optional[int] = ..., adapter: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., grammar: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., history: _Optional[_Iterable[int]] = ..., long_rope: bool = ...) -> None: ...
+    pooling: Pooling
+    def __init__(self, slot: _Optional[int] = ..., adapter: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., grammar: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., history: _Optional[_Iterable[int]] = ..., long_rope: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("kind", "start")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        SUM: _ClassVar[Pooling.Kind]
+        WEIGHTED_SUM: _ClassVar[Pooling.Kind]
+        MAX: _ClassVar[Pooling.Kind]
+        LABELS: _ClassVar[Pooling.Kind]
+    SUM: Pooling.Kind
+    WEIGHTED_SUM: Pooling.Kind
+    MAX: Pooling.Kind
+    LABELS: Pooling.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    kind: Pooling.Kind
+    start: int
+    def __init__(self, kind: _Optional[_Union[Pooling.Kind, str]] = ..., start: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "seed", "raw_logprobs", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "bias_values", "min_tokens", "alternatives", "bad_words")
@@ -368,7 +392,7 @@ class BadWord(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("id", "tokens", "logprobs", "device_seconds", "idle_seconds", "alternative_counts", "alternative_tokens", "alternative_logprobs", "grammar_errors")
+    __slots__ = ("id", "tokens", "logprobs", "device_seconds", "idle_seconds", "alternative_counts", "alternative_tokens", "alternative_logprobs", "grammar_errors", "ranks", "pooled")
     class GrammarErrorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -385,6 +409,8 @@ class StepResult(_message.Message):
     ALTERNATIVE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ALTERNATIVE_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_ERRORS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
@@ -394,7 +420,9 @@ class StepResult(_message.Message):
     alternative_tokens: _containers.RepeatedScalarFieldContainer[int]
     alternative_logprobs: _containers.RepeatedScalarFieldContainer[float]
     grammar_errors: _containers.ScalarMap[int, str]
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., device_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., alternative_counts: _Optional[_Iterable[int]] = ..., alternative_tokens: _Optional[_Iterable[int]] = ..., alternative_logprobs: _Optional[_Iterable[float]] = ..., grammar_errors: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    pooled: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., device_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., alternative_counts: _Optional[_Iterable[int]] = ..., alternative_tokens: _Optional[_Iterable[int]] = ..., alternative_logprobs: _Optional[_Iterable[float]] = ..., grammar_errors: _Optional[_Mapping[int, str]] = ..., ranks: _Optional[_Iterable[int]] = ..., pooled: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("adapter", "packed_path", "host_pages")

@@ -78,6 +78,7 @@ class Tables:
     masks: Tensor  # [slots, columns / 32] int32: a bit for each token that is allowed
     drawn: Tensor  # [draws] of DRAWN, as int32
     alternatives: Tensor  # [draws, MAX_ALTERNATIVES] of the same; -inf once none is left
+    ranks: Tensor  # [draws] int32: of a target, with 1 for the likeliest token
 
     @classmethod
     def new(cls, last_tokens: Tensor, draws: int, columns: int) -> "Tables":
@@ -89,6 +90,7 @@ class Tables:
             new(slots, -(-columns // 32)),
             new(draws, 2),
             new(draws, MAX_ALTERNATIVES, 2),
+            new(draws),
         )
 
 

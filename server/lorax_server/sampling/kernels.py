@@ -43,7 +43,8 @@ MAX_ALTERNATIVES = tl.constexpr(layout.MAX_ALTERNATIVES)
 MAX_TOKEN_COUNT = tl.constexpr(layout.MAX_TOKEN_COUNT)
 PROCESSED_RANGE = tl.constexpr(layout.PROCESSED_RANGE)
 # What a span offers: its best score with that token, and the top and mass of the logits that are reported.
-CANDIDATE = offsets(record("score", "token", "top", "mass"))
+# For a target, also how many of its tokens rank above that.
+CANDIDATE = offsets(record("score", "token", "top", "mass", "above"))
 LOWEST = tl.constexpr(-3e38)  # the top of a span that keeps nothing: -inf would make NaN of its differences
 STRIDE = tl.constexpr(noise.STRIDE)
 FIRST_MULTIPLIER = tl.constexpr(noise.FIRST_MULTIPLIER)
@@ -133,6 +134,7 @@ def block_argmax_kernel(
     )
     processes, filters = is_processed(draw), is_filtered(draw)
     reports_raw, alternatives = tl.load(draw + DRAW.raw) != 0, tl.load(draw + DRAW.alternatives)
+    target = tl.load(draw + DRAW.target)
     await_previous(PDL)
     release_next(PDL)
     if vocab > 0:
@@ -148,12 +150,16 @@ def block_argmax_kernel(
         mass = tl.sum(tl.exp((reported - top) * scale) + tl.where(token < vocab, raw, 0.0) * 0.0)
         if alternatives > 0:
             store_peaks(peaks, reported, token)
+        at = candidates + (row * tl.num_programs(0) + tl.program_id(0)) * CANDIDATE.ints
+        if target > 0:
+            own = tl.load(logits + first + target - 1)
+            above = (raw > own) | ((raw == own) & (token < target - 1))
+            tl.store(at + CANDIDATE.above, tl.sum(above.to(tl.int32)))
         score = logit
         if inverse_temperature > 0:
             score = logit * inverse_temperature + gumbel(draw, token)
         best = tl.max(score)
         winner = tl.min(tl.where(score == best, token, LAST_ID))
-        at = candidates + (row * tl.num_programs(0) + tl.program_id(0)) * CANDIDATE.ints
         store_float(at + CANDIDATE.score, best)
         tl.store(at + CANDIDATE.token, winner)
         store_float(at + CANDIDATE.top, top)
@@ -172,6 +178,7 @@ def sample_kernel(
     token_counts: tl.tensor,
     drawn: tl.tensor,
     alternatives: tl.tensor,
+    ranks: tl.tensor,
     COLUMNS: tl.constexpr,
     SPANS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -203,6 +210,8 @@ def sample_kernel(
         store_float(drawn + row * DRAWN.ints + DRAWN.logprob, (tl.load(source + token) - top) * scale - log_mass)
         if target == 0:
             tl.store(last_tokens + slot, token)
+        else:
+            tl.store(ranks + row, 1 + tl.sum(tl.load(at + CANDIDATE.above, live, 0)))
         if penalised:
             seen = token_counts + slot.to(tl.int64) * COLUMNS + token
             tl.store(seen, tl.minimum(tl.maximum(tl.load(seen).to(tl.int32), 1) + 1, MAX_TOKEN_COUNT).to(tl.int16))
@@ -243,6 +252,7 @@ def sample(launch: Launcher, logits: Tensor, draws: Tensor, stages: Stages, tabl
         token_counts=tables.token_counts,
         drawn=tables.drawn,
         alternatives=tables.alternatives,
+        ranks=tables.ranks,
         SPANS=spans,
         PADDED=padded,
         num_warps=1,

@@ -22,7 +22,9 @@ def sample(logits: Tensor, draws: Tensor, stages: Stages, tables: Tables) -> Non
             token, reported, scale = max(target - 1, 0), torch.full_like(raw, torch.nan), 1.0
         logprobs = ((reported - reported.max()) * scale).log_softmax(0)
         tables.drawn[index] = entries(torch.tensor([token]), logprobs)[0]
-        if not target:
+        if target:
+            tables.ranks[index] = 1 + (raw[:token] >= raw[token]).sum() + (raw[token:] > raw[token]).sum()
+        else:
             tables.last_tokens[slot] = token
         if draw["repetition"]:
             tables.token_counts[slot, token] = min(max(int(tables.token_counts[slot, token]), 1) + 1, MAX_TOKEN_COUNT)

@@ -9,6 +9,7 @@ import numpy as np
 
 from lorax_server.layout.batch import Limits
 from lorax_server.layout.plan import Chunks, Resident, Slots, Snapshot, ints
+from lorax_server.layout.pooling import plan_pooling
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sampling.choices import Asked, Choices, NewRows
 from lorax_server.sampling.grammars import Grammars
@@ -32,6 +33,7 @@ class Engine:
         self.runner, self.tiers, self.limits = runner, tiers, limits
         self.slots = Slots(limits)
         self.handles = np.full(limits.slots, BASE, np.int64)  # of each slot's adapter
+        self.poolings: dict[int, pb.Pooling] = {}  # by slot
         self.grammars = Grammars()
         self.choices = Choices(limits.slots, self.grammars)
         self.base = Resident.base(limits.modules, runner.decoder.spec.vocab)
@@ -66,6 +68,8 @@ class Engine:
             handle = self.handles[slot] = admission.adapter if admission.HasField("adapter") else BASE
             self.slots.prompt_tokens[slot] = admission.prompt_tokens
             self.slots.long_rope[slot] = admission.long_rope
+            if admission.HasField("pooling"):
+                self.poolings[slot] = admission.pooling
             self.choices.admit(admission, self.resident(handle).vocab, new_rows)
         if new_rows.token_counts or new_rows.biases:
             self.runner.admit(new_rows)
@@ -74,9 +78,12 @@ class Engine:
 
         whole = self.chunks(step)
         pieces, samples = list(whole.passes(self.slots, self.limits)), whole.samples
+        poolings, hidden = [(slot, self.poolings[slot]) for slot in step.pooled_slots], self.runner.decoder.spec.hidden
         for chunks in pieces:
             asked = self.choices.ask(chunks, step.scorings, samples)
-            queue(Pass(self.runner.submit(chunks, self.slots, asked), asked, step.id if chunks is pieces[-1] else None))
+            pooled = plan_pooling(chunks, self.slots, poolings, hidden) if poolings else None
+            wait = self.runner.submit(chunks, self.slots, asked, pooled)
+            queue(Pass(wait, asked, step.id if chunks is pieces[-1] else None))
 
     def write_blocks(self, step: pb.Step) -> None:
         groups, slots, indices, pages = map(

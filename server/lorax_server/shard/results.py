@@ -13,7 +13,9 @@ class Results:
         self.drawn = np.empty((rows, 2), np.int32)
         self.alternatives = np.empty((rows, MAX_ALTERNATIVES, 2), np.int32)
         self.wanted = np.zeros(rows, np.int32)  # how many alternatives
-        self.result, self.count = pb.StepResult(), 0
+        self.ranks = np.zeros(rows, np.int32)
+        self.pooled: dict[int, bytes] = {}
+        self.result, self.count, self.scores = pb.StepResult(), 0, 0
 
     def add(self, asked: Asked, outcome: Outcome) -> None:
         # First, since the next step's masks wait for it.
@@ -23,6 +25,11 @@ class Results:
         self.drawn[asked.entries], self.wanted[asked.entries] = outcome.drawn, asked.alternatives
         if outcome.alternatives is not None:
             self.alternatives[asked.entries] = outcome.alternatives
+        if outcome.ranks is not None:
+            self.ranks[asked.entries[len(asked.draws) :]] = outcome.ranks
+            self.scores += len(outcome.ranks)
+        for entry, values in outcome.pooled:
+            self.pooled[entry] = self.pooled.get(entry, b"") + values
         self.count += len(asked.entries)
         self.result.device_seconds += outcome.device_seconds
         self.result.idle_seconds += outcome.idle_seconds
@@ -39,5 +46,9 @@ class Results:
             result.alternative_counts.extend(present.sum(1).tolist())
             result.alternative_tokens.extend(tokens[present].tolist())
             result.alternative_logprobs.extend(logprobs[present].tolist())
-        self.result, self.count = pb.StepResult(), 0
+        if self.scores:
+            result.ranks.extend(self.ranks[self.count - self.scores : self.count].tolist())
+        if self.pooled:
+            result.pooled.extend(self.pooled.pop(entry) for entry in range(len(self.pooled)))
+        self.result, self.count, self.scores = pb.StepResult(), 0, 0
         return result

@@ -1,4 +1,4 @@
-"""Runs one pass: the decoder, then the draws. `CpuRunner` does so at once; `graphs.GpuRunner` queues it on the GPU."""
+"""Runs one pass: the decoder, pooling, then the draws. `CpuRunner` does so at once; `GpuRunner` queues it."""
 
 import time
 from abc import ABC, abstractmethod
@@ -13,9 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.layout.batch import BatchLayout, Limits, Shape, aligned, bucket_for
+from lorax_server.layout.batch import BatchLayout, Limits, Records, Shape, aligned, bucket_for
 from lorax_server.layout.extras import SPARE_COLUMNS
 from lorax_server.layout.plan import Chunks, Slots
+from lorax_server.layout.pooling import Pooled, max_outputs
 from lorax_server.layout.writer import write_batch
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.sampling import reference
@@ -30,6 +31,8 @@ class Outcome(NamedTuple):
 
     drawn: NDArray[np.int32]
     alternatives: NDArray[np.int32] | None  # if any were asked for
+    ranks: NDArray[np.int32] | None  # of the scores, if there are any
+    pooled: list[tuple[int, bytes]]  # as `Pooled.pieces`
     device_seconds: float
     idle_seconds: float
 
@@ -42,6 +45,7 @@ class Mailbox(NamedTuple):
     masks: Tensor
     drawn: Tensor
     alternatives: Tensor
+    ranks: Tensor
 
 
 class Event(Protocol):
@@ -68,10 +72,12 @@ class Runner(ABC):
         # All zero, it describes a batch that touches page 0 only and draws nothing, which is what warm-up runs.
         self.buffer = state.last_tokens.new_zeros(self.draw_ints + self.layout(limits.rows).size)
         self.batch_buffer = self.buffer[self.draw_ints :]
+        self.totals = state.hidden.new_empty(limits.slots, decoder.spec.hidden, dtype=torch.float32)  # pooled so far
+        self.outputs = self.totals.new_empty(max_outputs(limits, decoder.spec.hidden))
         self.mailboxes: SimpleQueue[Mailbox] = SimpleQueue()
         scores = (FIELDS * (limits.rows + self.max_draws),)
         drawn, alternatives = (limits.rows, 2), (limits.rows, MAX_ALTERNATIVES, 2)
-        shapes = self.buffer.shape, scores, self.tables.masks.shape, drawn, alternatives
+        shapes = self.buffer.shape, scores, self.tables.masks.shape, drawn, alternatives, (limits.rows,)
         for _ in range(MAILBOXES):
             self.mailboxes.put(Mailbox(*(self.host_tensor(shape, torch.int32) for shape in shapes)))
         self.ended = self.record_event()
@@ -99,17 +105,31 @@ class Runner(ABC):
             logits = self.decoder.logits(draws, self.state, self.batch_buffer if shape.own_heads else None)
             self.sample(logits, draws, shape.stages, self.tables)
 
+    def to_device(self, array: NDArray[np.generic]) -> Tensor:
+        values = torch.from_numpy(array)
+        # torch keeps pinned memory from reuse until the copy from it has run.
+        pinned = self.host_tensor(values.shape, values.dtype).copy_(values)
+        return pinned.to(self.buffer.device, non_blocking=True)
+
     def admit(self, new_rows: NewRows) -> None:
-        def to_device(array: NDArray[np.generic]) -> Tensor:
-            values = torch.from_numpy(array)
-            # torch keeps pinned memory from reuse until the copy from it has run.
-            pinned = self.host_tensor(values.shape, values.dtype).copy_(values)
-            return pinned.to(self.buffer.device, non_blocking=True)
-
         with self.on_device():
-            new_rows.write(self.tables, to_device)
+            new_rows.write(self.tables, self.to_device)
 
-    def submit(self, chunks: Chunks, slots: Slots, asked: Asked) -> Callable[[], Outcome]:
+    def pool(self, pooled: Pooled) -> list[tuple[int, Tensor]]:
+        """Queues the pooling of the last forward pass. The pieces are on the host once that has run."""
+
+        def on_device(records: Records) -> Tensor:
+            return self.to_device(records.view(np.int32).reshape(len(records), -1))
+
+        kernels, hidden = self.decoder.kernels, self.state.hidden
+        if len(pooled.folds):
+            kernels.fold(hidden, on_device(pooled.folds), self.totals, self.outputs)
+        if len(pooled.labelled):
+            kernels.label(hidden, on_device(pooled.labelled), self.state.pool, self.batch_buffer, self.outputs)
+        outputs = self.host_tensor((pooled.size,), torch.float32).copy_(self.outputs[: pooled.size], non_blocking=True)
+        return [(entry, outputs[piece]) for entry, piece in pooled.pieces]
+
+    def submit(self, chunks: Chunks, slots: Slots, asked: Asked, pooled: Pooled | None) -> Callable[[], Outcome]:
         """Returns a function that waits for the pass. Those must be called in order, each once, on another thread.
 
         With a grammar among the draws it waits for the pass before, but only once the forward pass is queued.
@@ -131,6 +151,7 @@ class Runner(ABC):
             self.buffer[:used].copy_(mailbox.inputs[:used], non_blocking=True)
             previous, began = self.ended, self.record_event()
             self.run(forward)
+            pieces = self.pool(pooled) if pooled else []
             if asked.masks is not None:
                 masked = len(asked.masks.rules)
                 asked.masks.write(mailbox.masks.numpy().view(np.uint32))
@@ -142,10 +163,11 @@ class Runner(ABC):
                 rows = self.write_draws(place.numpy(), scores)
                 self.buffer[: FIELDS * rows].copy_(place[: FIELDS * rows], non_blocking=True)
                 draw(DrawShape(rows, Stages.PLAIN, chunks.own_heads), sampled + first, len(scores))
+                mailbox.ranks[first : first + len(scores)].copy_(self.tables.ranks[: len(scores)], non_blocking=True)
             if not len(asked.entries):
                 self.ended = self.record_event()
             events = previous, began, self.ended, self.record_event()
-        return partial(self.collect, mailbox, len(asked.entries), alternatives, *events)
+        return partial(self.collect, mailbox, asked, alternatives, pieces, *events)
 
     def write_draws(self, buffer: NDArray[np.int32], draws: Draws) -> int:
         """Returns their number with the padding."""
@@ -154,13 +176,19 @@ class Runner(ABC):
         buffer[FIELDS * len(draws) : FIELDS * rows] = 0
         return rows
 
-    def collect(self, mailbox: Mailbox, count: int, has_alternatives: bool, *events: Event) -> Outcome:
-        previous, began, ended, copied = events
+    def collect(
+        self, mailbox: Mailbox, asked: Asked, has_alternatives: bool, pieces: list[tuple[int, Tensor]], *events: Event
+    ) -> Outcome:
+        (previous, began, ended, copied), count = events, len(asked.entries)
         copied.synchronize()
         drawn = mailbox.drawn.numpy()[:count].copy()
         alternatives = mailbox.alternatives.numpy()[:count].copy() if has_alternatives else None
+        ranks = mailbox.ranks.numpy()[: len(asked.scores)].copy() if len(asked.scores) else None
+        pooled = [(entry, values.numpy().tobytes()) for entry, values in pieces]
         self.mailboxes.put(mailbox)
-        return Outcome(drawn, alternatives, began.elapsed_time(ended) / 1e3, previous.elapsed_time(began) / 1e3)
+        return Outcome(
+            drawn, alternatives, ranks, pooled, began.elapsed_time(ended) / 1e3, previous.elapsed_time(began) / 1e3
+        )
 
     def poison(self, pages: list[int]) -> None:
         """Returns once the pages hold NaN."""

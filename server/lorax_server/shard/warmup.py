@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.launch import Chip, build_stubs
 from lorax_server.layout.batch import Limits
+from lorax_server.layout.pooling import FOLD, LABELLED, Pooled
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.model.weights import Weights
 from lorax_server.sampling.kernels import sample
@@ -34,6 +36,7 @@ def warm_up(
         for shape in runner.shapes:
             # A layer's first norm has another form where a layer comes before it, so the smallest steps run two rounds.
             runner.launch(shape, samples * 2 if shape.rows == runner.row_buckets[0] else samples)
+        runner.pool(Pooled(np.zeros(1, FOLD), np.zeros(1, LABELLED), [], 1))
 
     def admit() -> None:
         if refused := kernels.admit_cublas(linears, runner.row_buckets):

@@ -109,6 +109,9 @@ def compile_model(spec, chip, variant=None):
                 draws = buffer[: FIELDS * shape.rows].view(-1, FIELDS)
                 logits = decoder.logits(draws, state, buffer if shape.own_heads else None)
                 sample(kernels.launch, logits, draws, shape.stages, tables)
+        outputs = torch.empty(spec.hidden)
+        kernels.fold(hidden, buffer[None], outputs, outputs)
+        kernels.label(hidden, buffer[None], state.pool, buffer, outputs)
 
     return kernels.launch.compile(work, lambda *_: None)
 

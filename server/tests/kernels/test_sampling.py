@@ -220,6 +220,15 @@ def test_a_target_is_scored_and_leaves_no_trace(samplers):
         assert sampler.tables.last_tokens.tolist() == [-7] * 3
 
 
+def test_a_targets_rank_counts_every_likelier_token_and_the_lower_ids_among_its_equals(samplers):
+    draws, logits, targets = np.zeros(3, DRAW), random_logits(3).round(), [0, VOCAB // 2, VOCAB - 1]
+    draws["vocab"], draws["raw"], draws["target"] = VOCAB, 1, np.add(targets, 1)
+    ranks = 1 + logits.argsort(descending=True, stable=True).argsort()[range(3), targets]
+    for sampler in (sampler([{}] * 3) for sampler in samplers):
+        sampler.run(logits, draws, Stages.PLAIN)
+        assert sampler.tables.ranks[:3].tolist() == ranks.tolist()
+
+
 def test_logits_that_are_not_finite_spoil_their_own_row_only(samplers):
     logits = random_logits(5)
     logits[0, 7], logits[1, 2100], logits[2, VOCAB - 1], logits[3] = torch.nan, torch.inf, -torch.inf, torch.nan

@@ -29,8 +29,7 @@ impl PromptLogprobs {
         };
         let position = |scored: &Scored| {
             let likeliest = &scored.alternatives[..scored.alternatives.len().min(alternatives as usize)];
-            let place = likeliest.iter().position(|&(id, _)| id == scored.token).unwrap_or(likeliest.len());
-            let own = candidate(scored.token, scored.logprob, (alternatives > 0).then_some(place + 1));
+            let own = candidate(scored.token, scored.logprob, scored.rank);
             let others = likeliest.iter().zip(1..).filter(|((id, _), _)| *id != scored.token);
             let others = others.map(|(&(id, logprob), rank)| candidate(id, logprob, Some(rank)));
             Some(Position([own].into_iter().chain(others).collect()))
@@ -52,7 +51,7 @@ impl Serialize for Position {
 #[schemars(rename = "PromptLogprob")]
 struct Candidate {
     logprob: f32,
-    /// 1 for the likeliest. A prompt token that is not among the k likeliest has k + 1, or null if k is 0.
-    rank: Option<usize>,
+    /// Its place among all tokens, with 1 for the likeliest.
+    rank: Option<u32>,
     decoded_token: String,
 }

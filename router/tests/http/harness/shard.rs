@@ -6,16 +6,22 @@
 //! A token's logprob is -0.5, less `seed % 4 / 8` when sampling, and a prompt token's is -1.5. Alternative `n`, from
 //! 0, is the id `n` above the token, and its logprob is `n` lower.
 //!
+//! A prompt token's rank is 1, or 40 for a `z`.
+//!
+//! A row's hidden state is `[token, 1, 0, 0]`. A classifier has three labels: an upper-case letter gets 2 for the second,
+//! a digit 2 for the third, and any other token 2 for the first.
+//!
 //! The first cache group must be full, with one page to a block. Of the others, only snapshots are checked.
 //!
 //! Grammars are recorded and not obeyed. A schema with `"not"` in it cannot be compiled, and under a grammar `~` is
 //! where it gives up. A schema with `uniqueItems` needs a check, which fails on `[1, 1]`.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use lorax_router::pb::{self, command::Command, report::Report};
+use lorax_router::pb::{self, command::Command, pooling::Kind, report::Report};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -166,6 +172,12 @@ impl State {
             for position in step.chunk_starts[chunk]..end {
                 self.kv.insert(place(position), tokens.next().unwrap().try_into().unwrap_or(slot.sampled));
             }
+            if step.pooled_slots.contains(&slot.admission.slot) {
+                let pooling = slot.admission.pooling.unwrap();
+                let token = |position| self.kv[&place(position)];
+                let values = pool(pooling, step.chunk_starts[chunk]..end, slot.admission.prompt_tokens, token);
+                result.pooled.push(values.into_iter().flat_map(f32::to_le_bytes).collect());
+            }
             if step.chunk_samples[chunk] {
                 let prompt = slot.admission.prompt_tokens;
                 let skip = u32::from(prompt > 1 && self.kv[&place(0)] == BOS);
@@ -187,8 +199,30 @@ impl State {
         }
         for scoring in step.scorings {
             scoring.targets.iter().for_each(|&target| add_entry(&mut result, target, -1.5, scoring.alternatives));
+            result.ranks.extend(scoring.targets.iter().map(|&target| if target == u32::from('z') { 40 } else { 1 }));
         }
         result
+    }
+}
+
+fn pool(pooling: pb::Pooling, chunk: Range<u32>, prompt_tokens: u32, token: impl Fn(u32) -> u32) -> Vec<f32> {
+    let labels = |position| match char::from_u32(token(position)) {
+        Some('A'..='Z') => [0.0, 2.0, 0.0],
+        Some('0'..='9') => [0.0, 0.0, 2.0],
+        Some('!') => [f32::NAN; 3],
+        _ => [2.0, 0.0, 0.0],
+    };
+    let rows = pooling.start..prompt_tokens;
+    let sum = |weight: fn(u32) -> u32| {
+        let sums = rows.clone().fold((0, 0), |(tokens, ones), it| (tokens + weight(it) * token(it), ones + weight(it)));
+        vec![sums.0 as f32, sums.1 as f32, 0.0, 0.0]
+    };
+    match pooling.kind() {
+        Kind::Labels => (chunk.start.max(pooling.start)..chunk.end).flat_map(labels).collect(),
+        _ if chunk.end < prompt_tokens => Vec::new(),
+        Kind::Sum => sum(|_| 1),
+        Kind::WeightedSum => sum(|position| position + 1),
+        Kind::Max => vec![rows.clone().map(&token).max().unwrap() as f32, 1.0, 0.0, 0.0],
     }
 }
 

@@ -94,7 +94,11 @@ impl Audit {
             &Action::AdapterForgotten(adapter) => {
                 assert!(!self.holds(adapter, Tier::Host) && !self.holds(adapter, Tier::Device), "a tier holds it");
             }
-            Action::Started { .. } | Action::PromptScored { .. } | Action::Token { .. } | Action::Failed { .. } => {}
+            Action::Started { .. }
+            | Action::PromptScored { .. }
+            | Action::PromptRead { .. }
+            | Action::Token { .. }
+            | Action::Failed { .. } => {}
         }
     }
 

@@ -1,6 +1,6 @@
 //! Short ways to write a configuration or a request.
 
-use lorax_scheduler::{Adapter, AdapterHandle, CacheGroup, Config, Request, TenantId};
+use lorax_scheduler::{Adapter, AdapterHandle, CacheGroup, Config, Generate, Request, Task, TenantId};
 
 use super::Rng;
 
@@ -54,15 +54,16 @@ pub fn prompt(topic: u32, tokens: u32) -> Vec<u32> {
     (0..tokens).map(|_| rng.between(0, 49_999)).collect()
 }
 
+pub fn generate(max_new_tokens: u32) -> Task {
+    Task::Generate(Generate { max_new_tokens, ..Generate::default() })
+}
+
 pub fn request(adapter: Option<Adapter>, prompt: Vec<u32>, max_new_tokens: u32) -> Request {
     Request {
         tenant: TenantId::default(),
         merged: false,
         prompt,
-        max_new_tokens,
-        end_tokens: Vec::new(),
-        needs_history: false,
-        prompt_logprobs: None,
+        task: generate(max_new_tokens),
         adapter,
         cache_salt: None,
         priority: 0,

@@ -10,11 +10,11 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use lorax_scheduler::{
     Action, AdapterHandle, Config, CopyError, Event, Failure, FinishReason, Refusal, Request, RequestId, Scheduler,
-    Scored, Slot, Step, Tier,
+    Scored, Slot, Step, Task, Tier,
 };
 
 use audit::Audit;
-pub use builders::{adapter, prompt, reference, request, roomy};
+pub use builders::{adapter, generate, prompt, reference, request, roomy};
 pub use model::Rng;
 use shard::{Shard, chunks};
 
@@ -23,6 +23,7 @@ pub type Micros = u64;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     Finished(FinishReason),
+    Read,
     Failed(Failure),
     Cancelled,
 }
@@ -33,6 +34,8 @@ pub struct Client {
     pub answer: Vec<(u32, f32)>,
     /// Those that it is still owed.
     prompt_scores: Option<Vec<Scored>>,
+    /// What it is owed, if it samples nothing.
+    pooled: Option<Vec<f32>>,
     pub first_step: Option<u64>,
     pub cached_tokens: u32,
     pub token_times: Vec<Micros>,
@@ -111,11 +114,12 @@ impl Sim {
         let id = self.scheduler.submit(request.clone())?;
         let adapter = request.adapter.map(|adapter| adapter.handle);
         let answer = model::answer(&request, self.seed, &self.config, self.vocabulary);
-        let prompt_scores = request.prompt_logprobs.map(|_| model::prompt_scores(&request, &self.config));
+        let prompt_scores = model::prompt_scores(&request, &self.config);
         let client = Client {
             adapter,
             answer,
             prompt_scores,
+            pooled: model::pooled(&request, &self.config),
             first_step: None,
             cached_tokens: 0,
             token_times: Vec::new(),
@@ -123,6 +127,9 @@ impl Sim {
         };
         self.clients.insert(id, client);
         self.shard.seeds.insert(id, self.seed);
+        if let Task::Pool { start } = request.task {
+            self.shard.pooled_from.insert(id, start);
+        }
         self.live.push(id);
         self.in_use.extend(adapter);
         Ok(id)
@@ -250,6 +257,12 @@ impl Sim {
                 if let Some(reason) = finish {
                     self.end(request, Outcome::Finished(reason));
                 }
+            }
+            Action::PromptRead { request, pooled } => {
+                let client = &self.clients[&request];
+                assert!(client.prompt_scores.is_none(), "{request:?} ends without its prompt's scores");
+                assert_eq!(client.pooled, Some(pooled), "{request:?} got wrong outputs");
+                self.end(request, Outcome::Read);
             }
             Action::Failed { request, failure } => self.end(request, Outcome::Failed(failure)),
             Action::AdapterUnused(adapter) => {

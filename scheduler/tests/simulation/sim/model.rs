@@ -1,7 +1,7 @@
 //! A stand-in for the model, in which every token depends on the whole context, on the adapter's weights, and on what
 //! each cache group holds.
 
-use lorax_scheduler::{Adapter, AdapterHandle, CacheGroup, Config, Request, Scored};
+use lorax_scheduler::{Adapter, AdapterHandle, CacheGroup, Config, Request, Scored, Task};
 
 pub fn mix(a: u64, b: u64) -> u64 {
     let x = (a.rotate_left(23) ^ b).wrapping_add(0x9e37_79b9_7f4a_7c15).wrapping_mul(0xd6e8_feb8_6659_fd93);
@@ -50,7 +50,7 @@ pub fn sample(attended: u64, row: u64, seed: u64, vocabulary: u32) -> (u32, f32)
 
 /// How likely a row finds the token after it.
 pub fn score(row: u64, token: u32) -> Scored {
-    Scored { token, logprob: -((mix(row, token.into()) >> 44) as f32), alternatives: Vec::new() }
+    Scored { token, logprob: -((mix(row, token.into()) >> 44) as f32), alternatives: Vec::new(), rank: None }
 }
 
 /// Stands for a penalty: it makes a draw depend on every token before it.
@@ -66,17 +66,42 @@ fn weights(request: &Request, length: usize, config: &Config) -> u64 {
     mix(request.adapter.map_or(0, fold), long_rope.into())
 }
 
-pub fn prompt_scores(request: &Request, config: &Config) -> Vec<Scored> {
+/// What a classifier makes of a row.
+pub fn label(row: u64) -> f32 {
+    (row >> 44) as f32
+}
+
+/// `None` for a request that generates.
+pub fn pooled(request: &Request, config: &Config) -> Option<Vec<f32>> {
+    let (weights, mut row) = (weights(request, request.prompt.len(), config), 0);
+    let labels = request.prompt.iter().map(|&token| {
+        row = kv_row(row, token, weights, false);
+        label(row)
+    });
+    match request.task {
+        Task::Generate(_) => None,
+        Task::Score { .. } => Some(Vec::new()),
+        Task::Pool { start } => Some(labels.collect::<Vec<_>>().split_off(start as usize)),
+    }
+}
+
+pub fn prompt_scores(request: &Request, config: &Config) -> Option<Vec<Scored>> {
+    match &request.task {
+        Task::Generate(generate) => generate.prompt_logprobs?,
+        Task::Score { prompt_logprobs } => (*prompt_logprobs)?,
+        Task::Pool { .. } => return None,
+    };
     let (weights, mut row) = (weights(request, request.prompt.len(), config), 0);
     let next = |pair: &[u32]| {
         row = kv_row(row, pair[0], weights, false);
         score(row, pair[1])
     };
-    request.prompt.windows(2).map(next).collect()
+    Some(request.prompt.windows(2).map(next).collect())
 }
 
 /// The right answer to a request, computed without pages.
 pub fn answer(request: &Request, seed: u64, config: &Config, vocabulary: u32) -> Vec<(u32, f32)> {
+    let Task::Generate(generate) = &request.task else { return Vec::new() };
     let (mut tokens, mut output, mut rows) = (request.prompt.clone(), Vec::new(), Vec::new());
     loop {
         let (weights, before) = (weights(request, tokens.len(), config), weights(request, rows.len(), config));
@@ -87,11 +112,11 @@ pub fn answer(request: &Request, seed: u64, config: &Config, vocabulary: u32) ->
             rows.push(kv_row(rows.last().copied().unwrap_or(0), token, weights, position >= request.prompt.len()));
         }
         let attended = attend(config, rows.len() as u32 - 1, |_, position| rows[position as usize]);
-        let seed = if request.needs_history { penalise(seed, tokens.iter().copied()) } else { seed };
+        let seed = if generate.needs_history { penalise(seed, tokens.iter().copied()) } else { seed };
         let (token, logprob) = sample(attended, rows[rows.len() - 1], seed, vocabulary);
         tokens.push(token);
         output.push((token, logprob));
-        if output.len() == request.max_new_tokens as usize || request.end_tokens.contains(&token) {
+        if output.len() == generate.max_new_tokens as usize || generate.end_tokens.contains(&token) {
             return output;
         }
     }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use lorax_scheduler::{AdapterHandle, Admission, CacheGroup, Config, Event, PageId, RequestId, Scored, Slot, Step};
 
-use super::model::{attend, kv_row, mix, penalise, sample, score, weights_page};
+use super::model::{attend, kv_row, label, mix, penalise, sample, score, weights_page};
 
 pub struct Chunk<'a> {
     pub slot: Slot,
@@ -82,6 +82,7 @@ pub struct Shard {
     histories: HashMap<Slot, Vec<u32>>,
     /// The sampling settings, which the router would add to each admission.
     pub seeds: HashMap<RequestId, u64>,
+    pub pooled_from: HashMap<RequestId, u32>,
     /// Requests with this adapter get logits that are not finite.
     pub diverged: Option<AdapterHandle>,
 }
@@ -91,6 +92,7 @@ impl Shard {
         Self {
             config: config.clone(),
             seeds: HashMap::new(),
+            pooled_from: HashMap::new(),
             vocabulary,
             words: vec![POISON; (config.device_pages * config.block_tokens) as usize],
             adapters: HashMap::new(),
@@ -122,13 +124,16 @@ impl Shard {
     pub fn run(&mut self, step: &Step) -> Event {
         self.slots.apply(step, self.config.cache_groups.len());
         self.histories.extend(step.admissions.iter().map(|admission| (admission.slot, admission.history.clone())));
-        let (mut writes, mut samples, mut scores) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut writes, mut samples, mut scores, mut pooled) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for chunk in chunks(step) {
             let rows = self.forward(step, &chunk);
             self.store(step, &chunk, &rows, &mut writes);
             for scoring in step.scorings.iter().filter(|scoring| scoring.slot == chunk.slot) {
                 let rows = &rows[(scoring.start - chunk.start) as usize..];
                 scores.extend(rows.iter().zip(&scoring.targets).map(|(&row, &target)| score(row, target)));
+            }
+            if step.pooled_slots.contains(&chunk.slot) {
+                pooled.push(self.pool(&chunk, &rows));
             }
             if chunk.samples {
                 samples.push(self.sample(&chunk, &rows));
@@ -137,7 +142,7 @@ impl Shard {
         for (word, content) in writes {
             self.words[word] = content;
         }
-        Event::StepFinished { id: step.id, entries: samples.into_iter().chain(scores).map(Ok).collect() }
+        Event::StepFinished { id: step.id, entries: samples.into_iter().chain(scores).map(Ok).collect(), pooled }
     }
 
     /// The chunk's rows. They follow from the row before it, on which every group must agree.
@@ -183,6 +188,13 @@ impl Shard {
         }
     }
 
+    fn pool(&self, chunk: &Chunk, rows: &[u64]) -> Vec<f32> {
+        let admission = self.slots.get(chunk.slot).0;
+        let skipped = self.pooled_from[&admission.request].saturating_sub(chunk.start);
+        let diverged = self.diverged.is_some() && self.diverged == admission.adapter;
+        rows[skipped as usize..].iter().map(|&row| if diverged { f32::NAN } else { label(row) }).collect()
+    }
+
     fn sample(&mut self, chunk: &Chunk, rows: &[u64]) -> Scored {
         let (admission, tables) = self.slots.get(chunk.slot);
         let attended =
@@ -198,7 +210,7 @@ impl Shard {
         history.push(token);
         self.last_sampled.insert(chunk.slot, token);
         let diverged = self.diverged.is_some() && self.diverged == admission.adapter;
-        Scored { token, logprob: if diverged { f32::NAN } else { logprob }, alternatives: Vec::new() }
+        Scored { token, logprob: if diverged { f32::NAN } else { logprob }, alternatives: Vec::new(), rank: None }
     }
 
     fn read_kv(&self, tables: &Tables, group: usize, position: u32) -> u64 {

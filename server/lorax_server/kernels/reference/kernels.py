@@ -19,6 +19,7 @@ from lorax_server.kernels.reference.attention import attend, capped
 from lorax_server.kernels.reference.experts import experts, gated
 from lorax_server.kernels.reference.extras import normed, rows_with_extras
 from lorax_server.kernels.reference.lora import add_lora
+from lorax_server.kernels.reference.pooling import fold, label
 from lorax_server.kernels.reference.recurrent import delta_rule
 from lorax_server.layout import extras
 from lorax_server.layout.batch import Batch, Lora
@@ -105,6 +106,12 @@ class ReferenceKernels:
         self, x: Tensor, logits: Tensor, mixture: Mixture, shared: Tensor | None, pool: Pool, batch: Batch
     ) -> Tensor:
         return experts(x, logits, mixture, shared, pool, batch, self.gemm)
+
+    def fold(self, hidden: Tensor, folds: Tensor, totals: Tensor, out: Tensor) -> None:
+        fold(hidden, folds, totals, out)
+
+    def label(self, hidden: Tensor, labelled: Tensor, pool: Pool, buffer: Tensor, out: Tensor) -> None:
+        label(hidden, labelled, pool, buffer, out)
 
     def gather(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return hidden[rows[:, 0]]

@@ -100,7 +100,7 @@ impl Output {
             logprobs.text_offset.push(self.characters);
             self.characters += if token.special && !self.shows_specials { 0 } else { token.piece.chars().count() };
             let Token { id, logprob, alternatives, .. } = token;
-            logprobs.add(self, Scored { token: id, logprob, alternatives });
+            logprobs.add(self, Scored { token: id, logprob, alternatives, rank: None });
         }
     }
 
@@ -164,7 +164,7 @@ struct Logprobs {
 }
 
 impl Logprobs {
-    fn add(&mut self, output: &Output, Scored { token, logprob, mut alternatives }: Scored) {
+    fn add(&mut self, output: &Output, Scored { token, logprob, mut alternatives, .. }: Scored) {
         // `prompt_logprobs` may have asked for more.
         alternatives.truncate(output.logprobs.unwrap_or(0) as usize);
         // lm-eval takes a token for the greedy one if its logprob equals the highest here exactly.
