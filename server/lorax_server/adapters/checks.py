@@ -103,14 +103,11 @@ def changes_fixed(name: str, path: str, base: Base) -> UserError:
 
 
 def factor_pair(module: Module) -> tuple[Saved, Saved] | None:
-    roles = (
-        (Role.EMBEDDING_A, Role.EMBEDDING_B)
-        if module.keys() & {Role.EMBEDDING_A, Role.EMBEDDING_B}
-        else (Role.A, Role.B)
-    )
-    missing = [role for role in roles if role not in module]
-    if not missing:
+    on_embedding = Role.EMBEDDING_A in module or Role.EMBEDDING_B in module
+    roles = (Role.EMBEDDING_A, Role.EMBEDDING_B) if on_embedding else (Role.A, Role.B)
+    if roles[0] in module and roles[1] in module:
         return module[roles[0]], module[roles[1]]
+    missing = [role for role in roles if role not in module]
     for role in (*roles, Role.B_BIAS, Role.MAGNITUDE):
         if role in module:
             raise UserError(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import cache
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 from lorax_server.model.spec import Names
@@ -22,6 +22,8 @@ class Role(Enum):
     BIAS = "bias"  # likewise
     UNUSED = "unused"  # a module's untrained copy, or state that only training reads
     UNKNOWN = "unknown"
+
+    __hash__ = object.__hash__  # `Enum`'s own is written in Python, and a load calls it five times for each tensor
 
 
 class TensorName(NamedTuple):
@@ -75,6 +77,8 @@ _FACTOR_OF: Final = re.compile(r"\.lora_[AB]\.([^.]+)\.weight")
 # With `bias="all"`, the biases inside a saved block are written a second time, under the name of its trained copy.
 _SAVED_BLOCK: Final = re.compile(r"\.modules_to_save\.[^.]+(?=\.[^.]+\.)")
 _TINKER_HEAD: Final = "model.unembed_tokens"
+REMEMBERED_NAMES: Final = 8192
+LONGEST_REMEMBERED: Final = 200  # characters. A stranger's file may have a name of megabytes
 _WRAPPERS: Final = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
 
@@ -96,21 +100,27 @@ def normalise(name: str) -> TensorName:
     return TensorName(Role[ending.lastgroup], module, trained_as, named[1] if named else None)
 
 
+def _in_base(name: str, base: Names) -> TensorName:
+    found = normalise(name)
+    return found._replace(module=base.respelt(found.module), role=found.role if base.needs(name) else Role.UNUSED)
+
+
+_remembered = lru_cache(REMEMBERED_NAMES)(_in_base)
+
+
 def normalise_all(names: Iterable[str], base: Names) -> Iterator[TensorName]:
-    """In the base's spelling. An adapter may have 60,000 names, most of which differ only in an expert's number."""
+    """In the base's spelling.
 
-    @cache
-    def normalised(name: str) -> TensorName:
-        found = normalise(name)
-        return found._replace(module=base.respelt(found.module), role=found.role if base.needs(name) else Role.UNUSED)
-
+    Adapters of one base have the same names. One may have 60,000, most of which differ only in an expert's number.
+    """
     for name in names:
+        normalised = _remembered if len(name) <= LONGEST_REMEMBERED else _in_base
         if number := _EXPERT_NUMBER.search(name):
-            role, module, trained_as, adapter = normalised(name.replace(number[0], ".experts.0", 1))
+            role, module, trained_as, adapter = normalised(name.replace(number[0], ".experts.0", 1), base)
             change = ".experts.0", number[0], 1
             yield TensorName(role, module.replace(*change), trained_as.replace(*change), adapter)
         else:
-            yield normalised(name)
+            yield normalised(name, base)
 
 
 def expert_module(path: str) -> ExpertModule | None:

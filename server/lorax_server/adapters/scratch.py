@@ -1,7 +1,8 @@
 """Memory that one build after another reuses.
 
 Touching fresh memory for the first time can cost more than hashing and packing together, most of all in a virtual
-machine. A build that finds the arena taken, or too small, uses fresh memory instead.
+machine. One arena is kept for good. Builds that run beside its user get spare ones, which are kept until no build runs.
+What does not fit an arena gets fresh memory.
 """
 
 import threading
@@ -13,6 +14,7 @@ import numpy as np
 Allocate = Callable[[int], memoryview]
 
 ALIGNMENT = 64
+MAX_IDLE_ARENAS = 4  # as many as the loads that the router starts at once
 
 
 def fresh(size: int) -> memoryview:
@@ -22,15 +24,15 @@ def fresh(size: int) -> memoryview:
 class Scratch:
     def __init__(self, size: int) -> None:
         self._arena = np.ones(size, np.uint8).data
-        self._taken = threading.Lock()
+        self._idle, self._borrowers = [self._arena], 0
+        self._lock = threading.Lock()
 
     @contextmanager
     def borrow(self) -> Iterator[Allocate]:
         """What is allocated holds anything at first, and must not be used after the block."""
-        if not self._taken.acquire(blocking=False):
-            yield fresh
-            return
-        rest = self._arena
+        with self._lock:
+            rest = arena = self._idle.pop() if self._idle else fresh(len(self._arena))
+            self._borrowers += 1
 
         def allocate(size: int) -> memoryview:
             nonlocal rest
@@ -42,4 +44,9 @@ class Scratch:
         try:
             yield allocate
         finally:
-            self._taken.release()
+            with self._lock:
+                self._borrowers -= 1
+                if not self._borrowers:
+                    self._idle = [self._arena]
+                elif arena is self._arena or len(self._idle) < MAX_IDLE_ARENAS:
+                    self._idle.append(arena)

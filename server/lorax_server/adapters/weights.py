@@ -4,6 +4,7 @@ import io
 import json
 import math
 import zipfile
+from collections.abc import Mapping
 from typing import Any, Final
 
 import torch
@@ -53,12 +54,15 @@ def _parse_safetensors(content: memoryview) -> dict[str, Tensor]:
         spans = sorted(entry["data_offsets"] for entry in entries.values())
         if [0, *(end for _, end in spans)] != [*(start for start, _ in spans), len(data)]:
             raise _unreadable("it is truncated, or its length does not match its header")
-        return {name: _view(name, entry, data, aligned=header_bytes % 8 == 0) for name, entry in entries.items()}
+        types = FLOAT_TYPES.values() if header_bytes % 8 == 0 else ()
+        flat = {it: torch.frombuffer(data, dtype=it, count=n) for it in types if (n := len(data) // it.itemsize)}
+        return {name: _view(name, entry, data, flat) for name, entry in entries.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):
         raise _unreadable("its header is malformed") from None
 
 
-def _view(name: str, entry: dict[str, Any], data: memoryview, aligned: bool) -> Tensor:
+def _view(name: str, entry: dict[str, Any], data: memoryview, flat: Mapping[torch.dtype, Tensor]) -> Tensor:
+    """`flat` has all of `data` in each type, if it is aligned. One call on that is the fastest way to a matrix."""
     if (dtype := FLOAT_TYPES.get(entry["dtype"])) is None:
         raise _not_float(name, entry["dtype"])
     (start, end), shape = entry["data_offsets"], entry["shape"]
@@ -66,8 +70,12 @@ def _view(name: str, entry: dict[str, Any], data: memoryview, aligned: bool) -> 
         raise _unreadable(f"the bytes of {name!r:.200} do not match its shape")
     if start == end:
         return torch.empty(shape, dtype=dtype)
-    own = data[start:end] if aligned and start % dtype.itemsize == 0 else bytearray(data[start:end])
-    return torch.frombuffer(own, dtype=dtype).view(shape)
+    first, misplaced = divmod(start, dtype.itemsize)
+    if misplaced or dtype not in flat:
+        return torch.frombuffer(bytearray(data[start:end]), dtype=dtype).view(shape)
+    if len(shape) == 2:
+        return flat[dtype].as_strided(shape, (shape[1], 1), first)
+    return flat[dtype][first : end // dtype.itemsize].view(shape)
 
 
 def _parse_pickle(content: memoryview) -> dict[str, Tensor]:

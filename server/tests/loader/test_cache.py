@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from lorax_server.adapters import builder, space
 from lorax_server.adapters import folder as folder_module
 from lorax_server.adapters.folder import Folder, Stamp
 from lorax_server.adapters.packed_file import DamagedFileError, PackedAdapter
+from lorax_server.adapters.scratch import Scratch
 from lorax_server.errors import UserError
 from lorax_server.loader import resolver
 
@@ -139,6 +141,19 @@ def test_builds_never_see_each_others_memory(loader, spec, work, monkeypatch):
             expected = torch.zeros_like(a)
             expected[: answer.rank, :96] = next(iter(tensors.values()))
             assert torch.equal(a, expected)
+
+
+def test_spare_scratch_memory_is_reused_in_a_crowd_and_freed_after_it():
+    scratch = Scratch(64)
+    with scratch.borrow() as first:
+        kept = first(8).obj
+        with scratch.borrow() as second:
+            spare = weakref.ref(second(8).obj)
+        with scratch.borrow() as third:
+            assert third(8).obj is spare() is not kept
+    del second, third
+    with scratch.borrow() as later:
+        assert later(8).obj is kept and spare() is None
 
 
 def test_builds_that_exceed_the_memory_budget_take_turns(start_loader, work, monkeypatch):
