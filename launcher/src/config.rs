@@ -111,6 +111,7 @@ impl Config {
     pub fn start_request(&self, model: &pb::FetchedModel, place: &pb::Placement) -> pb::StartRequest {
         let shard = &self.shard;
         pb::StartRequest {
+            fp8_kv: false,
             model_path: self.model.weights_override.as_ref().unwrap_or(&model.path).clone(),
             dtype: shard.dtype.clone(),
             max_total_tokens: shard.max_total_tokens,

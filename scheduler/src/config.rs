@@ -23,7 +23,7 @@ impl CacheGroup {
 }
 
 /// What the shard reported in `ShardInfo`, and the router's own settings.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     /// Tokens in a KV block, in every group.
     pub block_tokens: u32,
@@ -54,10 +54,35 @@ pub struct Config {
 
     /// Waiting plus running requests. Beyond it, the tenant or the queue with the most loses its newest.
     pub max_concurrent_requests: u32,
+    /// Without it requests share nothing: neither KV, nor their outputs as drafts.
     pub prefix_cache: bool,
+    /// `None` drafts nothing.
+    pub speculation: Option<Speculation>,
     /// A cap on the KV that running requests hold, as tokens in every layer, rounded up to whole blocks. Recurrent
     /// state does not count. `None` allows the whole pool.
     pub max_kv_tokens: Option<u32>,
     /// Whether to emit [`Action::PagesFreed`](crate::Action::PagesFreed).
     pub report_freed_pages: bool,
+}
+
+/// The limits on drafts, and what they cost. The costs are times, in any one unit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Speculation {
+    /// In one draft.
+    pub max_tokens: u32,
+    /// In one step. Each stream samples after one row, and after each of its drafts.
+    pub max_sampled_rows: u32,
+    /// Of a step of one generated row, of two, and so on, if they had no past to read. Not empty.
+    pub step_costs: Vec<f64>,
+    /// Of moving one page of KV or state.
+    pub page_cost: f64,
+    /// How long the device idles if a step is sent only once the last has been reported.
+    pub round_trip: f64,
+}
+
+impl Speculation {
+    pub(crate) fn step_cost(&self, rows: u32) -> f64 {
+        let listed = (rows as usize).clamp(1, self.step_costs.len());
+        self.step_costs[listed - 1] * (f64::from(rows) / listed as f64).max(1.0)
+    }
 }

@@ -9,6 +9,7 @@
 
 mod config;
 mod cost;
+mod drafts;
 mod layout;
 mod memory;
 mod outbox;
@@ -19,11 +20,12 @@ mod scheduler;
 mod sequence;
 mod stats;
 
-pub use config::{CacheGroup, Config};
+pub use config::{CacheGroup, Config, Speculation};
 pub use cost::{Costs, Work};
+pub use drafts::Prediction;
 pub use layout::Layout;
 pub use protocol::{
-    Action, Admission, CopyError, Event, PageId, Pause, Scored, Scoring, Slot, Snapshot, Step, StepId, Tier,
+    Action, Admission, CopyError, Drafts, Event, PageId, Pause, Scored, Scoring, Slot, Snapshot, Step, StepId, Tier,
 };
 pub use request::{
     Adapter, AdapterHandle, CacheSalt, Failure, FinishReason, Generate, Refusal, Request, RequestId, Task, TenantId,

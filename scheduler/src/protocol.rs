@@ -1,5 +1,8 @@
 //! What goes into the scheduler and what comes out. The shard's part mirrors `proto/shard.proto`.
 
+use std::collections::HashMap;
+use std::ops::AddAssign;
+
 use crate::{AdapterHandle, Failure, FinishReason, RequestId};
 
 // These are bare integers so that the arrays of a step move into its message without a copy.
@@ -31,15 +34,33 @@ pub struct Scored {
     pub rank: Option<u32>,
 }
 
+/// Drafted tokens, by what became of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drafts {
+    pub accepted: u64,
+    pub rejected: u64,
+}
+
+impl AddAssign for Drafts {
+    fn add_assign(&mut self, other: Self) {
+        self.accepted += other.accepted;
+        self.rejected += other.rejected;
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// The shard's `StepResult`: an entry for each sampled chunk, and then for each target of the step's scorings.
-    /// An error says why a grammar could not go on. Steps finish in the order sent.
+    /// The shard's `StepResult`: an entry for each sampled chunk and each accepted draft, and then for each target of the
+    /// step's scorings. An error says why a grammar could not go on. Steps finish in the order sent.
     StepFinished {
         id: StepId,
         entries: Vec<Result<Scored, String>>,
         /// For each of the step's `pooled_slots`.
         pooled: Vec<Vec<f32>>,
+        /// How many drafts of each sampled chunk. It may be empty if none was.
+        accepted: Vec<u32>,
+        /// By a chunk's last entry, the tokens that spell what its grammar forces next.
+        forced: HashMap<u32, Vec<u32>>,
     },
     /// The shard's `CopyResult`, which ends a stage (host) or an upload (device).
     CopyFinished {
@@ -50,13 +71,13 @@ pub enum Event {
     /// The client left or a stop string matched. Harmless if the request has ended. Actions for it that were
     /// already waiting to be polled still come out.
     Cancel(RequestId),
-    /// No name leads to this version any more, so its pages and cached prefixes are freed before they are needed.
+    /// No name leads to this version any more, so its pages, cached prefixes and drafts are freed at once.
     /// Ignored while a request needs it.
     Retire(AdapterHandle),
     /// Requests that are submitted from now on wait for `Resume`.
     Pause(Pause),
     Resume,
-    /// No request that is admitted from now on reads a prefix that was cached before.
+    /// No request that is admitted from now on reads a prefix that was cached before. Earlier outputs go too.
     ResetPrefixCache,
 }
 
@@ -106,6 +127,8 @@ pub enum Action {
         request: RequestId,
         scored: Scored,
         finish: Option<FinishReason>,
+        /// Whether it is an accepted draft, or else how many drafts it refutes.
+        drafts: Drafts,
     },
     /// The last action of a request that samples nothing. `pooled` joins what the shard made of its chunks.
     PromptRead {
@@ -138,6 +161,8 @@ pub struct Step {
     pub chunk_starts: Vec<u32>,
     pub chunk_lengths: Vec<u32>,
     pub chunk_samples: Vec<bool>,
+    pub chunk_drafts: Vec<u32>,
+    pub look_ahead: u32,
     pub tokens: Vec<i32>,
     pub scorings: Vec<Scoring>,
     pub pooled_slots: Vec<Slot>,

@@ -1,6 +1,8 @@
 //! What a caller asks for, and the ways in which a request can end.
 
-use crate::CopyError;
+use std::sync::Arc;
+
+use crate::{CopyError, Prediction};
 
 /// Issued by [`Scheduler::submit`](crate::Scheduler::submit), in rising order, and never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,7 +38,7 @@ pub struct Request {
     pub adapter: Option<Adapter>,
     /// Whether the adapter is a merge. All of a tenant's merges share one queue, since anyone can make up more.
     pub merged: bool,
-    /// It shares cached prefixes only with its tenant's requests that have the same salt, or like it none.
+    /// It shares cached prefixes and drafts only with its tenant's requests that have the same salt, or like it none.
     pub cache_salt: Option<CacheSalt>,
     /// Of a tenant's waiting requests, the lowest is admitted first. It has no effect on other tenants.
     pub priority: i64,
@@ -66,6 +68,7 @@ pub struct Generate {
     pub needs_history: bool,
     /// Whether to score the prompt, and with how many alternatives. It then runs whole, without the prefix cache.
     pub prompt_logprobs: Option<u32>,
+    pub prediction: Option<Arc<Prediction>>,
 }
 
 impl Request {

@@ -1,10 +1,13 @@
 //! A live request: what it has produced, and what it holds while it runs.
 
+use std::sync::Arc;
+
+use crate::drafts::{Drafter, Histories};
 use crate::memory::{Match, Memory, Prefix, Root, Tables};
 use crate::queue::{QueueId, Waiter};
 use crate::{
-    Adapter, AdapterHandle, Admission, CacheSalt, Config, FinishReason, Generate, Request, RequestId, Scored, Scoring,
-    Slot, StepId, Task,
+    Adapter, AdapterHandle, Admission, CacheSalt, Config, FinishReason, Generate, Prediction, Request, RequestId,
+    Scored, Scoring, Slot, StepId, Task,
 };
 
 /// What lasts from submission to the end, across preemptions.
@@ -30,8 +33,11 @@ pub(crate) struct Sequence {
     cache_salt: Option<CacheSalt>,
     short_positions: u32,
     pub matched: Match,
+    prediction: Option<Arc<Prediction>>,
+    /// From its first token on, if there is speculation.
+    pub drafter: Option<Box<Drafter>>,
 
-    /// Tokens that steps in flight sample for it.
+    /// Tokens that steps in flight sample for it, whatever becomes of its drafts.
     pub unreported: u32,
     /// Rises with each preemption. What was sampled or pooled in an earlier epoch is dropped.
     pub epoch: u32,
@@ -83,6 +89,8 @@ impl Sequence {
             cache_salt: request.cache_salt,
             short_positions: config.short_positions.unwrap_or(u32::MAX),
             matched: Match::default(),
+            prediction: generate.prediction,
+            drafter: None,
             unreported: 0,
             epoch: 0,
             reached: 0,
@@ -163,11 +171,40 @@ impl Sequence {
         Some(Scoring { slot, start, targets, alternatives: scores.alternatives })
     }
 
+    pub fn ends_at(&self, token: u32) -> bool {
+        self.end_tokens.contains(&token)
+    }
+
+    /// No draft may run past its last row, or past the point at which LongRoPE makes it start over.
+    pub fn room_for_drafts(&self) -> u32 {
+        let before_long = self.short_positions.checked_sub(self.length()).unwrap_or(u32::MAX);
+        before_long.min(self.final_rows() - self.length())
+    }
+
+    pub fn history_key(&self) -> (Option<AdapterHandle>, Option<CacheSalt>) {
+        (self.handle(), self.cache_salt)
+    }
+
+    /// Shows its drafter a token that is about to be pushed, and what its grammar forces after that.
+    pub fn tell_drafter(&mut self, token: u32, forced: Option<Vec<u32>>, histories: &Histories) {
+        let history = histories.get(self.queue.tenant, self.history_key());
+        let drafter =
+            self.drafter.get_or_insert_with(|| Box::new(Drafter::new(&self.tokens, self.prediction.take(), history)));
+        drafter.follow(token, history);
+        forced.into_iter().for_each(|tokens| drafter.set_forced(tokens));
+    }
+
+    pub fn add_to(&self, histories: &mut Histories) {
+        if let Some(drafter) = &self.drafter {
+            let (prompt, output) = self.tokens.split_at(self.prompt_tokens as usize);
+            histories.add(self.queue.tenant, self.history_key(), prompt, output, drafter);
+        }
+    }
+
     /// Appends a reported token, and says whether it is the last.
     pub fn push(&mut self, token: u32) -> Option<FinishReason> {
-        self.unreported -= 1;
         self.tokens.push(token);
-        if self.end_tokens.contains(&token) {
+        if self.ends_at(token) {
             Some(FinishReason::EndToken)
         } else {
             (self.tokens.len() as u32 == self.max_tokens).then_some(FinishReason::Length)
@@ -179,12 +216,14 @@ impl Sequence {
 pub(crate) struct Seat {
     pub slot: Slot,
     pub tables: Tables,
-    /// The next row to run. The steps sent so far compute all before it.
+    /// The next row to run. The steps sent so far compute all before it, and perhaps some drafts.
     pub position: u32,
     /// The last step with a chunk of it. The first carries its `Admission`.
     pub last_step: Option<StepId>,
-    /// Whether it has caught up with its tokens, and now runs one row a step.
+    /// Whether it has caught up with its tokens, and now samples in each of its chunks.
     pub decoding: bool,
+    /// Whether a step in flight has drafts of it. It gets no chunk until that is reported.
+    pub verifying: bool,
     /// As [`Sequence::final_rows`].
     pub final_rows: u32,
 }

@@ -1,5 +1,7 @@
 //! Times a few steps on a shard that has just started.
 
+use std::time::Instant;
+
 use futures_util::StreamExt;
 use lorax_scheduler::{Admission, Costs, Layout, Step};
 use tokio::sync::mpsc::UnboundedSender;
@@ -57,8 +59,8 @@ impl CostModel {
         };
 
         let (commands, mut reports) = shards::open(shards);
-        let prompt_seconds = least_seconds(prompt, &commands, &mut reports).await?;
-        let step_seconds = least_seconds(chunk(rows, 1), &commands, &mut reports).await?;
+        let (prompt_seconds, _) = time(prompt, &commands, &mut reports).await?;
+        let (step_seconds, round_trip_seconds) = time(chunk(rows, 1), &commands, &mut reports).await?;
         // The shard has left its loop when the stream ends.
         drop(commands);
         reports.next().await.transpose()?;
@@ -68,6 +70,7 @@ impl CostModel {
             step_seconds,
             floor_seconds: peak.map(|peak| info.weight_bytes as f64 / peak),
             row_seconds: prompt_seconds / f64::from(rows),
+            round_trip_seconds,
             on_gpu,
             has_graphs: on_gpu && !eager,
             costs: Costs::new(&config),
@@ -76,15 +79,21 @@ impl CostModel {
     }
 }
 
-async fn least_seconds(step: Step, commands: &UnboundedSender<Command>, reports: &mut Reports) -> Result<f64, Status> {
-    let mut times: Vec<f64> = Vec::new();
+/// Gives the device's least time, and the median of the time around that.
+async fn time(step: Step, commands: &UnboundedSender<Command>, reports: &mut Reports) -> Result<(f64, f64), Status> {
+    let (mut times, mut round_trips) = (Vec::<f64>::new(), Vec::new());
     while times.len() < 2 || (times.len() < REPEATS && times.iter().sum::<f64>() < SECONDS) {
+        let sent = Instant::now();
         // If the stream is closed, the reports say why.
         let _ = commands.send(wire::step(step.clone(), |_| wire::settings(Sampling::default(), None, &[])));
         match reports.next().await.transpose()?.and_then(|report| report.report) {
-            Some(Report::Step(result)) => times.push(result.device_seconds.into()),
+            Some(Report::Step(result)) => {
+                times.push(result.device_seconds.into());
+                round_trips.push((sent.elapsed().as_secs_f64() - f64::from(result.device_seconds)).max(0.0));
+            }
             _ => return Err(Status::internal("the shard did not report its first step")),
         }
     }
-    Ok(times.into_iter().fold(f64::INFINITY, f64::min))
+    round_trips.sort_by(f64::total_cmp);
+    Ok((times.into_iter().fold(f64::INFINITY, f64::min), round_trips[round_trips.len() / 2]))
 }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use lorax_scheduler::Costs;
+use lorax_scheduler::{Costs, Speculation};
 
 use crate::pb;
 
@@ -26,6 +26,7 @@ pub struct Work {
     pub base: lorax_scheduler::Work,
     pub grammar_chunks: u32,
     pub scored_rows: u32,
+    pub drafts: u32,
     /// Of its adapters, each counted once.
     pub adapter_pages: u32,
     /// The same, counted for every row.
@@ -48,6 +49,8 @@ pub struct CostModel {
     pub floor_seconds: Option<f64>,
     /// A prompt token's share of a step of many.
     pub row_seconds: f64,
+    /// How much longer than the device's time it takes to send a step and hear of it.
+    pub round_trip_seconds: f64,
     pub on_gpu: bool,
     pub has_graphs: bool,
     pub costs: Costs,
@@ -58,7 +61,7 @@ impl CostModel {
     pub fn expected_seconds(&self, work: &Work) -> f64 {
         let info = &self.info;
         let (weight_bytes, page_bytes) = (info.weight_bytes.max(1) as f64, info.page_bytes as f64);
-        let sampled = f64::from(work.base.chunks + work.scored_rows);
+        let sampled = f64::from(work.base.chunks + work.drafts + work.scored_rows);
         // An adapter of a mixture is nearly all on the experts, so it is read in the same shares as they are.
         let (row_share, step_share) = (self.expert_share(1), self.expert_share(work.base.rows));
         let expert_bytes = info.experts.map_or(0.0, |experts| f64::from(experts.count) * experts.bytes_each as f64);
@@ -70,6 +73,27 @@ impl CostModel {
             + f64::from(work.scored_rows)
             + LORA_PENALTY * row_share * work.row_adapter_pages * page_bytes / weight_bytes;
         self.healthy_share() * (self.step_seconds * bytes / weight_bytes + self.row_seconds * rows)
+    }
+
+    /// What the scheduler needs to weigh drafts of up to `max_tokens`. `None` if there are to be none.
+    pub fn speculation(&self, max_tokens: u32) -> Option<Speculation> {
+        let info = &self.info;
+        let step_cost = |rows: u32| {
+            let mut work = Work::default();
+            (work.base.chunks, work.base.rows) = (1, rows);
+            work.drafts = rows - 1;
+            let padded = info.step_sizes.iter().copied().find(|&size| size >= rows).unwrap_or(rows);
+            self.expected_seconds(&work) + self.healthy_share() * self.row_seconds * f64::from(padded - rows)
+        };
+        let step_pages = info.weight_bytes.max(1) as f64 / info.page_bytes as f64;
+        (max_tokens > 0 && self.step_seconds > 0.0).then(|| Speculation {
+            max_tokens,
+            max_sampled_rows: info.max_step_sampled_tokens,
+            step_costs: (1..=info.max_step_generated_tokens.min(info.max_step_tokens)).map(step_cost).collect(),
+            page_cost: self.healthy_share() * self.step_seconds / step_pages,
+            // On a CPU the host's work takes the same cores as the step's, whether or not the two overlap.
+            round_trip: if self.on_gpu { self.round_trip_seconds } else { 0.0 },
+        })
     }
 
     /// The share of a layer's experts that so many rows read if routing is even, which is when they read the most.
@@ -137,6 +161,7 @@ mod tests {
             step_seconds,
             floor_seconds: Some(0.00448),
             row_seconds,
+            round_trip_seconds: 0.001,
             on_gpu: true,
             has_graphs: true,
             info,
@@ -242,6 +267,21 @@ mod tests {
         assert_eq!([ms(1, 0), ms(32, 0), ms(1000, 0), ms(1, 400)], [1.0, 11.38, 13.0, 1.05]);
         assert_eq!(verdict(&cost_model, &[(decode(32, 0, 0, 0), 20.0, 20.0)]), None);
         assert!(verdict(&cost_model, &[(decode(1, 0, 0, 0), 20.0, 20.0)]).is_some());
+    }
+
+    #[test]
+    fn drafts_are_nearly_free_up_to_a_step_size_and_dear_on_a_mixture() {
+        let mut cost_model = h100(5.77);
+        (cost_model.info.max_step_tokens, cost_model.info.max_step_generated_tokens) = (8192, 512);
+        cost_model.info.step_sizes = vec![4, 16, 32, 64, 128];
+        let over_one_row = |cost_model: &CostModel| {
+            let costs = cost_model.speculation(15).unwrap().step_costs;
+            [5, 16, 64, 65].map(|rows| (costs[rows - 1] / costs[0] * 10.0).round() / 10.0)
+        };
+        assert_eq!(over_one_row(&cost_model), [1.1, 1.1, 1.4, 1.6]);
+        cost_model.info.experts = Some(pb::Experts { count: 128, top_k: 8, bytes_each: 1_000_000_000 });
+        assert!(over_one_row(&cost_model)[0] > 2.5);
+        assert!(cost_model.speculation(0).is_none());
     }
 
     #[test]

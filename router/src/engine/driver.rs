@@ -225,8 +225,8 @@ impl Driver {
                 self.updates.push((request, Update::Started { at: now, cached_tokens }));
             }
             Action::PromptScored { request, scores } => self.updates.push((request, Update::Prompt(scores))),
-            Action::Token { request, scored, finish } => {
-                self.updates.push((request, Update::Token { scored, finish, at: now }));
+            Action::Token { request, scored, finish, drafts } => {
+                self.updates.push((request, Update::Token { scored, finish, drafts, at: now }));
             }
             Action::PromptRead { request, pooled } => {
                 self.updates.push((request, Update::PromptRead { pooled, at: now }))
@@ -281,13 +281,14 @@ fn split_task(task: Task, room: impl FnOnce() -> u32) -> (scheduler::Task, pb::A
     match task {
         Task::Score { prompt_logprobs } => (scheduler::Task::Score { prompt_logprobs }, wire::reading(None), None),
         Task::Pool(pooling) => (scheduler::Task::Pool { start: pooling.start }, wire::reading(Some(pooling)), None),
-        Task::Generate(Generate { max_new_tokens, mut end_tokens, sampling, grammar, prompt_logprobs }) => {
+        Task::Generate(Generate { max_new_tokens, mut end_tokens, sampling, grammar, prompt_logprobs, prediction }) => {
             end_tokens.extend(grammar.iter().flat_map(|grammar| &grammar.end_tokens));
             // At least one, so that a prompt that leaves no room is refused as too long.
             let max_new_tokens = max_new_tokens.unwrap_or_else(|| room().max(1));
             let needs_history = sampling.has_penalty() || grammar.is_some() || !sampling.bad_words.is_empty();
             let settings = wire::settings(sampling, grammar.as_ref().map(|grammar| grammar.id()), &end_tokens);
-            let generate = scheduler::Generate { max_new_tokens, end_tokens, needs_history, prompt_logprobs };
+            let generate =
+                scheduler::Generate { max_new_tokens, end_tokens, needs_history, prompt_logprobs, prediction };
             (scheduler::Task::Generate(generate), settings, grammar)
         }
     }

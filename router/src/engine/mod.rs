@@ -17,8 +17,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
 use lorax_scheduler::{
-    AdapterHandle, AdapterStatus, CacheSalt, Config, Counters, Failure, FinishReason, Gauges, Pause, Refusal,
-    RequestId, Scored,
+    AdapterHandle, AdapterStatus, CacheSalt, Config, Counters, Drafts, Failure, FinishReason, Gauges, Pause,
+    Prediction, Refusal, RequestId, Scored,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -70,6 +70,7 @@ pub struct Generate {
     pub grammar: Option<Arc<Grammar>>,
     /// Asks for [`Update::Prompt`], with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
+    pub prediction: Option<Arc<Prediction>>,
 }
 
 /// What becomes of a submission. Times are the engine's, so a slow reader does not distort them.
@@ -84,6 +85,7 @@ pub enum Update {
     Token {
         scored: Scored,
         finish: Option<FinishReason>,
+        drafts: Drafts,
         at: Instant,
     },
     PromptRead {

@@ -100,7 +100,7 @@ impl StepLog {
             self.slots.insert(admission.slot, slot);
         }
         let scored_rows = step.scorings.iter().map(|scoring| scoring.targets.len() as u32).sum();
-        let mut work = Work { scored_rows, ..Work::default() };
+        let mut work = Work { scored_rows, drafts: step.chunk_drafts.iter().sum(), ..Work::default() };
         let mut adapters = Vec::new();
         for ((slot, &start), &length) in step.chunk_slots.iter().zip(&step.chunk_starts).zip(&step.chunk_lengths) {
             let slot = self.slots.get(slot).copied().unwrap_or_default();

@@ -48,6 +48,7 @@ pub fn config(info: &pb::ShardInfo) -> Config {
         short_positions: info.short_positions,
         max_concurrent_requests: u32::MAX,
         prefix_cache: true,
+        speculation: None,
         max_kv_tokens: None,
         report_freed_pages: false,
     }
@@ -89,6 +90,8 @@ pub fn step(step: Step, settings_of: impl Fn(RequestId) -> pb::Admission) -> Com
         chunk_starts: step.chunk_starts,
         chunk_lengths: step.chunk_lengths,
         chunk_samples: step.chunk_samples,
+        chunk_drafts: step.chunk_drafts,
+        look_ahead: step.look_ahead,
         tokens: step.tokens,
         pooled_slots: step.pooled_slots,
         scorings: step.scorings.into_iter().map(scoring).collect(),
@@ -150,7 +153,9 @@ pub fn step_finished(result: pb::StepResult) -> Event {
         entries[index as usize] = Err(reason);
     }
     let floats = |bytes: &Vec<u8>| bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
-    Event::StepFinished { id: result.id, entries, pooled: result.pooled.iter().map(floats).collect() }
+    let pooled = result.pooled.iter().map(floats).collect();
+    let forced = result.forced.into_iter().map(|(entry, forced)| (entry, forced.tokens)).collect();
+    Event::StepFinished { id: result.id, entries, pooled, accepted: result.accepted, forced }
 }
 
 pub fn evict(adapter: AdapterHandle, tier: Tier) -> Command {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::Stream;
-use lorax_scheduler::{FinishReason, Scored};
+use lorax_scheduler::{Drafts, FinishReason, Scored};
 
 use super::Service;
 use super::request::Request;
@@ -36,6 +36,8 @@ pub struct Token {
     pub prompt_scores: Option<Vec<Scored>>,
     /// How many of the prompt's tokens were found in the prefix cache.
     pub cached_tokens: usize,
+    /// Whether it is an accepted draft, or else how many drafts it refutes.
+    pub drafts: Drafts,
 }
 
 impl Token {
@@ -142,12 +144,14 @@ impl Generation {
                 }
                 Progress::Started { .. } | Progress::Prompt(_) => {}
                 Progress::Restarted => self.received = 0,
-                Progress::PromptRead { at, .. } => return Ok(self.accept(None, Some(FinishReason::Length), at)),
-                Progress::Token { scored, finish, at } => {
+                Progress::PromptRead { at, .. } => {
+                    return Ok(self.accept(None, Some(FinishReason::Length), Drafts::default(), at));
+                }
+                Progress::Token { scored, finish, drafts, at } => {
                     self.received += 1;
                     match self.generated.get(self.received - 1) {
                         None => {
-                            let token = self.accept(Some(finite(scored)), finish, at);
+                            let token = self.accept(Some(finite(scored)), finish, drafts, at);
                             self.structure.check(&token, &self.request, &self.service).await?;
                             return Ok(token);
                         }
@@ -163,7 +167,7 @@ impl Generation {
     }
 
     /// `scored` is `None` for a request that asked for no tokens.
-    fn accept(&mut self, scored: Option<Scored>, reason: Option<FinishReason>, at: Instant) -> Token {
+    fn accept(&mut self, scored: Option<Scored>, reason: Option<FinishReason>, drafts: Drafts, at: Instant) -> Token {
         if self.generated.is_empty() {
             self.times.first_token = at;
         }
@@ -198,6 +202,7 @@ impl Generation {
             finish,
             prompt_scores: self.prompt_scores.take(),
             cached_tokens: self.cached_tokens,
+            drafts,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use lorax_scheduler::{CopyError, Failure, FinishReason, Refusal, Scored};
+use lorax_scheduler::{CopyError, Drafts, Failure, FinishReason, Refusal, Scored};
 
 use super::Service;
 use super::prompts::empty_prompt;
@@ -21,6 +21,7 @@ pub enum Progress {
     Token {
         scored: Scored,
         finish: Option<FinishReason>,
+        drafts: Drafts,
         at: Instant,
     },
     PromptRead {
@@ -51,7 +52,7 @@ impl Run {
         match self.ticket.next().await? {
             Update::Started { at, cached_tokens } => Ok(Progress::Started { at, cached_tokens }),
             Update::Prompt(scores) => Ok(Progress::Prompt(scores)),
-            Update::Token { scored, finish, at } => Ok(Progress::Token { scored, finish, at }),
+            Update::Token { scored, finish, drafts, at } => Ok(Progress::Token { scored, finish, drafts, at }),
             Update::PromptRead { pooled, at } => Ok(Progress::PromptRead { pooled, at }),
             Update::Refused(refusal) => Err(refused(service, request, refusal)),
             Update::Failed(Failure::LoadFailed(error)) => self.retry(service, request, error).await,
@@ -97,6 +98,7 @@ fn submit(service: &Service, request: &Request) -> Ticket {
             sampling: request.sampling.clone(),
             grammar: request.grammar.clone(),
             prompt_logprobs,
+            prediction: None,
         }),
     };
     let submission = Submission {

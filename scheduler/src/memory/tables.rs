@@ -152,7 +152,8 @@ impl Memory {
     }
 
     /// Moves the windows of a sequence of `length` tokens on to `position`: releases the blocks behind them and any
-    /// that were borrowed, and reserves the next ones while the room that this frees is still there.
+    /// that were borrowed, and reserves the next ones while the room that this frees is still there. Blocks that were
+    /// sent for drafts stay, since the shard has them in its table.
     pub fn slide(&mut self, tables: &mut Tables, position: u32, length: u32, last_step: StepId, out: &mut Outbox) {
         for number in 0..tables.groups.len() {
             let group @ CacheGroup::Window { pages, .. } = self.layout.groups[number] else { continue };
@@ -163,7 +164,9 @@ impl Memory {
             }
             let table = &mut tables.groups[number];
             table.first = wanted.start;
-            while let Some(unsent) = (table.end() > wanted.end).then(|| table.blocks.pop_back()).flatten() {
+            while let Some(unsent) =
+                (table.end() > wanted.end.max(table.sent)).then(|| table.blocks.pop_back()).flatten()
+            {
                 self.release_block(unsent, 0, out);
             }
             while table.end() < wanted.end && pages <= self.spare_kv_pages() {

@@ -116,7 +116,15 @@ impl Scheduler {
         self.queues.charge(sequence.queue, sequence.length() - matched.tokens);
         let (tables, position) = self.memory.reserve(sequence.prefix(), matched, sequence.length());
         let slot = self.free_slots.pop().expect("the request fits");
-        let seat = Seat { slot, tables, position, last_step: None, decoding: false, final_rows: sequence.final_rows() };
+        let seat = Seat {
+            slot,
+            tables,
+            position,
+            last_step: None,
+            decoding: false,
+            verifying: false,
+            final_rows: sequence.final_rows(),
+        };
 
         let (queue, adapter) = (sequence.queue, sequence.handle());
         if let Some(adapter) = adapter.filter(|_| matches!(self.memory.lane(adapter), Some(Lane::Host | Lane::Disk))) {

@@ -1,7 +1,7 @@
-//! Builds a step: a row for every stream, then chunks of prompts, or of KV to recompute, up to the budget.
+//! Builds a step: a row for every stream, then either drafts, or chunks of prompts and of KV to recompute.
 
 use super::budget::Budget;
-use super::{Scheduler, StepInFlight};
+use super::{Sample, Scheduler, StepInFlight};
 use crate::queue::{Lane, Move};
 use crate::{Action, RequestId, Snapshot, Step};
 
@@ -17,18 +17,22 @@ struct Batch {
 
 impl Scheduler {
     /// Returns whether there was anything to run.
-    pub(super) fn send_step(&mut self) -> bool {
+    pub(super) fn send_step(&mut self, lockstep: bool) -> bool {
         let id = self.last_step_sent() + 1;
         let mut batch = Batch { step: Step { id, ..Step::default() }, ..Batch::default() };
         let mut budget = Budget::new(&self.config);
         let (mut streams, mut prefills) = (Vec::new(), Vec::new());
         for (&request, seat) in &self.seats {
-            if seat.decoding { streams.push(request) } else { prefills.push(request) }
+            // One that has just grown long starts over once that token is reported.
+            if !seat.decoding {
+                prefills.push(request);
+            } else if !seat.verifying && !self.sequences[&request].has_just_grown_long() {
+                streams.push(request);
+            }
         }
-        for request in streams {
-            self.add_stream(request, &mut budget, &mut batch);
-        }
-        for request in self.in_prefill_order(prefills) {
+        let prefills = self.in_prefill_order(prefills);
+        self.add_streams(&streams, prefills.is_empty(), lockstep, &mut budget, &mut batch);
+        for request in prefills {
             self.add_prefill(request, &mut budget, &mut batch);
             // If shorter prompts went ahead, they would become streams, and this one might never find enough rows.
             if budget.is_below_grid() {
@@ -40,6 +44,10 @@ impl Scheduler {
             return false;
         }
 
+        batch.step.look_ahead = self.look_ahead(batch.step.chunk_slots.len());
+        if batch.step.chunk_drafts.iter().all(|&drafts| drafts == 0) {
+            batch.step.chunk_drafts.clear();
+        }
         // Snapshots come last, so that they take no page that a chunk could have used.
         for (request, position) in batch.snapshots {
             let seat = &self.seats[&request];
@@ -56,7 +64,7 @@ impl Scheduler {
     }
 
     /// It waits until every chunk is in, since the step still reads what the windows leave behind.
-    fn slide_windows(&mut self) {
+    pub(super) fn slide_windows(&mut self) {
         if !self.memory.layout().has_window() {
             return;
         }
@@ -78,15 +86,25 @@ impl Scheduler {
         requests
     }
 
-    fn add_stream(&mut self, id: RequestId, budget: &mut Budget, batch: &mut Batch) {
-        let sequence = &self.sequences[&id];
-        if sequence.has_just_grown_long() {
-            return; // it starts over once that token is reported
-        }
-        budget.spend_on_stream(sequence);
-        let queue = sequence.queue;
-        if self.add_chunk(id, 1, batch) > 0 {
-            self.queues.charge(queue, 1);
+    /// Drafts only fill rows that cost little. A step with prompts has none, since it is bound by arithmetic.
+    fn add_streams(
+        &mut self,
+        streams: &[RequestId],
+        may_draft: bool,
+        lockstep: bool,
+        budget: &mut Budget,
+        batch: &mut Batch,
+    ) {
+        streams.iter().for_each(|id| budget.spend_on_stream(&self.sequences[id]));
+        // With recurrent state, the drafts that were last accepted come first. If they do not fit, they go on as a replay.
+        let rows_of = |id| 1 + budget.take_generated_rows(self.sequences[id].length() - 1 - self.seats[id].position);
+        let rows: Vec<_> = streams.iter().map(rows_of).collect();
+        let drafts = self.choose_drafts(streams, if may_draft { budget.generated_rows() } else { 0 }, lockstep);
+        for ((&id, rows), draft) in streams.iter().zip(rows).zip(drafts) {
+            let rows = self.add_chunk(id, rows, &draft, batch);
+            if rows > 0 {
+                self.queues.charge(self.sequences[&id].queue, rows);
+            }
         }
     }
 
@@ -107,7 +125,7 @@ impl Scheduler {
         if let [first, _] = due[..] {
             end = first;
         }
-        let rows = self.add_chunk(id, end - start, batch);
+        let rows = self.add_chunk(id, end - start, &[], batch);
         batch.snapshots.extend(due.first().filter(|&&place| place <= start + rows).map(|&place| (id, place)));
         if rows > 0 {
             let sequence = &self.sequences[&id];
@@ -116,17 +134,19 @@ impl Scheduler {
         }
     }
 
-    /// Adds up to `rows` rows of a request, and returns how many. It is fewer when pages are short for the moment.
-    fn add_chunk(&mut self, id: RequestId, rows: u32, batch: &mut Batch) -> u32 {
+    /// Adds up to `rows` rows of a request, and then its drafts, and returns how many rows that makes. It is fewer when
+    /// pages are short for the moment.
+    fn add_chunk(&mut self, id: RequestId, rows: u32, draft: &[u32], batch: &mut Batch) -> u32 {
         let seat = self.seats.get_mut(&id).expect("the request is running");
         let sequence = self.sequences.get_mut(&id).expect("a running request is live");
         let (step, start) = (&mut batch.step, seat.position);
 
-        let end = self.memory.take_pages(&mut seat.tables, start + rows, &mut self.out);
-        let end = self.memory.layout().chunk_end(end, sequence.prompt_tokens);
+        let paged = self.memory.take_pages(&mut seat.tables, start + rows + draft.len() as u32, &mut self.out);
+        let end = self.memory.layout().chunk_end(paged.min(start + rows), sequence.prompt_tokens);
         if end <= start {
             return 0;
         }
+        let drafts = paged.saturating_sub(start + rows);
 
         if !sequence.has_started() {
             self.out.push(Action::Started { request: id, cached_tokens: start });
@@ -134,14 +154,15 @@ impl Scheduler {
         if seat.last_step.is_none() {
             step.admissions.push(sequence.admission(id, seat.slot));
         }
-        self.memory.send_chunk(&mut seat.tables, seat.slot, start..end, step, &mut self.out);
+        self.memory.send_chunk(&mut seat.tables, seat.slot, start..end + drafts, step, &mut self.out);
         let samples = end == sequence.length() && sequence.generates();
         step.chunk_slots.push(seat.slot);
         step.chunk_starts.push(start);
-        step.chunk_lengths.push(end - start);
+        step.chunk_lengths.push(end + drafts - start);
         step.chunk_samples.push(samples);
+        step.chunk_drafts.push(drafts);
         let token = |position| sequence.tokens.get(position as usize).map_or(Step::LAST_SAMPLED, |&token| token as i32);
-        step.tokens.extend((start..end).map(token));
+        step.tokens.extend((start..end).map(token).chain(draft[..drafts as usize].iter().map(|&token| token as i32)));
         if let Some(scoring) = sequence.take_scoring(seat.slot, end) {
             batch.owed.scorings.push((id, scoring.targets.len()));
             step.scorings.push(scoring);
@@ -156,10 +177,10 @@ impl Scheduler {
         sequence.reached = sequence.reached.max(end);
         seat.position = end;
         seat.last_step = Some(step.id);
-        seat.decoding = samples;
+        (seat.decoding, seat.verifying) = (samples, drafts > 0);
         if samples {
             sequence.unreported += 1;
-            batch.owed.samples.push((id, sequence.epoch));
+            batch.owed.samples.push(Sample { request: id, epoch: sequence.epoch, drafts });
             if sequence.length() == sequence.max_tokens {
                 batch.finishing.push(id);
             }
@@ -167,6 +188,6 @@ impl Scheduler {
             batch.owed.read.push(id);
             batch.finishing.push(id);
         }
-        end - start
+        end + drafts - start
     }
 }

@@ -47,6 +47,19 @@ impl Budget {
         self.longest_stream = self.longest_stream.max(Some(sequence.length() - sequence.prompt_tokens));
     }
 
+    /// Those that are left.
+    pub fn generated_rows(&self) -> u32 {
+        self.rows.min(self.generated_rows)
+    }
+
+    /// Returns how many of them there was room for.
+    pub fn take_generated_rows(&mut self, wanted: u32) -> u32 {
+        let rows = wanted.min(self.generated_rows());
+        self.rows -= rows;
+        self.generated_rows -= rows;
+        rows
+    }
+
     /// How many rows a sequence may prefill from `start`.
     pub fn allowance(&self, costs: &Costs, sequence: &Sequence, start: u32) -> u32 {
         let wanted = sequence.length() - start;

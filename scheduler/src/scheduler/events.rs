@@ -1,7 +1,10 @@
 //! Records what the shard and the clients report.
 
-use super::Scheduler;
-use crate::{Action, AdapterHandle, CopyError, Event, Failure, RequestId, Scored, StepId, Tier};
+use std::collections::HashMap;
+
+use super::{Sample, Scheduler};
+use crate::drafts::Histories;
+use crate::{Action, AdapterHandle, CopyError, Drafts, Event, Failure, RequestId, Scored, StepId, Tier};
 
 impl Scheduler {
     /// Records a fact: a step finished, a copy finished, a client left.
@@ -11,33 +14,63 @@ impl Scheduler {
     /// If a result matches no command in flight. The shard's memory is then unknown, so no answer could be trusted.
     pub fn handle(&mut self, event: Event) {
         match event {
-            Event::StepFinished { id, entries, pooled } => self.step_finished(id, entries, pooled),
+            Event::StepFinished { id, entries, pooled, accepted, forced } => {
+                self.step_finished(id, entries, pooled, &accepted, forced)
+            }
             Event::CopyFinished { adapter, tier, error } => self.copy_finished(adapter, tier, error),
             Event::Cancel(request) if self.sequences.contains_key(&request) => self.end(request),
             Event::Cancel(_) => return,
-            Event::Retire(adapter) => self.memory.retire(adapter),
+            Event::Retire(adapter) => {
+                if !self.users.contains_key(&adapter) {
+                    self.histories.forget(adapter);
+                }
+                self.memory.retire(adapter);
+            }
             Event::Pause(mode) => self.pause(mode),
             Event::Resume => self.resume(),
-            Event::ResetPrefixCache => self.memory.invalidate_all_prefixes(&mut self.out),
+            Event::ResetPrefixCache => {
+                self.histories = Histories::default();
+                self.memory.invalidate_all_prefixes(&mut self.out);
+            }
         }
         self.memory.free_retired(&mut self.out);
         self.stale = true;
     }
 
-    fn step_finished(&mut self, id: StepId, mut entries: Vec<Result<Scored, String>>, pooled: Vec<Vec<f32>>) {
+    fn step_finished(
+        &mut self,
+        id: StepId,
+        mut entries: Vec<Result<Scored, String>>,
+        pooled: Vec<Vec<f32>>,
+        accepted: &[u32],
+        mut forced: HashMap<u32, Vec<u32>>,
+    ) {
         let step = self.in_flight.pop_front().filter(|step| step.id == id);
         let step = step.unwrap_or_else(|| panic!("the shard reported step {id} out of turn"));
-        let rows = step.samples.len() + step.scorings.iter().map(|(_, rows)| rows).sum::<usize>();
+        let sampled = step.samples.len() + accepted.iter().sum::<u32>() as usize;
+        let rows = sampled + step.scorings.iter().map(|(_, rows)| rows).sum::<usize>();
         assert_eq!(entries.len(), rows, "the shard reported another number of rows than step {id} asked for");
         assert_eq!(pooled.len(), step.pooled.len(), "the shard pooled other chunks than step {id} asked for");
         self.memory.step_finished(id, &mut self.out);
 
-        let mut scores = entries.split_off(step.samples.len()).into_iter();
+        let mut scores = entries.split_off(sampled).into_iter();
         for (request, rows) in step.scorings {
             self.prompt_scored(request, scores.by_ref().take(rows).flatten().collect());
         }
-        for ((request, epoch), entry) in step.samples.into_iter().zip(entries) {
-            self.token_sampled(request, epoch, entry);
+        let mut entries = (0..).zip(entries);
+        for (index, sample) in step.samples.iter().enumerate() {
+            let accepted = accepted.get(index).copied().unwrap_or(0);
+            assert!(accepted <= sample.drafts, "the shard accepted more drafts than step {id} had");
+            self.chunk_sampled(sample, accepted);
+            for (place, (number, entry)) in (0..=accepted).zip(&mut entries) {
+                let rejected = if place < accepted { 0 } else { sample.drafts - accepted };
+                let drafts = Drafts { accepted: (place < accepted).into(), rejected: rejected.into() };
+                self.token_sampled(sample, entry, drafts, forced.remove(&number));
+            }
+        }
+        // A window that has jumped must let go of what it left behind before it can be sure of room to grow.
+        if !accepted.is_empty() {
+            self.slide_windows();
         }
         for ((request, epoch), values) in step.pooled.into_iter().zip(pooled) {
             self.chunk_pooled(request, epoch, values);
@@ -73,7 +106,27 @@ impl Scheduler {
         so_far.reported.extend(scores);
     }
 
-    fn token_sampled(&mut self, request: RequestId, epoch: u32, entry: Result<Scored, String>) {
+    /// The rows of accepted drafts have been computed. Those of the others are written over by later steps.
+    fn chunk_sampled(&mut self, sample: &Sample, accepted: u32) {
+        let computed = if self.replays_drafts() { 0 } else { accepted };
+        let Some(sequence) = self.sequences.get_mut(&sample.request).filter(|it| it.epoch == sample.epoch) else {
+            return;
+        };
+        sequence.unreported -= 1;
+        if let Some(seat) = self.seats.get_mut(&sample.request).filter(|_| sample.drafts > 0) {
+            (seat.position, seat.verifying) = (seat.position + computed, false);
+            sequence.reached = sequence.reached.max(seat.position);
+        }
+    }
+
+    fn token_sampled(
+        &mut self,
+        sample: &Sample,
+        entry: Result<Scored, String>,
+        drafts: Drafts,
+        forced: Option<Vec<u32>>,
+    ) {
+        let Sample { request, epoch, .. } = *sample;
         let Some(sequence) = self.sequences.get_mut(&request).filter(|sequence| sequence.epoch == epoch) else {
             return;
         };
@@ -85,9 +138,12 @@ impl Scheduler {
         if let Some(scores) = sequence.prompt_scores.take() {
             self.out.push(Action::PromptScored { request, scores: scores.reported });
         }
+        if self.config.speculation.is_some() && sequence.max_tokens > sequence.prompt_tokens + 1 {
+            sequence.tell_drafter(scored.token, forced, &self.histories);
+        }
         let finish = sequence.push(scored.token);
         let stale = sequence.unreported == 0 && sequence.has_just_grown_long();
-        self.out.push(Action::Token { request, scored, finish });
+        self.out.push(Action::Token { request, scored, finish, drafts });
         if finish.is_some() {
             self.end(request);
         } else if stale {

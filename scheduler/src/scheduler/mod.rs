@@ -10,6 +10,7 @@ mod following;
 mod loading;
 mod pausing;
 mod preemption;
+mod speculation;
 mod submission;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -17,6 +18,7 @@ use std::hash::{BuildHasherDefault, Hasher};
 
 use self::following::Leader;
 use self::pausing::Paused;
+use crate::drafts::Histories;
 use crate::memory::Memory;
 use crate::outbox::Outbox;
 use crate::queue::{Members, Move, Queues};
@@ -33,14 +35,20 @@ const MAX_STEPS_IN_FLIGHT: usize = 2;
 #[derive(Default)]
 struct StepInFlight {
     id: StepId,
-    /// The request and epoch of each sampled chunk.
-    samples: Vec<(RequestId, u32)>,
+    samples: Vec<Sample>,
     /// The request and number of rows of each scoring.
     scorings: Vec<(RequestId, usize)>,
     /// The request and epoch of each pooled chunk.
     pooled: Vec<(RequestId, u32)>,
     /// The requests that sample nothing, and whose prompt it ends.
     read: Vec<RequestId>,
+}
+
+/// A chunk that samples.
+struct Sample {
+    request: RequestId,
+    epoch: u32,
+    drafts: u32,
 }
 
 /// Every row of a step looks its request up several times. Request ids are our own, so they need no keyed hash.
@@ -75,6 +83,7 @@ pub struct Scheduler {
     copies: Vec<(AdapterHandle, TenantId)>,
     followers: BTreeMap<RequestId, Leader>,
     memory: Memory,
+    histories: Histories,
     in_flight: VecDeque<StepInFlight>,
     out: Outbox,
     requests_submitted: u64,
@@ -108,6 +117,7 @@ impl Scheduler {
             followers: BTreeMap::new(),
             costs: Costs::new(&config),
             memory: Memory::new(&config),
+            histories: Histories::default(),
             in_flight: VecDeque::new(),
             out: Outbox::new(config.report_freed_pages),
             requests_submitted: 0,
@@ -157,7 +167,11 @@ impl Scheduler {
         }
         self.admit_waiting();
         self.memory.start_uploads(&mut self.out);
-        room_for_step && !self.holds_step_for_starved() && self.send_step()
+        if !room_for_step || self.holds_step_for_starved() {
+            return false;
+        }
+        let lockstep = self.is_in_lockstep();
+        (!lockstep || self.in_flight.is_empty()) && self.send_step(lockstep)
     }
 
     /// A flood that fills the pool pushes other adapters out to the host. The upload back is usually over before
@@ -211,7 +225,10 @@ impl Scheduler {
     /// Forgets a live request, in whatever state.
     fn end(&mut self, id: RequestId) {
         self.unseat(id, Move::End);
-        self.sequences.remove(&id);
+        let sequence = self.sequences.remove(&id).expect("the request is live");
+        if self.config.prefix_cache {
+            sequence.add_to(&mut self.histories);
+        }
     }
 
     fn fail(&mut self, request: RequestId, failure: Failure) {

@@ -11,6 +11,7 @@ mod random;
 mod requests;
 mod retirement;
 mod sim;
+mod speculation;
 mod state;
 mod steps;
 mod tenants;

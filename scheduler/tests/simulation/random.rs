@@ -1,11 +1,13 @@
 //! Seeded random servers and traffic: arrivals, cancels, slow and failed loads, full memory and shared prefixes.
 
+use std::sync::Arc;
+
 use lorax_scheduler::{
-    AdapterHandle, CacheGroup, CacheSalt, Config, CopyError, Counters, Event, Failure, Generate, Pause, Refusal,
-    Request, Task, TenantId,
+    AdapterHandle, CacheGroup, CacheSalt, Config, CopyError, Counters, Event, Failure, Generate, Pause, Prediction,
+    Refusal, Request, Speculation, Task, TenantId,
 };
 
-use crate::sim::{Outcome, Rng, Sim, adapter, request, roomy};
+use crate::sim::{Outcome, Rng, Sim, adapter, request, roomy, speculation};
 
 fn random_config(rng: &mut Rng) -> Config {
     let slots = rng.pick(&[1, 2, 4, 8, 16]);
@@ -51,6 +53,25 @@ fn random_groups(rng: &mut Rng) -> Config {
     Config { cache_groups: groups, max_total_tokens: 300, ..config }
 }
 
+fn random_speculation(rng: &mut Rng) -> Config {
+    let config = if rng.one_in(2) { random_config(rng) } else { random_groups(rng) };
+    let (max_sampled_rows, round_trip) = (config.slots + rng.pick(&[2, 40]), rng.pick(&[0.0, 1_000.0, 20_000.0]));
+    Config {
+        speculation: speculation(rng.pick(&[1, 3, 15])).map(|it| Speculation { max_sampled_rows, round_trip, ..it }),
+        max_step_generated_tokens: config.max_step_generated_tokens + rng.pick(&[1, 30]),
+        ..config
+    }
+}
+
+/// Gives it a prediction that is right, wrong, or right in part.
+fn predict(rng: &mut Rng, sim: &Sim, request: &mut Request) {
+    let odds = rng.pick(&[1, 4, 1000, 1000]);
+    let tokens: Vec<_> = sim.answer(request).into_iter().map(|token| token ^ u32::from(rng.one_in(odds))).collect();
+    if let Task::Generate(generate) = &mut request.task {
+        generate.prediction = Some(Arc::new(Prediction::new(&tokens)));
+    }
+}
+
 /// With two tokens in the vocabulary, and most of them 0, prompts share prefixes of every length.
 fn random_request(rng: &mut Rng, adapters: u32, tenants: u32) -> Request {
     let id = rng.between(0, adapters).min(rng.between(0, adapters));
@@ -66,6 +87,7 @@ fn random_request(rng: &mut Rng, adapters: u32, tenants: u32) -> Request {
             end_tokens: if rng.one_in(4) { vec![1] } else { Vec::new() },
             needs_history: rng.one_in(3),
             prompt_logprobs: rng.one_in(8).then_some(0),
+            prediction: None,
         }),
     };
     Request {
@@ -86,9 +108,12 @@ fn simulate(seed: u64, random_config: fn(&mut Rng) -> Config) -> Sim {
     let (adapters, pause) = (rng.pick(&[1, 4, 20]), rng.pick(&[2_000, 40_000, 150_000]));
     let (tenants, mut tokens) = (rng.pick(&[1, 1, 2, 5]), 0);
     for _ in 0..100 {
-        let request = random_request(rng, adapters, tenants);
+        let mut request = random_request(rng, adapters, tenants);
         let length = request.total_tokens();
         sim.seed = rng.between(0, 3).into();
+        if config.speculation.is_some() && !rng.one_in(4) {
+            predict(rng, &sim, &mut request);
+        }
         match sim.try_submit(request) {
             Ok(_) => tokens += length,
             Err(refusal) => assert!(
@@ -109,6 +134,10 @@ fn simulate(seed: u64, random_config: fn(&mut Rng) -> Config) -> Sim {
                 sim.scheduler.handle(Event::Pause(rng.pick(&[Pause::Keep, Pause::Wait, Pause::Abort])));
             }
             20..26 => sim.scheduler.handle(Event::Resume),
+            26.. => {
+                let drafting = sim.live.iter().copied().find(|id| sim.clients[id].drafts.accepted > 0);
+                drafting.into_iter().for_each(|id| sim.cancel(id));
+            }
             _ => {}
         }
         if !rng.one_in(3) {
@@ -131,12 +160,12 @@ fn simulate(seed: u64, random_config: fn(&mut Rng) -> Config) -> Sim {
     sim
 }
 
-/// `SCHEDULER_SEEDS=100000` makes a soak of it. Returns in how many of the runs a snapshot was restored.
-fn assert_random_traffic_passes(random_config: fn(&mut Rng) -> Config) -> f64 {
+/// `SCHEDULER_SEEDS=100000` makes a soak of it. Returns the share of the runs that are `notable`.
+fn assert_random_traffic_passes(random_config: fn(&mut Rng) -> Config, notable: fn(&Sim) -> bool) -> f64 {
     let seeds = std::env::var("SCHEDULER_SEEDS").map_or(300, |seeds| seeds.parse().expect("a number of seeds"));
-    let (mut counters, mut outcomes, mut restoring) = (Vec::new(), Vec::new(), 0);
+    let (mut counters, mut outcomes, mut noted) = (Vec::new(), Vec::new(), 0);
     for sim in (0..seeds).map(|seed| simulate(seed, random_config)) {
-        restoring += u32::from(sim.steps.iter().any(|step| !step.restores.is_empty()));
+        noted += u32::from(notable(&sim));
         counters.push(sim.scheduler.counters());
         for outcome in sim.clients.into_values().map(|client| client.outcome.expect("every request ends")) {
             if !outcomes.contains(&outcome) {
@@ -155,23 +184,35 @@ fn assert_random_traffic_passes(random_config: fn(&mut Rng) -> Config) -> f64 {
     assert!(outcomes.contains(&Outcome::Read) && outcomes.contains(&Outcome::Failed(Failure::Aborted)));
     assert!(outcomes.contains(&Outcome::Failed(Failure::NonFiniteLogits)));
     assert!(outcomes.iter().any(|outcome| matches!(outcome, Outcome::Failed(Failure::LoadFailed(_)))));
-    f64::from(restoring) / seeds as f64
+    f64::from(noted) / seeds as f64
 }
 
 #[test]
 fn random_traffic_passes_the_audit_and_wastes_little() {
-    assert_random_traffic_passes(random_config);
+    assert_random_traffic_passes(random_config, |_| true);
 }
 
 #[test]
 fn random_traffic_passes_the_audit_with_any_mix_of_cache_groups() {
-    assert!(assert_random_traffic_passes(random_groups) > 0.25);
+    let restores = |sim: &Sim| sim.steps.iter().any(|step| !step.restores.is_empty());
+    assert!(assert_random_traffic_passes(random_groups, restores) > 0.25);
+}
+
+#[test]
+fn random_traffic_passes_the_audit_with_drafts() {
+    let mixes_everything = |sim: &Sim| {
+        let mut clients = sim.clients.values().filter(|client| client.drafts.accepted > 0);
+        clients.clone().any(|client| client.drafts.rejected > 0)
+            && clients.any(|client| client.outcome == Some(Outcome::Cancelled))
+            && sim.scheduler.counters().preemptions > 0
+    };
+    assert!(assert_random_traffic_passes(random_speculation, mixes_everything) > 0.25);
 }
 
 #[test]
 fn the_same_inputs_give_the_same_steps() {
     for seed in 0..10 {
-        let config = [random_config, random_groups][seed as usize % 2];
+        let config = [random_config, random_groups, random_speculation][seed as usize % 3];
         assert_eq!(simulate(seed, config).steps, simulate(seed, config).steps);
     }
 }

@@ -67,8 +67,8 @@ GENERATED: Final = record("row", "first_split", "splits")
 SCAN: Final = record("first_row", "rows", "position", "source", "state", "snapshot", "snapshot_rows")
 # SCAN_ROWS rows of a scan, from its row `offset`.
 SCAN_TILE: Final = record("scan", "offset")
-# A chunk's generated rows, for delta nets.
-RUN: Final = record("first_row", "rows", "state")
+# A chunk's generated rows, for delta nets. The state that is stored is the one after `certain_rows`, before any drafts.
+RUN: Final = record("first_row", "rows", "certain_rows", "state")
 # A strip's first tile, and the first tile of the page that it runs into. Both are -1 for a strip that a band lacks.
 PLACE: Final = record("start", "next_page")
 STRIPS: Final = np.dtype([("a", PLACE), ("b", PLACE)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -68,20 +69,27 @@ class Chunks:
     starts: Ints
     lengths: Ints
     token_starts: Ints  # into `tokens`
-    entries: Ints  # where the chunk's sampled token goes in the step's result; -1 if it samples none
+    entries: Ints  # where the chunk's first sampled token goes in the step's result; -1 if it samples none
     adapters: Ints  # into `residents`
     tokens: Ints
     residents: Sequence[Resident]
     restores: dict[int, Snapshot] = field(default_factory=dict)  # by slot: what the chunk at its position starts from
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by slot: what is to be taken
+    drafts: Ints | None = None  # how many of each chunk's last tokens are drafts, if any has some
 
     @property
     def rows(self) -> int:
         return int(self.lengths.sum())
 
+    @cached_property
+    def draws(self) -> Ints:
+        """How many tokens each chunk samples."""
+        return (self.entries >= 0) + (self.lengths - self.certain_rows)
+
     @property
-    def samples(self) -> int:
-        return int((self.entries >= 0).sum())
+    def certain_rows(self) -> Ints:
+        """Those before its drafts."""
+        return self.lengths if self.drafts is None else self.lengths - self.drafts
 
     @property
     def bands(self) -> Ints:
@@ -108,6 +116,7 @@ class Chunks:
             lengths=lengths[kept],
             token_starts=(self.token_starts + skipped)[kept],
             entries=np.where(ends <= end_row, self.entries, -1)[kept],
+            drafts=None if self.drafts is None else np.where(ends <= end_row, self.drafts, 0)[kept],
             adapters=adapters - adapters[0],
             residents=self.residents[adapters[0] : adapters[-1] + 1],
         )
@@ -117,16 +126,19 @@ class Chunks:
         listed = sum(len(resident.extras) for resident in self.residents) <= MAX_EXTRAS_INTS
         if listed and self.bands.sum() <= MAX_BANDS and self.cells <= limits.cells:
             yield self
+        elif self.drafts is not None and len(self.slots) == 1:
+            yield from replace(self, lengths=self.certain_rows, drafts=None).passes(slots, limits)
         else:
             middle = self.middle(slots, limits.pages.chunk_grid)
             yield from self.between(0, middle).passes(slots, limits)
             yield from self.between(middle, self.rows).passes(slots, limits)
 
     def middle(self, slots: Slots, grid: int) -> int:
-        """The row nearest to the middle before which it may be cut. A prompt is cut only on the grid."""
+        """The row nearest to the middle before which it may be cut: in a prompt only on the grid, and no draft."""
         chunk, offset = unroll(self.lengths)
         position = self.starts[chunk] + offset
-        cuts = np.flatnonzero((position % grid == 0) | (position >= slots.prompt_tokens[self.slots[chunk]]))[1:]
+        on_grid = (position % grid == 0) | (position >= slots.prompt_tokens[self.slots[chunk]])
+        cuts = np.flatnonzero(on_grid & (offset < self.certain_rows[chunk]))[1:]
         return int(cuts[np.abs(cuts - self.rows // 2).argmin()])
 
     def shape(self, slots: Slots, buckets: Sequence[int] | None = None) -> Shape:

@@ -154,7 +154,10 @@ class Writer:
         state = self.append(pages[chunks.slots].ravel()) + np.arange(len(chunks.slots)) * pages.shape[1]
         stepped = chunks.lengths > prompt_rows
         first_rows, rows = self.first_rows + prompt_rows, chunks.lengths - prompt_rows
-        self.write("runs", first_row=first_rows[stepped], rows=rows[stepped], state=state[stepped])
+        certain = (chunks.certain_rows - prompt_rows)[stepped]
+        self.write(
+            "runs", first_row=first_rows[stepped], rows=rows[stepped], certain_rows=certain, state=state[stepped]
+        )
 
         scanned = np.flatnonzero(prompt_rows)
         source, (snapshot, snapshot_rows) = state[scanned], np.zeros((2, len(scanned)), np.int64)

@@ -52,7 +52,7 @@ class Device(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., gpu_uuids: _Optional[_Iterable[str]] = ..., peak_bytes_per_second: _Optional[float] = ..., findings_json: _Optional[str] = ..., before_ampere: bool = ...) -> None: ...
 
 class StartRequest(_message.Message):
-    __slots__ = ("model_path", "dtype", "max_total_tokens", "max_step_tokens", "max_running_requests", "pool_bytes", "host_cache_bytes", "cuda_memory_fraction", "eager", "placement", "quantisation")
+    __slots__ = ("model_path", "dtype", "max_total_tokens", "max_step_tokens", "max_running_requests", "pool_bytes", "host_cache_bytes", "cuda_memory_fraction", "eager", "placement", "quantisation", "fp8_kv")
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class StartRequest(_message.Message):
     EAGER_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     QUANTISATION_FIELD_NUMBER: _ClassVar[int]
+    FP8_KV_FIELD_NUMBER: _ClassVar[int]
     model_path: str
     dtype: str
     max_total_tokens: int
@@ -75,7 +76,8 @@ class StartRequest(_message.Message):
     eager: bool
     placement: Placement
     quantisation: str
-    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_cache_bytes: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., eager: bool = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., quantisation: _Optional[str] = ...) -> None: ...
+    fp8_kv: bool
+    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., max_total_tokens: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_cache_bytes: _Optional[int] = ..., cuda_memory_fraction: _Optional[float] = ..., eager: bool = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., quantisation: _Optional[str] = ..., fp8_kv: bool = ...) -> None: ...
 
 class StartEvent(_message.Message):
     __slots__ = ("progress", "notice", "ready")
@@ -100,7 +102,7 @@ class Progress(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., in_bytes: bool = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position", "experts", "max_adapter_rank", "headless")
+    __slots__ = ("dtype", "vocab_size", "max_total_tokens", "block_tokens", "page_bytes", "device_pages", "host_pages", "slots", "max_step_tokens", "max_step_tokens_while_streaming", "double_cost_position", "max_step_generated_tokens", "deterministic", "weight_bytes", "short_positions", "cache_groups", "chunk_grid", "replay_double_cost_position", "experts", "max_adapter_rank", "headless", "max_step_sampled_tokens", "step_sizes")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +124,8 @@ class ShardInfo(_message.Message):
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
     MAX_ADAPTER_RANK_FIELD_NUMBER: _ClassVar[int]
     HEADLESS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEP_SAMPLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SIZES_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     vocab_size: int
     max_total_tokens: int
@@ -143,7 +147,9 @@ class ShardInfo(_message.Message):
     experts: Experts
     max_adapter_rank: int
     headless: bool
-    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ..., experts: _Optional[_Union[Experts, _Mapping]] = ..., max_adapter_rank: _Optional[int] = ..., headless: bool = ...) -> None: ...
+    max_step_sampled_tokens: int
+    step_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device_pages: _Optional[int] = ..., host_pages: _Optional[int] = ..., slots: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., max_step_tokens_while_streaming: _Optional[int] = ..., double_cost_position: _Optional[int] = ..., max_step_generated_tokens: _Optional[int] = ..., deterministic: bool = ..., weight_bytes: _Optional[int] = ..., short_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., chunk_grid: _Optional[int] = ..., replay_double_cost_position: _Optional[int] = ..., experts: _Optional[_Union[Experts, _Mapping]] = ..., max_adapter_rank: _Optional[int] = ..., headless: bool = ..., max_step_sampled_tokens: _Optional[int] = ..., step_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Experts(_message.Message):
     __slots__ = ("count", "top_k", "bytes_each")
@@ -256,7 +262,7 @@ class Report(_message.Message):
     def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., copy: _Optional[_Union[CopyResult, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "admissions", "block_groups", "block_slots", "block_indices", "block_pages", "chunk_slots", "chunk_starts", "chunk_lengths", "chunk_samples", "tokens", "scorings", "pooled_slots", "restores", "snapshots")
+    __slots__ = ("id", "admissions", "block_groups", "block_slots", "block_indices", "block_pages", "chunk_slots", "chunk_starts", "chunk_lengths", "chunk_samples", "chunk_drafts", "look_ahead", "tokens", "scorings", "pooled_slots", "restores", "snapshots")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +273,8 @@ class Step(_message.Message):
     CHUNK_STARTS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_LENGTHS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    LOOK_AHEAD_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SCORINGS_FIELD_NUMBER: _ClassVar[int]
     POOLED_SLOTS_FIELD_NUMBER: _ClassVar[int]
@@ -282,12 +290,14 @@ class Step(_message.Message):
     chunk_starts: _containers.RepeatedScalarFieldContainer[int]
     chunk_lengths: _containers.RepeatedScalarFieldContainer[int]
     chunk_samples: _containers.RepeatedScalarFieldContainer[bool]
+    chunk_drafts: _containers.RepeatedScalarFieldContainer[int]
+    look_ahead: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     scorings: _containers.RepeatedCompositeFieldContainer[Scoring]
     pooled_slots: _containers.RepeatedScalarFieldContainer[int]
     restores: _containers.RepeatedCompositeFieldContainer[Snapshot]
     snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
-    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., block_groups: _Optional[_Iterable[int]] = ..., block_slots: _Optional[_Iterable[int]] = ..., block_indices: _Optional[_Iterable[int]] = ..., block_pages: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_starts: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., chunk_samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., pooled_slots: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., block_groups: _Optional[_Iterable[int]] = ..., block_slots: _Optional[_Iterable[int]] = ..., block_indices: _Optional[_Iterable[int]] = ..., block_pages: _Optional[_Iterable[int]] = ..., chunk_slots: _Optional[_Iterable[int]] = ..., chunk_starts: _Optional[_Iterable[int]] = ..., chunk_lengths: _Optional[_Iterable[int]] = ..., chunk_samples: _Optional[_Iterable[bool]] = ..., chunk_drafts: _Optional[_Iterable[int]] = ..., look_ahead: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., pooled_slots: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("slot", "position", "pages")
@@ -392,7 +402,7 @@ class BadWord(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("id", "tokens", "logprobs", "device_seconds", "idle_seconds", "alternative_counts", "alternative_tokens", "alternative_logprobs", "grammar_errors", "ranks", "pooled")
+    __slots__ = ("id", "tokens", "logprobs", "device_seconds", "idle_seconds", "alternative_counts", "alternative_tokens", "alternative_logprobs", "grammar_errors", "ranks", "pooled", "accepted", "forced")
     class GrammarErrorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -400,6 +410,13 @@ class StepResult(_message.Message):
         key: int
         value: str
         def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    class ForcedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Forced
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Forced, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -411,6 +428,8 @@ class StepResult(_message.Message):
     GRAMMAR_ERRORS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    FORCED_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
@@ -422,7 +441,15 @@ class StepResult(_message.Message):
     grammar_errors: _containers.ScalarMap[int, str]
     ranks: _containers.RepeatedScalarFieldContainer[int]
     pooled: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., device_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., alternative_counts: _Optional[_Iterable[int]] = ..., alternative_tokens: _Optional[_Iterable[int]] = ..., alternative_logprobs: _Optional[_Iterable[float]] = ..., grammar_errors: _Optional[_Mapping[int, str]] = ..., ranks: _Optional[_Iterable[int]] = ..., pooled: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    accepted: _containers.RepeatedScalarFieldContainer[int]
+    forced: _containers.MessageMap[int, Forced]
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., device_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., alternative_counts: _Optional[_Iterable[int]] = ..., alternative_tokens: _Optional[_Iterable[int]] = ..., alternative_logprobs: _Optional[_Iterable[float]] = ..., grammar_errors: _Optional[_Mapping[int, str]] = ..., ranks: _Optional[_Iterable[int]] = ..., pooled: _Optional[_Iterable[bytes]] = ..., accepted: _Optional[_Iterable[int]] = ..., forced: _Optional[_Mapping[int, Forced]] = ...) -> None: ...
+
+class Forced(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("adapter", "packed_path", "host_pages")

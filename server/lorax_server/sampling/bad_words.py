@@ -14,15 +14,18 @@ class BadWords:
             self.endings[tuple(start)].append(last)
         self.lengths = {len(start) for start in self.endings}
         self.output: list[int] = []
-        self.error: str | None = None
         self.news: SimpleQueue[Sequence[int]] = SimpleQueue()
         self.news.put(output)
 
-    def follow(self, token: int) -> None:
-        self.news.put((token,))
+    def follow(self, tokens: Sequence[int]) -> None:
+        self.news.put(tokens)
 
-    def banned(self) -> list[int]:
-        """Waits for the last token."""
+    def banned(self, drafts: Sequence[int] = ()) -> list[list[int]]:
+        """After the output, and after each of the drafts. Waits for the last tokens."""
         self.output += self.news.get()
-        starts = (tuple(self.output[len(self.output) - n :]) for n in self.lengths if n <= len(self.output))
+        recent = self.output[-max(self.lengths) - 1 :]
+        return [self.banned_after([*recent, *drafts[:count]]) for count in range(len(drafts) + 1)]
+
+    def banned_after(self, tokens: list[int]) -> list[int]:
+        starts = (tuple(tokens[len(tokens) - n :]) for n in self.lengths if n <= len(tokens))
         return [token for start in starts for token in self.endings.get(start, ())]

@@ -10,7 +10,7 @@ class Budget:
 
     def __init__(self, limit: pb.ThinkingBudget, spelling: Callable[[int], bytes]) -> None:
         self.spelling = spelling
-        self.opener, self.closer, self.closing_tokens = limit.opener, limit.closer, list(limit.closing_tokens)
+        self.opener, self.closer, self.closing_tokens = limit.opener, limit.closer, tuple(limit.closing_tokens)
         self.tokens_left = limit.tokens
         self.text = b""  # all of it until the thought opens, and then only enough to find the closer
         self.is_over = False
@@ -27,7 +27,7 @@ class Budget:
                 return
             self.text, self.opener = start[len(self.opener) :], b""
         elif is_forced:
-            del self.closing_tokens[0]
+            self.closing_tokens = self.closing_tokens[1:]
         else:
             self.tokens_left -= 1
         self.is_over = self.closer in self.text or not self.closing_tokens

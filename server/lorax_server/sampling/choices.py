@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorax_server.layout.plan import Chunks, Ints, ints
+from lorax_server.layout.plan import Chunks, Ints, ints, unroll
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sampling.bad_words import BadWords
 from lorax_server.sampling.draws import DRAW, MAX_ALTERNATIVES, MAX_TOKEN_COUNT, SHORTLIST, Draws, Stages, Tables
 from lorax_server.sampling.grammars import Grammars, Guide
-from lorax_server.sampling.masks import Masks, Rule
+from lorax_server.sampling.masks import Masked, Masks, Rule
 from lorax_server.sampling.noise import noise_keys
 
 MIN_TEMPERATURE: Final = 1e-6  # below it, logits over temperature could overflow; the choice is greedy long before
@@ -28,7 +28,7 @@ class Asked(NamedTuple):
     stages: Stages  # that they need
     masks: Masks | None
     scores: Draws  # those that have a target
-    entries: Ints  # where each of the first, and then of the second, goes in the step's result
+    entries: Ints  # where each of the first, and then of the second, goes in the step's result if all count
     alternatives: NDArray[np.int32]  # how many each wants, in the same order
 
 
@@ -86,22 +86,36 @@ class Choices:
         self.rules[slot] = Rule(guide, end_tokens, may_end_at, vocab, bad_words)
         self.masked_until[slot] = np.iinfo(np.int64).max if guide or bad_words else may_end_at
 
-    def ask(self, chunks: Chunks, scorings: Sequence[pb.Scoring], samples: int) -> Asked:
-        """`samples` is how many tokens the whole step samples: the entries of its scorings follow theirs."""
-        sampled, row_ends = chunks.entries >= 0, chunks.lengths.cumsum()
-        slots, positions = chunks.slots[sampled], (chunks.starts + chunks.lengths)[sampled]
+    def ask(self, chunks: Chunks, scorings: Sequence[pb.Scoring], samples: int, look_ahead: int = 0) -> Asked:
+        """`samples` is how many draws of the whole step sample: the entries of its scorings follow theirs."""
+        chunk, depth = unroll(chunks.draws)
+        # How many rows of its chunk follow each draw's, all of which are drafts.
+        slots, ahead = chunks.slots[chunk], chunks.draws[chunk] - 1 - depth
+        positions, entries = (chunks.starts + chunks.lengths)[chunk] - ahead, chunks.entries[chunk] + depth
         draws, stages = self.draws[slots], Stages(self.stages[slots].max(initial=0))
-        draws["row"], draws["noise"] = row_ends[sampled] - 1, noise_keys(self.seeds[slots], positions)
+        draws["row"], draws["noise"] = (
+            chunks.lengths.cumsum()[chunk] - 1 - ahead,
+            noise_keys(self.seeds[slots], positions),
+        )
+        if chunks.drafts is not None:
+            next_token = ((chunks.token_starts + chunks.lengths)[chunk] - ahead)[ahead > 0]
+            draws["depth"], draws["draft"][ahead > 0] = depth, chunks.tokens[next_token] + 1
 
-        masks, masked = None, np.flatnonzero(positions < self.masked_until[slots])
+        masks, masked = None, np.flatnonzero(positions - depth < self.masked_until[slots])
         if len(masked):
             draws["mask"][masked], stages = 1 + np.arange(len(masked)), max(stages, Stages.SHORTLIST)
-            masks = Masks(masked.tolist(), [self.rules[slot] for slot in slots[masked]], positions[masked].tolist())
+            drafts, firsts = (draws["draft"] - 1).tolist(), masked[depth[masked] == 0]
+            fields = np.stack([slots, np.arange(len(slots)), draws["mask"] - 1, positions, ahead], 1)[firsts].tolist()
+            of_chunks = [
+                Masked(self.rules[slot], draw, mask, position, drafts[draw : draw + count])
+                for slot, draw, mask, position, count in fields
+            ]
+            masks = Masks(of_chunks, look_ahead)
         if not scorings:
-            return Asked(draws, stages, masks, NO_DRAWS, chunks.entries[sampled], draws["alternatives"])
-        scores, entries = self.scores(chunks, scorings, samples)
+            return Asked(draws, stages, masks, NO_DRAWS, entries, draws["alternatives"])
+        scores, score_entries = self.scores(chunks, scorings, samples)
         alternatives = np.concatenate([draws["alternatives"], scores["alternatives"]])
-        return Asked(draws, stages, masks, scores, np.concatenate([chunks.entries[sampled], entries]), alternatives)
+        return Asked(draws, stages, masks, scores, np.concatenate([entries, score_entries]), alternatives)
 
     def scores(self, chunks: Chunks, scorings: Sequence[pb.Scoring], first_entry: int) -> tuple[Draws, Ints]:
         """Those of the step's scored rows that lie in this pass."""

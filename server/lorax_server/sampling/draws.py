@@ -1,6 +1,9 @@
 """What the sampler is given: a record for each row of logits, and tables that stay on the device.
 
 A *draw* is one row. It samples a token or, given a target, only says how likely that one is.
+
+A chunk with drafts has a draw for the row before them and one for each, in a row. Each draw is made as if the drafts
+before it had been sampled, and *counts* only if they were. So the tokens are those that one step each would give.
 """
 
 from collections.abc import Callable
@@ -29,6 +32,8 @@ DRAW: Final = np.dtype(
         ("noise", np.uint64),  # the key that it is made from
         ("vocab", np.int32),  # past it, the row's logits hold anything
         ("target", np.int32),  # a token, plus one
+        ("depth", np.int32),  # how many draws of its chunk come before it
+        ("draft", np.int32),  # the token that it must draw for the next draw to count, plus one
         # These process the logits.
         ("biased", np.int32),
         ("repetition", np.float32),  # 1 where only the next two apply
@@ -75,7 +80,7 @@ class Tables:
     last_tokens: Tensor  # [slots] int32
     token_counts: Tensor  # [slots, columns] int16: 0 for a token not seen yet, else 1 more than its count in the output
     biases: Tensor  # [slots, columns] float32
-    masks: Tensor  # [slots, columns / 32] int32: a bit for each token that is allowed
+    masks: Tensor  # [draws, columns / 32] int32: a bit for each token that is allowed
     drawn: Tensor  # [draws] of DRAWN, as int32
     alternatives: Tensor  # [draws, MAX_ALTERNATIVES] of the same; -inf once none is left
     ranks: Tensor  # [draws] int32: of a target, with 1 for the likeliest token
@@ -87,15 +92,23 @@ class Tables:
             last_tokens,
             new(slots, columns, dtype=torch.int16),
             new(slots, columns, dtype=torch.float32),
-            new(slots, -(-columns // 32)),
+            new(draws, -(-columns // 32)),
             new(draws, 2),
             new(draws, MAX_ALTERNATIVES, 2),
             new(draws),
         )
 
 
-# Takes logits and as many draws, `[rows, FIELDS]` int32. A sampled token also updates its slot's last token and counts.
+# Takes logits and as many draws, `[rows, FIELDS]` int32. A draw that counts updates its slot's tables.
 Sample = Callable[[Tensor, Tensor, Stages, Tables], None]
+
+
+def counting(draws: Draws, tokens: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """Which draws count, given the tokens that they chose. Those of the others may be anything."""
+    missed = draws["draft"] != tokens + 1
+    misses_before = missed.cumsum() - missed
+    counts: NDArray[np.bool_] = misses_before == misses_before[np.arange(len(draws)) - draws["depth"]]
+    return counts
 
 
 def max_draws(limits: Limits) -> int:

@@ -3,6 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +19,7 @@ from lorax_server.sampling.trial import try_grammars
 
 # A `forget` overtakes only a call that the router has just cancelled, and few calls run at once.
 EARLY_FORGETS = 1024
+MAX_FORCED_SPELLINGS = 24  # a text has about one token for each of its beginnings
 Made = TypeVar("Made")
 
 
@@ -78,38 +81,106 @@ class Grammars:
         return self.compiled[handle]
 
 
-class Guide:
-    """Calls of `write` and `follow` alternate, on two threads. The work is all in `write`, beside a forward pass."""
+class Parse:
+    """How far into a grammar a text has come, and which tokens may follow."""
 
-    def __init__(self, grammar: Grammar, output: Sequence[int]) -> None:
-        self.start = grammar.start
-        self.budget = None if grammar.budget is None else Budget(grammar.budget, grammar.vocabulary.spelling)
-        self.matcher: Matcher | None = None
-        self.error: str | None = None
-        self.news: SimpleQueue[Sequence[int]] = SimpleQueue()
-        self.news.put(output)
+    def __init__(self, matcher: Matcher, budget: Budget | None) -> None:
+        self.matcher, self.budget = matcher, budget
+        self.allowed = np.frombuffer(matcher.words, np.uint32)  # a bit for each token, once it has advanced
 
-    def follow(self, token: int) -> None:
-        self.news.put((token,))
+    def copy(self) -> "Parse":
+        """Tokens that may not come true go into a copy, since llguidance cannot take tokens back in every grammar."""
+        return Parse(self.matcher.copy(), copy(self.budget))
 
-    def write(self, mask: NDArray[np.uint32]) -> bool:
-        """Waits for the last token, and writes the mask for the next. Returns False once the grammar has failed."""
-        tokens = self.news.get()
-        if self.error:
-            return False
-        try:
-            self.matcher = self.matcher or self.start.copy()
-            self.matcher.consume(tokens)
-            words = np.frombuffer(self.matcher.mask(), np.uint32)[: len(mask)]
-        except GrammarError as error:
-            self.error = f"the JSON Schema or grammar could not be followed to its end: {error}; use a simpler one"
-            return False
-        mask[: len(words)], mask[len(words) :] = words, 0
+    def allows(self, token: int) -> bool:
+        return token // 32 < len(self.allowed) and bool(self.allowed[token // 32] >> token % 32 & 1)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self.matcher.consume(tokens)
+        self.matcher.mask()
         if self.budget and not self.budget.is_over:
             for token in tokens:
                 self.budget.follow(token)
             # The grammar forbids the closer inside a character, so the thought may run a token or two over.
-            if (forced := self.budget.forced_token()) is not None and mask[forced // 32] >> forced % 32 & 1:
-                mask[:] = 0
-                mask[forced // 32] = 1 << forced % 32
-        return True
+            if (forced := self.budget.forced_token()) is not None and self.allows(forced):
+                self.allowed[:] = 0
+                self.allowed[forced // 32] = 1 << forced % 32
+
+    def forced_token(self, vocabulary: Vocabulary) -> int | None:
+        """The longest token that may come next, if all the others spell a beginning of it."""
+        if np.count_nonzero(self.allowed) > MAX_FORCED_SPELLINGS:
+            return None
+        words = np.flatnonzero(self.allowed)
+        bits = np.flatnonzero(np.unpackbits(self.allowed[words].view(np.uint8), bitorder="little"))
+        tokens: list[int] = (words[bits // 32] * 32 + bits % 32).tolist()
+        spellings = [vocabulary.spelling(token) for token in tokens]
+        longest = max(spellings, key=len, default=b"")
+        is_forced = longest and all(spelling and longest.startswith(spelling) for spelling in spellings)
+        return tokens[spellings.index(longest)] if is_forced else None
+
+
+class Guide:
+    """Calls of `write` and `follow` alternate, on two threads.
+
+    The work is in `write`, beside a forward pass, unless `follow` has to look ahead.
+    """
+
+    def __init__(self, grammar: Grammar, output: Sequence[int]) -> None:
+        self.grammar = grammar
+        self.parse: Parse | None = None
+        self.error: str | None = None
+        self.news: SimpleQueue[Sequence[int] | None] = SimpleQueue()  # None: the parse has taken them already
+        self.news.put(output)
+
+    def follow(self, tokens: Sequence[int], look_ahead: int = 0) -> list[int]:
+        """Returns up to `look_ahead` tokens that spell what the grammar forces next."""
+        forced: list[int] = []
+        if look_ahead and (parse := self.advance(tokens)):
+            with suppress(GrammarError):
+                while len(forced) < look_ahead and (token := parse.forced_token(self.grammar.vocabulary)) is not None:
+                    parse = parse if forced else parse.copy()
+                    forced.append(token)
+                    parse.advance([token])
+        self.news.put(None if look_ahead else tokens)
+        return forced
+
+    def write(self, masks: NDArray[np.uint32], drafts: Sequence[int] = ()) -> tuple[int, str | None]:
+        """Waits for the last tokens, and writes the masks for the next one and for the one after each draft.
+
+        It stops at a draft that is not allowed, or where the grammar fails. Returns how many it wrote, and the failure.
+        """
+        if (tokens := self.news.get()) is not None:
+            self.advance(tokens)
+        if self.error or not (parse := self.parse):
+            return 0, self.error
+        for depth, mask in enumerate(masks):
+            if depth:
+                if not parse.allows(drafts[depth - 1]):
+                    return depth, None
+                parse = parse.copy() if depth == 1 else parse
+                try:
+                    parse.advance([drafts[depth - 1]])
+                except GrammarError as error:
+                    return depth, failure(error)
+            words = parse.allowed[: len(mask)]
+            mask[: len(words)], mask[len(words) :] = words, 0
+        return len(masks), None
+
+    def advance(self, tokens: Sequence[int]) -> Parse | None:
+        """None once the grammar has failed."""
+        if self.error:
+            return None
+        start, vocabulary, budget = self.grammar
+        try:
+            self.parse = self.parse or Parse(
+                start.copy(), None if budget is None else Budget(budget, vocabulary.spelling)
+            )
+            self.parse.advance(tokens)
+        except GrammarError as error:
+            self.error = failure(error)
+            return None
+        return self.parse
+
+
+def failure(error: GrammarError) -> str:
+    return f"the JSON Schema or grammar could not be followed to its end: {error}; use a simpler one"

@@ -135,11 +135,10 @@ class Matcher:
         if tokens and self.library.llg_matcher_consume_tokens(self.pointer, token_array(tokens), len(tokens)):
             self.check()
 
-    def mask(self) -> memoryview:
-        """A bit for each token that may come next. It holds until the next call."""
+    def mask(self) -> None:
+        """Sets a bit in `words` for each token that may come next."""
         if self.library.llg_matcher_compute_mask_into(self.pointer, self.words, ctypes.sizeof(self.words)):
             self.check()
-        return memoryview(self.words)
 
     def check(self) -> None:
         if error := self.library.llg_matcher_get_error(self.pointer):

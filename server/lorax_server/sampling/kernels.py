@@ -1,8 +1,8 @@
 """Draws a token from each row of logits, with no sort and no floating-point atomic.
 
 `process_logits` applies bias, penalties and mask, and `filters.py` finds what the filters keep. `block_argmax` picks
-each span's best token, and `sample` the best of those. Graphs differ only in which of these they launch, so a row gets
-the same bits in all.
+each span's best token, and `sample` the best of those. `accept` records the draws that count. Graphs differ only in
+which of these they launch, so a row gets the same bits in all.
 
 Draws and tables come from the host before the graph starts; anything else is read only after `await_previous`.
 """
@@ -54,6 +54,12 @@ UNIFORM_STEP = tl.constexpr(2.0**-noise.UNIFORM_BITS)
 
 
 @triton.jit
+def counted(seen: tl.tensor) -> tl.tensor:
+    """An entry of `Tables.token_counts`, once its token has been sampled again."""
+    return tl.minimum(tl.maximum(seen, 1) + 1, MAX_TOKEN_COUNT)
+
+
+@triton.jit
 def process_logits_kernel(
     logits: tl.tensor,
     processed: tl.tensor,
@@ -82,6 +88,9 @@ def process_logits_kernel(
                     tl.load(token_counts + own + token, live, 0).to(tl.int32),
                     load_float(draw + DRAW.repetition),
                 )
+                for back in range(tl.load(draw + DRAW.depth)):
+                    draft = tl.load(draw - (back + 1) * DRAW.ints + DRAW.draft) - 1
+                    seen = tl.where(token == draft, counted(seen), seen)
                 logit = tl.where(seen > 0, tl.where(logit < 0, logit * repetition, logit / repetition), logit)
                 penalty = (seen - 1).to(tl.float32) * load_float(draw + DRAW.frequency) + load_float(
                     draw + DRAW.presence
@@ -174,8 +183,6 @@ def sample_kernel(
     cuts: tl.tensor,
     peaks: tl.tensor,
     candidates: tl.tensor,
-    last_tokens: tl.tensor,
-    token_counts: tl.tensor,
     drawn: tl.tensor,
     alternatives: tl.tensor,
     ranks: tl.tensor,
@@ -186,18 +193,15 @@ def sample_kernel(
 ) -> None:
     row, span = tl.program_id(0), tl.arange(0, PADDED)
     draw = draws + row * DRAW.ints
-    slot, vocab, target = tl.load(draw + DRAW.slot), tl.load(draw + DRAW.vocab), tl.load(draw + DRAW.target)
-    scale, penalised, count = (
-        reported_scale(draw),
-        tl.load(draw + DRAW.repetition) != 0,
-        tl.load(draw + DRAW.alternatives),
-    )
+    vocab, target = tl.load(draw + DRAW.vocab), tl.load(draw + DRAW.target)
+    scale, count = reported_scale(draw), tl.load(draw + DRAW.alternatives)
     not_raw = tl.load(draw + DRAW.raw) == 0
     source, filtered = (
         row_of(logits, processed, is_processed(draw) & not_raw, row, COLUMNS),
         is_filtered(draw) & not_raw,
     )
     await_previous(PDL)
+    release_next(PDL)
     if vocab > 0:
         at, live = candidates + (row * SPANS + span) * CANDIDATE.ints, span < SPANS
         score = tl.where(live, tl.load(at + CANDIDATE.score, live, 0).to(tl.float32, bitcast=True), float("-inf"))
@@ -208,13 +212,8 @@ def sample_kernel(
         token = tl.where(target > 0, target - 1, tl.where(winner < vocab, winner, 0))
         tl.store(drawn + row * DRAWN.ints + DRAWN.token, token)
         store_float(drawn + row * DRAWN.ints + DRAWN.logprob, (tl.load(source + token) - top) * scale - log_mass)
-        if target == 0:
-            tl.store(last_tokens + slot, token)
-        else:
+        if target > 0:
             tl.store(ranks + row, 1 + tl.sum(tl.load(at + CANDIDATE.above, live, 0)))
-        if penalised:
-            seen = token_counts + slot.to(tl.int64) * COLUMNS + token
-            tl.store(seen, tl.minimum(tl.maximum(tl.load(seen).to(tl.int32), 1) + 1, MAX_TOKEN_COUNT).to(tl.int16))
         if count > 0:
             sort_keys, _ = likeliest(
                 peaks, source, vocab, cuts + row * CUT.ints, filtered, count, MAX_ALTERNATIVES, COLUMNS, SPANS, PADDED
@@ -227,6 +226,31 @@ def sample_kernel(
             store_float(
                 out + DRAWN.logprob, (tl.load(source + others, sort_keys > 0, float("-inf")) - top) * scale - log_mass
             )
+
+
+@triton.jit
+def accept_kernel(
+    draws: tl.tensor,
+    drawn: tl.tensor,
+    last_tokens: tl.tensor,
+    token_counts: tl.tensor,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The program of a chunk's first draw goes through those that count, so that no two write to one slot."""
+    row = tl.program_id(0)
+    draw = draws + row * DRAW.ints
+    slot, penalised = tl.load(draw + DRAW.slot), tl.load(draw + DRAW.repetition) != 0
+    counts = (tl.load(draw + DRAW.vocab) > 0) & ((tl.load(draw + DRAW.target) | tl.load(draw + DRAW.depth)) == 0)
+    await_previous(PDL)
+    while counts:
+        token = tl.load(drawn + row * DRAWN.ints + DRAWN.token)
+        tl.store(last_tokens + slot, token)
+        if penalised:
+            seen = token_counts + slot.to(tl.int64) * COLUMNS + token
+            tl.store(seen, counted(tl.load(seen).to(tl.int32)).to(tl.int16))
+        counts = tl.load(draws + row * DRAW.ints + DRAW.draft) == token + 1
+        row += 1
 
 
 def sample(launch: Launcher, logits: Tensor, draws: Tensor, stages: Stages, tables: Tables) -> None:
@@ -248,8 +272,6 @@ def sample(launch: Launcher, logits: Tensor, draws: Tensor, stages: Stages, tabl
         **shared,
         cuts=cuts,
         candidates=candidates,
-        last_tokens=tables.last_tokens,
-        token_counts=tables.token_counts,
         drawn=tables.drawn,
         alternatives=tables.alternatives,
         ranks=tables.ranks,
@@ -257,3 +279,5 @@ def sample(launch: Launcher, logits: Tensor, draws: Tensor, stages: Stages, tabl
         PADDED=padded,
         num_warps=1,
     )
+    by_slot = {"last_tokens": tables.last_tokens, "token_counts": tables.token_counts}
+    launch(accept_kernel, (rows,), draws=draws, drawn=tables.drawn, **by_slot, COLUMNS=columns, num_warps=1)

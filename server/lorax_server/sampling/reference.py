@@ -9,9 +9,13 @@ from lorax_server.sampling.noise import gumbel
 
 
 def sample(logits: Tensor, draws: Tensor, stages: Stages, tables: Tables) -> None:
-    """Implements `Sample`. `stages` only saves launches, so it means nothing here."""
+    """Implements `Sample`. `stages` only saves launches, so it means nothing here.
+
+    A draw that does not count is left out, so each that does finds the tables as its chunk's earlier draws left them.
+    """
+    is_accepted = False
     for index, draw in enumerate(draws.cpu().numpy().view(DRAW)[:, 0]):
-        if not draw["vocab"]:
+        if not draw["vocab"] or (draw["depth"] and not is_accepted):
             continue
         raw, slot, target = logits[index, : draw["vocab"]].cpu(), int(draw["slot"]), int(draw["target"])
         if raw.isfinite().all():
@@ -22,6 +26,7 @@ def sample(logits: Tensor, draws: Tensor, stages: Stages, tables: Tables) -> Non
             token, reported, scale = max(target - 1, 0), torch.full_like(raw, torch.nan), 1.0
         logprobs = ((reported - reported.max()) * scale).log_softmax(0)
         tables.drawn[index] = entries(torch.tensor([token]), logprobs)[0]
+        is_accepted = draw["draft"] == token + 1
         if target:
             tables.ranks[index] = 1 + (raw[:token] >= raw[token]).sum() + (raw[token:] > raw[token]).sum()
         else:

@@ -77,10 +77,10 @@ class Engine:
             self.write_blocks(step)
 
         whole = self.chunks(step)
-        pieces, samples = list(whole.passes(self.slots, self.limits)), whole.samples
+        pieces, samples = list(whole.passes(self.slots, self.limits)), int(whole.draws.sum())
         poolings, hidden = [(slot, self.poolings[slot]) for slot in step.pooled_slots], self.runner.decoder.spec.hidden
         for chunks in pieces:
-            asked = self.choices.ask(chunks, step.scorings, samples)
+            asked = self.choices.ask(chunks, step.scorings, samples, step.look_ahead)
             pooled = plan_pooling(chunks, self.slots, poolings, hidden) if poolings else None
             wait = self.runner.submit(chunks, self.slots, asked, pooled)
             queue(Pass(wait, asked, step.id if chunks is pieces[-1] else None))
@@ -96,18 +96,20 @@ class Engine:
     def chunks(self, step: pb.Step) -> Chunks:
         slots, lengths, samples = ints(step.chunk_slots), ints(step.chunk_lengths), ints(step.chunk_samples)
         handles, adapters = np.unique(self.handles[slots], return_inverse=True)
-        order = np.argsort(adapters, kind="stable")
+        order, drafts = np.argsort(adapters, kind="stable"), ints(step.chunk_drafts) if step.chunk_drafts else None
+        draws = samples if drafts is None else samples + drafts
         return Chunks(
             slots=slots[order],
             starts=ints(step.chunk_starts)[order],
             lengths=lengths[order],
             token_starts=(lengths.cumsum() - lengths)[order],
-            entries=(samples.cumsum() * samples - 1)[order],
+            entries=np.where(samples, draws.cumsum() - draws, -1)[order],
             adapters=adapters[order],
             tokens=ints(step.tokens),
             residents=[self.resident(handle) for handle in handles.tolist()],
             restores={it.slot: Snapshot(it.position, ints(it.pages)) for it in step.restores},
             snapshots={it.slot: Snapshot(it.position, ints(it.pages)) for it in step.snapshots},
+            drafts=None if drafts is None else drafts[order],
         )
 
     def resident(self, handle: int) -> Resident:

@@ -153,7 +153,7 @@ class Runner(ABC):
             self.run(forward)
             pieces = self.pool(pooled) if pooled else []
             if asked.masks is not None:
-                masked = len(asked.masks.rules)
+                masked = asked.masks.count
                 asked.masks.write(mailbox.masks.numpy().view(np.uint32))
                 self.tables.masks[:masked].copy_(mailbox.masks[:masked], non_blocking=True)
             if sampled:

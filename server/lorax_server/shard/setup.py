@@ -15,6 +15,7 @@ from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sizes import GIB
 
 MAX_GRID_ROWS = 65535  # some kernels have a program for each row, along an axis that CUDA limits to this
+MIN_GENERATED_ROWS = 64  # so that a server with few slots has room for drafts
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ def settle(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], 
     slots = min(request.max_running_requests or defaults.slots, asked)  # every running request has a row in each step
     rows = min(max(asked, least_step_tokens(spec, slots)), most_step_tokens(spec))
     positions, dtype = request.max_total_tokens or spec.positions, getattr(torch, request.dtype or default_dtype)
-    limits = Limits(rows, min(slots, rows), 2 * min(slots, rows), positions, len(spec.modules), spec.pages, dtype)
+    generated_rows = max(2 * min(slots, rows), MIN_GENERATED_ROWS)
+    limits = Limits(rows, min(slots, rows), generated_rows, positions, len(spec.modules), spec.pages, dtype)
     setup = Setup(request, sharding, torch.device(kind), limits, send)
     if request.max_step_tokens and rows != asked:
         bound = "the most that the kernels can address" if rows < asked else "the least that its delta nets allow"

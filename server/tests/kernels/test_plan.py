@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -64,6 +65,16 @@ def test_passes_cut_a_delta_nets_prompt_only_on_the_grid():
     assert all(it.cells <= world.limits.cells for it in passes) and len(passes) > 7
     assert all(start % 64 == 0 or start >= world.slots.prompt_tokens[slot] for slot, start, _ in pieces)
     assert [sum(length for slot, _, length in pieces if slot == own) for own in (0, 1)] == [343, 150]
+
+
+def test_passes_keep_a_draft_whole_or_leave_it_out():
+    world = World(qwen_spec(), torch.float32, "cpu", pages=6000, rows=512)
+    world.slots.prompt_tokens[:] = 1
+    adapter = world.add_adapter(lambda layer, name: 8000 * (layer == 0 and name == "b"))
+    chunks = world.chunks([(slot, 5, length, adapter) for slot, length in enumerate([10, 50, 30, 90])])
+    passes = replace(chunks, drafts=chunks.lengths - 1).passes(world.slots, world.limits)
+    pieces = [piece for it in passes for piece in zip(it.slots, it.lengths, it.draws, strict=True)]
+    assert pieces == [(0, 10, 10), (1, 50, 50), (2, 30, 30), (3, 1, 1)]
 
 
 @pytest.mark.parametrize(

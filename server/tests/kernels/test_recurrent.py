@@ -79,6 +79,23 @@ def test_the_scan_stays_stable_where_one_token_repeats(ampere):
     assert_matches_the_reference(ampere, qwen_spec(layers=3), repeated, 64 * 2**-10)
 
 
+def test_drafts_leave_the_state_as_it_was_and_get_the_bits_of_any_generated_row(target):
+    world, kernels = target.world(qwen_spec(layers=3))
+    heads, inputs, wrong = slow_decays(world.heads[1]), random_inputs(world, 9), random_inputs(world, 2)
+    for each in (kernels, ReferenceKernels()):
+        for slot in range(2):
+            world.admit(slot, 2, 1)
+        wanted = delta_rule(each, inputs, heads, world.pool, world.batch([(0, 0, 9, 0)]))
+        delta_rule(each, inputs[:2], heads, world.pool, world.batch([(1, 0, 2, 0)]))
+        # Two of four drafts are right, and run again before the next step's one.
+        first = world.batch([(1, 2, 5, 0)], drafts=ints([4]))
+        got = delta_rule(each, torch.cat([inputs[2:5], wrong]), heads, world.pool, first)[:3]
+        again = delta_rule(each, inputs[3:7], heads, world.pool, world.batch([(1, 3, 4, 0)], drafts=ints([1])))
+        last = delta_rule(each, inputs[6:], heads, world.pool, world.batch([(1, 6, 3, 0)]))
+        got, wanted = torch.cat([got, again, last]), torch.cat([wanted[2:5], wanted[3:7], wanted[6:]])
+        assert torch.equal(got, wanted) if each is kernels else worst_row_error(got, wanted) < target.tolerance
+
+
 def differing_chunks(target, spec, prompt, cuts, snapshot_at, **sizes):
     """Those between `cuts` whose bits, beside other requests' rows, are not those of the whole request alone.
 

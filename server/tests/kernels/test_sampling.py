@@ -11,7 +11,7 @@ from lorax_server.layout.plan import Chunks
 from lorax_server.pb import shard_pb2 as pb
 from lorax_server.sampling import reference
 from lorax_server.sampling.choices import Choices, NewRows
-from lorax_server.sampling.draws import DRAW, FIELDS, Stages, Tables
+from lorax_server.sampling.draws import DRAW, FIELDS, Stages, Tables, counting
 from lorax_server.sampling.grammars import Grammars
 from lorax_server.sampling.kernels import sample
 
@@ -57,7 +57,7 @@ class Sampler:
     def __init__(self, implementation, settings, device="cpu", vocab=VOCAB, columns=COLUMNS, output=OUTPUT):
         self.implementation, self.device, self.count = implementation, device, len(settings)
         self.position = len(PROMPT) + len(output)
-        self.tables = Tables.new(torch.full((self.count + 1,), -7, device=device).int(), self.count + 1, columns)
+        self.tables = Tables.new(torch.full((self.count + 1,), -7, device=device).int(), self.count + 8, columns)
         for table in (self.tables.token_counts, self.tables.biases, self.tables.masks):
             table.fill_(77)  # what an earlier request left
         self.choices, new_rows = Choices(self.count + 1, Grammars()), NewRows([], [])
@@ -83,6 +83,21 @@ class Sampler:
         self.stages, self.position = asked.stages, self.position + 1
         drawn = self.run(logits, asked.draws, stages or asked.stages)
         assert self.tables.last_tokens.tolist() == [-7, *(each.token for each in reversed(drawn))]
+        return drawn
+
+    def verify(self, logits, drafts):
+        """For a lone request. Gives the draws that count."""
+        one, count = np.ones(1, np.int64), len(drafts)
+        starts, tokens = one * (self.position - 1), np.array([-1, *drafts])
+        chunks = Chunks(one, starts, one + count, 0 * one, 0 * one, 0 * one, tokens, [], drafts=one * count)
+        asked = self.choices.ask(chunks, [], 1 + count)
+        masks = self.tables.masks.cpu()
+        asked.masks.write(masks.numpy().view(np.uint32))
+        self.tables.masks.copy_(masks)
+        drawn = self.run(logits, asked.draws, asked.stages)
+        drawn = drawn[: counting(asked.draws, np.array([each.token for each in drawn])).sum()]
+        assert self.tables.last_tokens.tolist() == [-7, drawn[-1].token]
+        self.position += len(drawn)
         return drawn
 
     def run(self, logits, draws, stages):
@@ -291,3 +306,18 @@ def test_draws_follow_that_distribution(setting):
     tokens = [drawn.token for _ in range(steps) for drawn in sampler.draw(logits.expand(seeds, -1))]
     expected = by_transformers(logits[0], setting, OUTPUT).exp() * len(tokens)
     assert ((torch.tensor(tokens).bincount(minlength=24) - expected).abs() <= 4 * expected.sqrt()).all()
+
+
+@pytest.mark.parametrize("setting", [STEERING, {"temperature": 0.9, "top_k": 20, **STEERING}])
+def test_drafts_give_the_bits_and_the_token_counts_of_one_draw_at_a_time(samplers, setting):
+    logits = random_logits(7)
+    logits[:, 30] = 1.7 * (logits.max(1).values + 1)  # sampled again and again, until its penalty is too high
+    for make in samplers:
+        plain, drafting = make([setting]), make([setting])
+        wanted = [plain.draw(row[None])[0] for row in logits]
+        tokens = [each.token for each in wanted]
+        assert 1 < tokens.count(30) < len(tokens)
+        # The fourth draft is wrong, though those after it are right.
+        got = drafting.verify(logits[:6], [*tokens[:3], tokens[3] + 1, tokens[4]])
+        assert got + drafting.verify(logits[4:], tokens[4:6]) == wanted
+        assert torch.equal(drafting.tables.token_counts, plain.tables.token_counts)

@@ -40,7 +40,7 @@ def allowed():
         grammars.add_grammar(pb.Grammar(handle=handle, json_schema=json.dumps(schema)))
         guide, mask = Guide(grammars[handle], list(text.encode())), np.full(12, 77, np.uint32)
         grammars.forget(handle)
-        assert guide.write(mask), guide.error
+        assert guide.write(mask[None]) == (1, None)
         return set(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist())
 
     return allowed
@@ -124,7 +124,7 @@ def compiled(**fields):
 
 def allowed_after(grammar, text):
     guide, mask = Guide(grammar, list(text)), np.zeros(12, np.uint32)
-    assert guide.write(mask), guide.error
+    assert guide.write(mask[None]) == (1, None)
     return set(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist())
 
 

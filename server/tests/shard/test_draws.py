@@ -1,6 +1,7 @@
 """Whole steps through the engine: scored prompts, and draws that depend on tokens still in flight."""
 
 import json
+from itertools import islice, zip_longest
 from queue import SimpleQueue
 
 import numpy as np
@@ -118,6 +119,38 @@ def add_grammar(engine, handle, schema):
     engine.grammars.add_grammar(pb.Grammar(handle=handle, json_schema=json.dumps(schema)))
 
 
+def verify(engine, prompt, admissions, drafts_of, count):
+    """As `generate`, but each gives its entries, and `drafts_of(slot, done)` follow its last token in each step."""
+    admissions = [
+        pb.Admission(slot=slot, prompt_tokens=len(prompt), history=prompt, **fields)
+        for slot, fields in enumerate(admissions)
+    ]
+    outputs, results, chunks = [[] for _ in admissions], [], [(it.slot, 0, prompt, True) for it in admissions]
+    while chunks:
+        command = step(chunks, () if results else admissions)
+        command.chunk_drafts.extend(len(tokens) - 1 if results else 0 for _, _, tokens, _ in chunks)
+        command.look_ahead = 4 * (len(results) % 3 != 2)
+        results += run(engine, [command])
+        entries = iter(entries_of(results[-1]))
+        for (slot, *_), accepted in zip_longest(chunks, results[-1].accepted, fillvalue=0):
+            outputs[slot] += islice(entries, 1 + accepted)
+        assert next(entries, None) is None
+        chunks = [
+            (slot, len(prompt) + len(done) - 1, [-1, *drafts_of(slot, len(done))[: count - len(done) - 1]], True)
+            for slot, done in enumerate(outputs)
+            if len(done) < count
+        ]
+    return outputs, results
+
+
+def entries_of(result):
+    """Each is a token, its logprob, its alternatives and its error."""
+    others = iter(result.alternative_tokens)
+    for index, (token, logprob) in enumerate(zip(result.tokens, result.logprobs, strict=True)):
+        count = result.alternative_counts[index] if result.alternative_counts else 0
+        yield token, pytest.approx(logprob, abs=1e-4), list(islice(others, count)), result.grammar_errors.get(index)
+
+
 def text_of(tokens):
     return bytes(LETTERS[token] for token in tokens[: tokens.index(END)]).decode()
 
@@ -142,6 +175,49 @@ def test_min_tokens_holds_back_end_tokens_unless_a_grammar_is_complete(engine):
         engine, [5, 9], [eager, eager | {"grammar": 1, "sampling": digits}, eager | {"grammar": 2}], 5
     )
     assert [output.index(END) for output in outputs] == [4, 4, 1]
+
+
+@pytest.mark.parametrize("wrong_every", [1, 4, 99])
+def test_drafts_change_no_token_whatever_a_request_asks_for(engine, wrong_every):
+    add_grammar(engine, 1, {"type": "string", "pattern": "^([a-f]{2}-[0-9])+$", "minLength": 40})
+    budget = {"tokens": 7, "closer": b"</>", "closing_tokens": [LETTERS.index(letter) for letter in b"</>"]}
+    thinking = json.dumps({"grammars": [{"lark_grammar": 'start: /[a-z]*/ "</>" /[0-9]{40}/'}]})
+    engine.grammars.add_grammar(pb.Grammar(handle=2, grammars=thinking, budget=budget))
+    hot, few = {"temperature": 1, "seed": 3, "alternatives": 2}, {"bias_tokens": [4, 5, 6], "bias_values": [9] * 3}
+    admissions = [
+        {},
+        {"sampling": hot | {"top_p": 0.9}},
+        {"sampling": few | {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.2}},
+        {"sampling": hot | few | {"bad_words": [{"tokens": [4, 5]}, {"tokens": [6, 6, 4]}]}},
+        {"sampling": {"bias_tokens": [END], "bias_values": [100], "min_tokens": 13}, "end_tokens": [END]},
+        {"sampling": hot, "grammar": 1},
+        {"sampling": hot, "grammar": 2},
+    ]
+    wanted, _ = verify(engine, [5, 9], admissions, lambda *_: [], 24)
+    drafts = [[(it[0] + (n % wrong_every == 0)) % 99 for n, it in enumerate(output, 1)] for output in wanted]
+    got, results = verify(engine, [5, 9], admissions, lambda slot, done: drafts[slot][done : done + 3 + slot], 24)
+    assert [[(t, logprob.expected, *rest) for t, logprob, *rest in output] for output in got] == [
+        list(map(tuple, output)) for output in wanted
+    ]
+    assert len(results) == {1: 24, 4: 7, 99: 7}[wrong_every]
+    assert results[1].accepted == {1: [], 4: [2] * 7, 99: [3, 4, 5, 6, 7, 8, 9]}[wrong_every]
+    assert bytes(LETTERS[it[0]] for it in got[6][7:10]) == b"</>"
+
+
+def test_a_grammar_that_fails_after_a_draft_fails_the_request_only_if_that_is_accepted(engine):
+    add_grammar(engine, 1, {"enum": ["aé", "bcd"]})
+    quote, a, b = (LETTERS.index(letter) for letter in b'"ab')
+    admissions = [{"grammar": 1, "sampling": {"bias_tokens": [token], "bias_values": [100]}} for token in (b, a)]
+    outputs, _ = verify(engine, [5, 9], admissions, lambda _, done: [a] * (done == 1), 3)
+    assert [[it[0] for it in output[:2]] for output in outputs] == [[quote, b], [quote, a]]
+    assert [[it[3] is not None for it in output] for output in outputs] == [[False] * 3, [False, False, True]]
+
+
+def test_what_a_grammar_forces_next_is_reported_up_to_the_first_choice(engine):
+    add_grammar(engine, 1, {"enum": ["abcdef1", "abcdef2"]})
+    _, results = verify(engine, [5, 9], [{}, {"grammar": 1}], lambda *_: [], 7)
+    forced = [{entry: bytes(LETTERS[t] for t in it.tokens) for entry, it in each.forced.items()} for each in results]
+    assert forced == [{1: b"abcd"}, {1: b"bcde"}, {}, {1: b"def"}, {1: b"ef"}, {}, {}]
 
 
 def test_a_grammar_that_cannot_go_on_fails_its_own_draws_only(engine):

@@ -56,8 +56,9 @@ impl Output {
         let finish = finish_of(&samples[0].1);
         let mut sequences: Vec<_> = samples.into_iter().map(|(sample, tokens)| self.sequence(sample, tokens)).collect();
         let Sequence { generated_text, course } = sequences.remove(0);
+        let skipped_tokens = course.tokens.iter().filter(|token| token.skipped).count();
         let details =
-            Details { course, prompt_tokens: self.prompt.len(), skipped_tokens: 0, best_of_sequences: sequences };
+            Details { course, prompt_tokens: self.prompt.len(), skipped_tokens, best_of_sequences: sequences };
         (Whole { generated_text, details: self.details.then_some(details) }, finish)
     }
 
@@ -90,14 +91,14 @@ impl Output {
     }
 
     fn token(&self, token: Token) -> GeneratedToken {
-        let Token { id, logprob, special, piece, text, alternatives, .. } = token;
+        let Token { id, logprob, special, piece, text, alternatives, drafts, .. } = token;
         let alternative = |(id, logprob)| {
             let text = String::from_utf8_lossy(&self.tokenizer.spelling(id)).into_owned();
             AlternativeToken { id, text, logprob }
         };
         let alternative_tokens = self.alternatives.then(|| alternatives.into_iter().map(alternative).collect());
         let text = if special { piece } else { text };
-        GeneratedToken { id, text, logprob, special, skipped: false, alternative_tokens }
+        GeneratedToken { id, text, logprob, special, skipped: drafts.accepted > 0, alternative_tokens }
     }
 }
 

@@ -39,6 +39,8 @@ pub struct Audit {
     host_pages: HashSet<PageId>,
     placements: HashMap<(AdapterHandle, Tier), Placement>,
     slots: Slots,
+    /// By step and slot, for drafts in flight: the position at which each of their pages begins.
+    drafted: HashMap<(StepId, Slot), Vec<(PageId, u32)>>,
     sent: StepId,
     finished: StepId,
 }
@@ -53,6 +55,7 @@ impl Audit {
             host_pages: HashSet::new(),
             placements: HashMap::new(),
             slots: Slots::default(),
+            drafted: HashMap::new(),
             sent: 0,
             finished: 0,
         }
@@ -102,8 +105,17 @@ impl Audit {
         }
     }
 
-    pub fn step_finished(&mut self, step: StepId) {
-        self.finished = step;
+    /// The KV of accepted drafts counts from now on, unless they must run again to move a state.
+    pub fn step_finished(&mut self, step: &Step, accepted: &[u32]) {
+        self.finished = step.id;
+        let has_state = self.config.cache_groups.iter().any(|group| group.is_state());
+        for (index, chunk) in chunks(step).iter().filter(|chunk| chunk.samples).enumerate() {
+            let end = chunk.first_draft() + accepted.get(index).copied().filter(|_| !has_state).unwrap_or(0);
+            for (page, first) in self.drafted.remove(&(step.id, chunk.slot)).unwrap_or_default() {
+                let Owner::Kv { rows, .. } = &mut self.owners[page as usize] else { panic!("page {page} lost its KV") };
+                *rows = end.saturating_sub(first).min(self.config.block_tokens);
+            }
+        }
     }
 
     pub fn copy_finished(&mut self, adapter: AdapterHandle, tier: Tier, succeeded: bool) {
@@ -150,6 +162,18 @@ impl Audit {
             }
             let on_grid = |position: u32| position >= prompt_tokens || position.is_multiple_of(self.config.chunk_grid);
             assert!(on_grid(chunk.start) && on_grid(chunk.end()), "a chunk is off the grid");
+            if chunk.drafts > 0 {
+                let limits = self.config.speculation.as_ref().expect("speculation is on");
+                assert!(chunk.samples && chunk.drafts <= limits.max_tokens, "a draft is out of place");
+                let sampled =
+                    step.chunk_samples.iter().filter(|&&it| it).count() as u32 + step.chunk_drafts.iter().sum::<u32>();
+                assert!(sampled <= limits.max_sampled_rows, "the step samples too many rows");
+            }
+            let is_new = step.admissions.iter().any(|admission| admission.slot == chunk.slot);
+            assert!(
+                is_new || !self.drafted.contains_key(&(step.id - 1, chunk.slot)),
+                "a chunk follows unreported drafts"
+            );
             self.kv(step, &chunk, &mut kv_pages);
             self.state(step, &chunk);
         }
@@ -191,7 +215,10 @@ impl Audit {
                         panic!("page {page} is read, but holds no KV")
                     };
                     assert_eq!(*rows, rows_before(chunk.start), "page {page} has two owners, or lacks rows");
-                    *rows = rows_before(chunk.end());
+                    *rows = rows_before(chunk.first_draft());
+                    if chunk.drafts > 0 {
+                        self.drafted.entry((step.id, chunk.slot)).or_default().push((page, index * size));
+                    }
                     self.last_named[page as usize] = step.id;
                     if self.config.max_kv_tokens.is_some() {
                         capped.insert(page);

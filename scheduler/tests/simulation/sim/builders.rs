@@ -1,6 +1,6 @@
 //! Short ways to write a configuration or a request.
 
-use lorax_scheduler::{Adapter, AdapterHandle, CacheGroup, Config, Generate, Request, Task, TenantId};
+use lorax_scheduler::{Adapter, AdapterHandle, CacheGroup, Config, Generate, Request, Speculation, Task, TenantId};
 
 use super::Rng;
 
@@ -22,6 +22,7 @@ pub fn roomy() -> Config {
         short_positions: None,
         max_concurrent_requests: 1024,
         prefix_cache: true,
+        speculation: None,
         max_kv_tokens: None,
         report_freed_pages: true,
     }
@@ -42,6 +43,12 @@ pub fn reference() -> Config {
         max_step_generated_tokens: 512,
         ..roomy()
     }
+}
+
+/// With the costs of the simulated clock, in microseconds.
+pub fn speculation(max_tokens: u32) -> Option<Speculation> {
+    let step_costs = (1..=512).map(|rows| f64::from(1_200 + 22 * rows).max(6_000.0)).collect();
+    Some(Speculation { max_tokens, max_sampled_rows: 256, step_costs, page_cost: 0.8, round_trip: 1_000.0 })
 }
 
 pub fn adapter(id: u64, pages: u32) -> Option<Adapter> {

@@ -9,12 +9,12 @@ mod shard;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use lorax_scheduler::{
-    Action, AdapterHandle, Config, CopyError, Event, Failure, FinishReason, Refusal, Request, RequestId, Scheduler,
-    Scored, Slot, Step, Task, Tier,
+    Action, AdapterHandle, Config, CopyError, Drafts, Event, Failure, FinishReason, Refusal, Request, RequestId,
+    Scheduler, Scored, Slot, Step, Task, Tier,
 };
 
 use audit::Audit;
-pub use builders::{adapter, generate, prompt, reference, request, roomy};
+pub use builders::{adapter, generate, prompt, reference, request, roomy, speculation};
 pub use model::Rng;
 use shard::{Shard, chunks};
 
@@ -38,6 +38,7 @@ pub struct Client {
     pooled: Option<Vec<f32>>,
     pub first_step: Option<u64>,
     pub cached_tokens: u32,
+    pub drafts: Drafts,
     pub token_times: Vec<Micros>,
     pub outcome: Option<Outcome>,
 }
@@ -51,6 +52,8 @@ pub struct Sim {
     /// Of the requests that are submitted from now on.
     pub seed: u64,
     pub now: Micros,
+    /// How long a step takes to reach the device.
+    pub round_trip: Micros,
     steps_in_flight: VecDeque<(Micros, Step)>,
     copies_in_flight: Vec<(Micros, AdapterHandle, Tier)>,
     /// Adapters whose packed file the router would be keeping on disk.
@@ -95,6 +98,7 @@ impl Sim {
             vocabulary,
             seed: 0,
             now: 0,
+            round_trip: 0,
             steps_in_flight: VecDeque::new(),
             copies_in_flight: Vec::new(),
             in_use: HashSet::new(),
@@ -107,6 +111,11 @@ impl Sim {
             failing: HashMap::new(),
             tamper: Box::new(|_| {}),
         }
+    }
+
+    /// What a request would get if it were submitted now.
+    pub fn answer(&self, request: &Request) -> Vec<u32> {
+        model::answer(request, self.seed, &self.config, self.vocabulary).into_iter().map(|(token, _)| token).collect()
     }
 
     /// Does not poll, so requests submitted in a row arrive together.
@@ -122,6 +131,7 @@ impl Sim {
             pooled: model::pooled(&request, &self.config),
             first_step: None,
             cached_tokens: 0,
+            drafts: Drafts::default(),
             token_times: Vec::new(),
             outcome: None,
         };
@@ -226,7 +236,7 @@ impl Sim {
     fn act(&mut self, action: Action) {
         match action {
             Action::Step(step) => {
-                let start = self.steps_in_flight.back().map_or(self.now, |&(due, _)| due);
+                let start = self.steps_in_flight.back().map_or(0, |&(due, _)| due).max(self.now + self.round_trip);
                 self.prompt_tokens.extend(step.admissions.iter().map(|it| (it.slot, it.prompt_tokens)));
                 self.last_step_time = step_time(&step, &self.prompt_tokens);
                 self.steps_in_flight.push_back((start + self.last_step_time, step.clone()));
@@ -247,12 +257,13 @@ impl Sim {
                 let client = self.clients.get_mut(&request).expect("a known request");
                 assert_eq!(client.prompt_scores.take(), Some(scores), "{request:?} got wrong scores");
             }
-            Action::Token { request, scored: Scored { token, logprob, .. }, finish } => {
+            Action::Token { request, scored: Scored { token, logprob, .. }, finish, drafts } => {
                 let client = self.clients.get_mut(&request).expect("a known request");
                 assert!(client.prompt_scores.is_none(), "{request:?} got a token before its prompt's scores");
                 assert!(client.first_step.is_some() && client.outcome.is_none(), "{request:?} is not running");
                 assert_eq!((token, logprob), client.answer[client.token_times.len()], "{request:?} got a wrong token");
                 client.token_times.push(self.now);
+                client.drafts += drafts;
                 assert_eq!(finish.is_some(), client.token_times.len() == client.answer.len(), "it ends out of place");
                 if let Some(reason) = finish {
                     self.end(request, Outcome::Finished(reason));
@@ -309,7 +320,9 @@ impl Sim {
 
     fn finish_step(&mut self) -> Event {
         let (_, step) = self.steps_in_flight.pop_front().expect("a step is due");
-        self.audit.step_finished(step.id);
-        self.shard.run(&step)
+        let event = self.shard.run(&step);
+        let Event::StepFinished { accepted, .. } = &event else { unreachable!() };
+        self.audit.step_finished(&step, accepted);
+        event
     }
 }

@@ -14,11 +14,16 @@ pub struct Chunk<'a> {
     pub start: u32,
     pub tokens: &'a [i32],
     pub samples: bool,
+    pub drafts: u32,
 }
 
 impl Chunk<'_> {
     pub fn end(&self) -> u32 {
         self.start + self.tokens.len() as u32
+    }
+
+    pub fn first_draft(&self) -> u32 {
+        self.end() - self.drafts
     }
 }
 
@@ -26,7 +31,8 @@ pub fn chunks(step: &Step) -> Vec<Chunk<'_>> {
     let mut rest = step.tokens.as_slice();
     let chunk = |i: usize| {
         let tokens = rest.split_off(..step.chunk_lengths[i] as usize).expect("a chunk lacks tokens");
-        Chunk { slot: step.chunk_slots[i], start: step.chunk_starts[i], tokens, samples: step.chunk_samples[i] }
+        let drafts = step.chunk_drafts.get(i).copied().unwrap_or(0);
+        Chunk { slot: step.chunk_slots[i], start: step.chunk_starts[i], tokens, samples: step.chunk_samples[i], drafts }
     };
     let chunks = (0..step.chunk_slots.len()).map(chunk).collect();
     assert!(rest.is_empty(), "tokens belong to no chunk");
@@ -83,6 +89,8 @@ pub struct Shard {
     /// The sampling settings, which the router would add to each admission.
     pub seeds: HashMap<RequestId, u64>,
     pub pooled_from: HashMap<RequestId, u32>,
+    /// Answers that a grammar forces from their first token to their last.
+    pub forced: HashMap<RequestId, Vec<u32>>,
     /// Requests with this adapter get logits that are not finite.
     pub diverged: Option<AdapterHandle>,
 }
@@ -93,6 +101,7 @@ impl Shard {
             config: config.clone(),
             seeds: HashMap::new(),
             pooled_from: HashMap::new(),
+            forced: HashMap::new(),
             vocabulary,
             words: vec![POISON; (config.device_pages * config.block_tokens) as usize],
             adapters: HashMap::new(),
@@ -125,6 +134,7 @@ impl Shard {
         self.slots.apply(step, self.config.cache_groups.len());
         self.histories.extend(step.admissions.iter().map(|admission| (admission.slot, admission.history.clone())));
         let (mut writes, mut samples, mut scores, mut pooled) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut accepted, mut forced) = (Vec::new(), HashMap::new());
         for chunk in chunks(step) {
             let rows = self.forward(step, &chunk);
             self.store(step, &chunk, &rows, &mut writes);
@@ -136,13 +146,31 @@ impl Shard {
                 pooled.push(self.pool(&chunk, &rows));
             }
             if chunk.samples {
-                samples.push(self.sample(&chunk, &rows));
+                let mut position = chunk.first_draft();
+                samples.push(self.sample(&chunk, &rows, position));
+                while chunk.tokens.get((position - chunk.start) as usize)
+                    == Some(&(self.last_sampled[&chunk.slot] as i32))
+                {
+                    position += 1;
+                    samples.push(self.sample(&chunk, &rows, position));
+                }
+                accepted.push(position - chunk.first_draft());
+                let Admission { request, prompt_tokens, .. } = self.slots.get(chunk.slot).0;
+                if let Some(answer) = self.forced.get(request) {
+                    let ahead =
+                        answer.iter().skip((position + 1 - prompt_tokens) as usize).take(step.look_ahead as usize);
+                    forced.insert(samples.len() as u32 - 1, ahead.copied().collect());
+                }
             }
         }
         for (word, content) in writes {
             self.words[word] = content;
         }
-        Event::StepFinished { id: step.id, entries: samples.into_iter().chain(scores).map(Ok).collect(), pooled }
+        if accepted.iter().all(|&count| count == 0) {
+            accepted.clear();
+        }
+        let entries = samples.into_iter().chain(scores).map(Ok).collect();
+        Event::StepFinished { id: step.id, entries, pooled, accepted, forced }
     }
 
     /// The chunk's rows. They follow from the row before it, on which every group must agree.
@@ -176,7 +204,7 @@ impl Shard {
                 }
             };
             if group.is_state() {
-                write(&tables[number], 0, chunk.end() - 1);
+                write(&tables[number], 0, chunk.first_draft() - 1);
                 for snapshot in step.snapshots.iter().filter(|snapshot| snapshot.slot == chunk.slot) {
                     write(&snapshot.pages, 0, snapshot.position - 1);
                 }
@@ -195,18 +223,18 @@ impl Shard {
         rows[skipped as usize..].iter().map(|&row| if diverged { f32::NAN } else { label(row) }).collect()
     }
 
-    fn sample(&mut self, chunk: &Chunk, rows: &[u64]) -> Scored {
+    /// Draws the token at position `end`.
+    fn sample(&mut self, chunk: &Chunk, rows: &[u64], end: u32) -> Scored {
         let (admission, tables) = self.slots.get(chunk.slot);
-        let attended =
-            attend(&self.config, chunk.end() - 1, |group, position| match position.checked_sub(chunk.start) {
-                Some(row) => rows[row as usize],
-                None => self.read_kv(tables, group, position),
-            });
+        let attended = attend(&self.config, end - 1, |group, position| match position.checked_sub(chunk.start) {
+            Some(row) => rows[row as usize],
+            None => self.read_kv(tables, group, position),
+        });
         let (mut seed, history) = (self.seeds[&admission.request], self.histories.entry(chunk.slot).or_default());
         if !admission.history.is_empty() {
             seed = penalise(seed, history.iter().copied());
         }
-        let (token, logprob) = sample(attended, rows[rows.len() - 1], seed, self.vocabulary);
+        let (token, logprob) = sample(attended, rows[(end - 1 - chunk.start) as usize], seed, self.vocabulary);
         history.push(token);
         self.last_sampled.insert(chunk.slot, token);
         let diverged = self.diverged.is_some() && self.diverged == admission.adapter;

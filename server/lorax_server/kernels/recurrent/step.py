@@ -63,7 +63,7 @@ def delta_step_kernel(
         matrix, tail = find_matrix(net, pages, first_head + head), find_tail(net, pages, first_head + head)
         rate, bias = load_decay(net, extras, first_row, head, rate_site, bias_site)
         gain = load_gain(norm, extras, first_row, norm_site, v, v < net.VALUE)
-        live = rows > 0
+        live, certain_rows = rows > 0, tl.load(run + RUN.certain_rows)
         window = Window(first_row, tail, live)
         await_previous(PDL)
         state = tl.load(matrix + cell, in_matrix, 0.0)
@@ -79,8 +79,9 @@ def delta_step_kernel(
             state = tl.fma(key[:, None], delta[None, :], state)
             result = gated_norm(tl.sum(state * query[:, None], 0), z, gain, norm, net.VALUE)
             tl.store(out + (row * net.HEADS + head) * net.VALUE + v, result, v < net.VALUE)
-        tl.store(matrix + cell, state, in_matrix)
-        store_tail(net, window, head, rows, tail)
+            if offset == certain_rows - 1:
+                tl.store(matrix + cell, state, in_matrix)
+        store_tail(net, window, head, certain_rows, tail)
     stay_for_previous(PDL)
 
 

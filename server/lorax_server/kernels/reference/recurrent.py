@@ -85,8 +85,12 @@ def delta_rule(qkvz: Tensor, ba: Tensor, heads: DeltaHeads, pool: Pool, batch: B
             if offset + SCAN_ROWS == scan["snapshot_rows"]:
                 view.write(scan["snapshot"], state)
         view.write(scan["state"], state)
-    for first, rows, page_list in batch.host["runs"].tolist():
-        view.write(page_list, advance(recurrence, view.read(page_list), first, first + rows))
+    for first, rows, certain_rows, page_list in batch.host["runs"].tolist():
+        state = view.read(page_list)
+        if certain_rows:
+            view.write(page_list, state := advance(recurrence, state, first, first + certain_rows))
+        if certain_rows < rows:
+            advance(recurrence, state, first + certain_rows, first + rows)
     gate = F.silu(qkvz[:, 2 * keys + values :][:, :values].float())
     return (normed(out.float(), heads.norm, pool, batch).flatten(1) * gate).to(qkvz.dtype)
 
