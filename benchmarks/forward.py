@@ -21,10 +21,12 @@ from lorax_server.kernels.interface import Linear
 from lorax_server.kernels.launch import Chip, build_stubs
 from lorax_server.kernels.tuning import Tuning
 from lorax_server.layout.batch import Batch, BatchLayout, Limits, buckets
+from lorax_server.layout.fp8_weight import FP8, Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.pages import Pool
 from lorax_server.layout.plan import Chunks, Resident, Slots
 from lorax_server.layout.writer import write_batch
+from lorax_server.model import nf4
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.model.families import FAMILIES
 from lorax_server.model.sharding import Sharding
@@ -52,10 +54,14 @@ class Load:
         return self.mix + decodes + f" {self.prompts} prompts of {self.chunk} at {self.cached}" * bool(self.prompts)
 
 
-def random_weights(spec: ModelSpec, awq: bool, dtype: torch.dtype, device: torch.device) -> Weights:
+def random_weights(spec: ModelSpec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Weights:
     def packed(linear: Linear) -> Linear:
         outputs, inputs = linear.weight.shape
-        weight = Packed.empty(outputs, inputs, "int4", AWQ["group_size"], None, device)
+        if shape.fp8:
+            codes = (linear.weight * 4096).to(FP8)
+            return replace(linear, weight=Fp8Weight(codes, torch.full((1, outputs), 1 / 4096, device=device)))
+        coding, group = ("int4", AWQ["group_size"]) if shape.awq else ("nf4", nf4.BLOCK)
+        weight = Packed.empty(outputs, inputs, coding, group, None, device)
         weight.codes.random_(-(1 << 15), 1 << 15)
         weight.words.random_(16).add_(torch.tensor(2**-9).view(torch.int32))
         return replace(linear, weight=weight)
@@ -65,17 +71,17 @@ def random_weights(spec: ModelSpec, awq: bool, dtype: torch.dtype, device: torch
         tensor.normal_(0, 0.02) if tensor.ndim == 2 else tensor.fill_(1)
     if spec.experts:  # so that each token chooses its own
         weights.embedding.table.normal_()
-    if awq:
+    if shape.quantised:
         weights.with_linears(packed)
     return weights
 
 
 class Bench:
     def __init__(self, shape: Shape) -> None:
-        dtype, device, config = torch.bfloat16, torch.device("cuda"), model_config(replace(shape, awq=False))
+        dtype, device, config = torch.bfloat16, torch.device("cuda"), model_config(replace(shape, awq=False, fp8=False))
         self.spec = spec = FAMILIES[config["model_type"]](AutoConfig.for_model(**config))
         self.limits = Limits(8192, 256, 512, POSITIONS, len(spec.modules), spec.pages, dtype)
-        weights = random_weights(spec, shape.awq, dtype, device)
+        weights = random_weights(spec, shape, dtype, device)
         pool = Pool.empty(POOL_BYTES // (spec.pages.page_elements * dtype.itemsize), spec.pages, dtype, device)
         pool.pages.normal_(0, 0.02)
         self.kernels = TritonKernels(Chip.of(device), dtype, self.limits.cells, device)

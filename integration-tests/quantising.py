@@ -185,6 +185,11 @@ FORMATS = {
         {"height": 1},
         to_floats,
     ),
+    "fp8-modelopt": Format(
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+        lambda it: {"weight": it.codes, "weight_scale": it.scales[0, 0], "input_scale": torch.tensor(0.1)},
+        round=to_floats,
+    ),
     "fp8-blocks": Format(
         {"quant_method": "fp8", "weight_block_size": [48, 96]},
         lambda it: {"weight": it.codes, "weight_scale_inv": it.scales[::48]},

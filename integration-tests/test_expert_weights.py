@@ -58,6 +58,18 @@ def test_each_format_means_its_dequantised_experts_on_any_shard(tmp_path, name):
         assert (len(weights.packed), len(weights.expanded)) == ((0, 9) if "act-order" in name else (2, 0))
 
 
+@pytest.mark.parametrize("fused", [True, False])
+def test_fp8_made_at_the_start_rounds_each_expert_and_spares_the_router(tmp_path, fused):
+    model = saved_dense(tmp_path / "unused")
+    model.save_pretrained(tmp_path / "model", save_original_format=not fused)
+    [layer], mlp = load(tmp_path / "model", asked="fp8").layers, model.model.layers[0].mlp
+    assert torch.equal(layer.routed.router.weight, mlp.gate.weight)
+    for linear, dense in zip(layer.expert_linears, (mlp.experts.gate_up_proj, mlp.experts.down_proj), strict=True):
+        scales = dense.abs().amax(2, keepdim=True) / 448
+        wanted = ((dense / scales).to(torch.float8_e4m3fn).float() * scales).flatten(0, 1)
+        torch.testing.assert_close(linear.weight.dense(torch.float32), wanted, rtol=2**-14, atol=0)
+
+
 def test_an_expert_that_was_left_dense_keeps_its_projection_dense(tmp_path):
     saved_both(tmp_path, lambda path: not path.endswith("1.down_proj") and FORMATS["awq"])
     edit = edit_tensors(lambda tensors: tensors | {f"{P}.1.down_proj.weight": dense[1]}, "model.safetensors")

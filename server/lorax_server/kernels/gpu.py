@@ -1,10 +1,10 @@
 """The Triton kernels, assembled into the `Kernels` interface."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lorax_server.kernels.attention.decode import decode
@@ -29,10 +29,13 @@ from lorax_server.kernels.interface import (
     Mixture,
     Norm,
     Update,
+    Weight,
 )
 from lorax_server.kernels.launch import Chip, Launcher
+from lorax_server.kernels.linear.cublas import cublas_gemm, cublas_gives, prefer_cublaslt
 from lorax_server.kernels.linear.dequantise import dense, reorder
 from lorax_server.kernels.linear.epilogue import epilogue
+from lorax_server.kernels.linear.fp8 import round_inputs
 from lorax_server.kernels.linear.gemm import gemm
 from lorax_server.kernels.lora.expand import expand, finish
 from lorax_server.kernels.lora.shrink import shrink
@@ -45,11 +48,17 @@ from lorax_server.kernels.recurrent.step import step
 from lorax_server.kernels.tuning import PACKED_ROW_TILES, ROW_TILES, Tuning
 from lorax_server.layout.batch import Batch, Lora
 from lorax_server.layout.extras import SPARE_COLUMNS
+from lorax_server.layout.fp8_weight import FP8, Fp8Rows, Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.pages import Pool
 from lorax_server.layout.tiles import TILE_RANKS
 
-GemmShape = tuple[torch.Size, bool, int]  # weight shape, whether there is a bias, rows
+
+class GemmShape(NamedTuple):
+    weight: torch.Size
+    biased: bool
+    rows: int
+    fp8_blocks: int  # 0: the operands are not FP8
 
 
 class TritonKernels:
@@ -67,38 +76,42 @@ class TritonKernels:
 
         It also clears `deterministic` if our own kernel's bits differ between small steps and large ones.
         """
-        if "Cublaslt" not in str(torch.backends.cuda.preferred_blas_library()):
-            torch.backends.cuda.preferred_blas_library("cublaslt")
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)  # no split-K
-        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
+        prefer_cublaslt()
         large = [rows for rows in row_counts if rows > self.tuning.small_rows]
         if self.tuning.cublas_rows:
             self.deterministic = not large
             return []
         refused: list[GemmShape] = []
         for linear in linears if large else ():
-            # Random operands, since real weights could be sparse enough to hide the order of the sum.
-            weight = torch.randn(linear.weight.shape, dtype=self.dtype, device=self.tickets.device)
-            bias = None if linear.bias is None else torch.randn_like(linear.bias)
-            x = weight.new_empty(max(large), linear.inputs).normal_(0, linear.inputs**-0.5)
+            x, weight, bias = self.random_operands(linear, max(large))
             ours = self.own_gemm(x, weight, bias)
             self.compare_tiles(x, weight, bias, ours, ROW_TILES)
             if isinstance(linear.weight, Packed):
-                apart = self.own_gemm(x[: ROW_TILES[-1]], dense(self.launch, linear.weight, self.dtype), bias)
+                apart = self.own_gemm(first_rows(x, ROW_TILES[-1]), dense(self.launch, linear.weight, self.dtype), bias)
                 self.compare_tiles(x, linear.weight, bias, apart, {*PACKED_ROW_TILES, *ROW_TILES})
             for rows in large:
-                if self.launch.compiling or torch.equal(F.linear(x[:rows], weight, bias), ours[:rows]):
+                if self.launch.compiling or cublas_gives(ours[:rows], first_rows(x, rows), weight, bias):
                     self.cublas_shapes.add(gemm_shape(linear, rows))
                 else:
                     refused.append(gemm_shape(linear, rows))
         self.cublas_shapes.difference_update(refused)
         return refused
 
+    def random_operands(self, linear: Linear, rows: int) -> tuple[Tensor | Fp8Rows, Tensor | Fp8Weight, Tensor | None]:
+        """Real weights could be sparse enough to hide the order of the sum."""
+        weight = torch.randn(linear.weight.shape, dtype=self.dtype, device=self.tickets.device)
+        bias = None if linear.bias is None else torch.randn_like(linear.bias)
+        x = weight.new_empty(rows, linear.inputs).normal_(0, linear.inputs**-0.5)
+        if not isinstance(linear.weight, Fp8Weight):
+            return x, weight, bias
+        rounded = Fp8Weight(weight.to(FP8), torch.rand_like(linear.weight.scales))
+        return round_inputs(self.launch, x, rounded), rounded, bias
+
     def compare_tiles(
-        self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None, expected: Tensor, tiles: Iterable[int]
+        self, x: Tensor | Fp8Rows, weight: Weight, bias: Tensor | None, expected: Tensor, tiles: Iterable[int]
     ) -> None:
         for rows in tiles:
-            small = self.own_gemm(x[:rows], weight, bias)
+            small = self.own_gemm(first_rows(x, rows), weight, bias)
             self.deterministic &= self.launch.compiling or torch.equal(small, expected[:rows])
 
     def embed(self, embedding: Embedding, last_tokens: Tensor, pool: Pool, batch: Batch) -> Tensor:
@@ -122,8 +135,7 @@ class TritonKernels:
 
     def adapted_gemm(self, x: Tensor, linear: Linear, pool: Pool, batch: Batch) -> Tensor:
         launch, tuning, rows, lora = self.launch, self.tuning, len(x), batch.shape.lora
-        order = linear.weight.order if isinstance(linear.weight, Packed) else None
-        inputs = x if order is None else reorder(launch, x, order)
+        inputs = self.base_inputs(x, linear.weight)
         bands = None if lora is Lora.NONE else bands_of(linear, pool, batch)
         if bands is not None:
             shrink(launch, x, bands, self.tickets, tuning.shrink(linear, rows, lora))
@@ -131,38 +143,47 @@ class TritonKernels:
             return finish(launch, self.large_gemm(inputs, linear), linear, bands, tuning.finish(linear, rows, lora))
         tiling = tuning.gemm(linear, rows, lora)
         if bands is not None and (walk := tuning.expand(linear, rows, lora)):
-            return gemm(launch, inputs, linear, tiling, terms=expand(launch, rows, linear, bands, tiling.rows, walk))
-        return gemm(launch, inputs, linear, tiling, bands)
+            terms = expand(launch, rows, linear, bands, tiling.rows, walk)
+            return gemm(launch, inputs, self.dtype, linear, tiling, terms=terms)
+        return gemm(launch, inputs, self.dtype, linear, tiling, bands)
 
-    def large_gemm(self, x: Tensor, linear: Linear) -> Tensor:
-        weight, bias, block = linear.weight, linear.bias, self.tuning.cublas_rows
+    def base_inputs(self, x: Tensor, weight: Weight) -> Tensor | Fp8Rows:
+        if isinstance(weight, Fp8Weight):
+            return round_inputs(self.launch, x, weight)
+        return reorder(self.launch, x, weight.order) if isinstance(weight, Packed) and weight.order is not None else x
+
+    def large_gemm(self, x: Tensor | Fp8Rows, linear: Linear) -> Tensor:
+        weight, bias, block, rows = linear.weight, linear.bias, self.tuning.cublas_rows, row_count(x)
         if isinstance(weight, Packed):
-            if len(x) <= self.tuning.packed_rows:
+            if rows <= self.tuning.packed_rows:
                 return self.own_gemm(x, weight, bias)
-            weight = dense(self.launch, weight, x.dtype)
-        if not block and gemm_shape(linear, len(x)) not in self.cublas_shapes:
+            weight = dense(self.launch, weight, self.dtype)
+        if not block and gemm_shape(linear, rows) not in self.cublas_shapes:
             return self.own_gemm(x, weight, bias)
         if self.launch.compiling:
-            return x.new_empty(len(x), len(weight))
-        return in_blocks(x, weight, bias, block) if block else F.linear(x, weight, bias)
+            return self.tickets.new_empty(rows, len(weight), dtype=self.dtype)
+        return cublas_gemm(x, weight, bias, self.dtype, block)
 
-    def own_gemm(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    def own_gemm(self, x: Tensor | Fp8Rows, weight: Weight, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         plain = Linear(weight, bias, (len(weight),), 0)
-        return gemm(self.launch, x, plain, self.tuning.gemm(plain, len(x), Lora.NONE), out=out)
+        return gemm(self.launch, x, self.dtype, plain, self.tuning.gemm(plain, row_count(x), Lora.NONE), out=out)
 
     def mean_squares(self, qkv: Tensor, heads: Heads) -> Tensor:
         return mean_squares(self.launch, qkv, heads)
 
     def attend(self, qkv: Tensor, heads: Heads, pool: Pool, batch: Batch, mean_squares: Tensor | None = None) -> Tensor:
         cache, lane, out = (
-            cache_of(heads, pool, qkv),
+            cache_of(heads, pool, qkv, self.launch.chip),
             heads.place.lane,
             qkv.new_empty(len(qkv), heads.queries * heads.size),
         )
         # Always with the extras: a second variant could lay out its norms' sums in another order.
         rope_and_store(self.launch, qkv, cache, heads, batch, extras_of(pool, batch.buffer), mean_squares)
         if batch.shape.prompts:
-            prefill(self.launch, qkv, cache, lane, heads.sinks, batch, out, self.tuning.prefill_attention(heads))
+            tiling = self.tuning.prefill_attention(heads)
+            (hopper_prefill() if tiling.specialised else prefill)(
+                self.launch, qkv, cache, lane, heads.sinks, batch, out, tiling
+            )
         decode(self.launch, qkv, cache, lane, heads.sinks, batch, out, self.tuning.decode_attention(heads))
         return out
 
@@ -214,13 +235,11 @@ class TritonKernels:
         return logits
 
 
-def in_blocks(x: Tensor, weight: Tensor, bias: Tensor | None, block: int) -> Tensor:
-    """cuBLASLt's GEMM, with every call of the same shape."""
-    padded = F.pad(x, (0, 0, 0, -len(x) % block)) if len(x) % block else x
-    out = x.new_empty(len(padded), len(weight))
-    for rows, into in zip(padded.split(block), out.split(block), strict=True):
-        torch.mm(rows, weight.T, out=into) if bias is None else torch.addmm(bias, rows, weight.T, out=into)
-    return out[: len(x)]
+def hopper_prefill() -> Callable[..., None]:
+    """Imported only when it is chosen, since other versions of Triton may lack what it uses."""
+    from lorax_server.kernels.attention import prefill_hopper
+
+    return prefill_hopper.hopper_prefill
 
 
 def vectors_of(pool: Pool, batch: Batch) -> Extras | None:
@@ -228,7 +247,16 @@ def vectors_of(pool: Pool, batch: Batch) -> Extras | None:
 
 
 def gemm_shape(linear: Linear, rows: int) -> GemmShape:
-    return linear.weight.shape, linear.bias is not None, rows
+    blocks = len(linear.weight.scales) if isinstance(linear.weight, Fp8Weight) else 0
+    return GemmShape(linear.weight.shape, linear.bias is not None, rows, blocks)
+
+
+def row_count(x: Tensor | Fp8Rows) -> int:
+    return len(x.codes if isinstance(x, Fp8Rows) else x)
+
+
+def first_rows(x: Tensor | Fp8Rows, rows: int) -> Tensor | Fp8Rows:
+    return x.first(rows) if isinstance(x, Fp8Rows) else x[:rows]
 
 
 def bands_of(linear: Linear, pool: Pool, batch: Batch) -> Bands:

@@ -6,6 +6,7 @@ from typing import Final, NamedTuple, Protocol
 from torch import Tensor
 
 from lorax_server.layout.batch import Batch
+from lorax_server.layout.fp8_weight import Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.pages import KvPlace, Pool
 
@@ -15,12 +16,14 @@ SWIGLU_ALPHA: Final = 1.702
 SWIGLU_LIMIT: Final = 7.0
 UNIT_EPS: Final = 1e-6  # under the root, where a delta net gives its queries and keys unit length
 
+Weight = Tensor | Packed | Fp8Weight
+
 
 @dataclass(frozen=True)
 class Linear:
     """Projections of one input, stacked. Each is a *slice* of the output, with its own LoRA factors."""
 
-    weight: Tensor | Packed  # [sum(widths), inputs]
+    weight: Weight  # [sum(widths), inputs]
     bias: Tensor | None
     widths: tuple[int, ...]
     module: int  # the first slice's number in `ModelSpec.modules`, which is also its site
@@ -159,6 +162,7 @@ class Heads:
     norms_span_heads: bool = False  # see `Kernels.mean_squares`
     norms_values: bool = False  # over each head, with no weight
     sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
+    kv_scales: Tensor | None = None  # [2] float32: with FP8 KV, what keys and values are divided by before they round
 
 
 class Vector(NamedTuple):
@@ -210,6 +214,7 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, linear: Linear, pool: Pool, batch: Batch, factor: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`, plus `x @ A.T @ B.T` for each row's adapter. Both are rounded, then their sum.
 
+        An `Fp8Weight` takes `x` rounded to FP8, and A takes it as it is.
         The adapter's vectors apply next, and the activation last. `factor` multiplies an activation that has no gate.
         """
 

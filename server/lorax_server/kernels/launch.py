@@ -37,6 +37,11 @@ class Chip:
         return self.capability >= 90
 
     @property
+    def fp8(self) -> bool:
+        """Whether its tensor cores take FP8."""
+        return self.capability >= 89
+
+    @property
     def tensor_cores(self) -> bool:
         """Whether Triton's dots use them. On Turing they are plain multiplies and adds."""
         return self.capability >= 80

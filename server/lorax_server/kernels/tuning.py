@@ -19,6 +19,7 @@ from lorax_server.kernels.lora.strips import Walk
 from lorax_server.kernels.recurrent.scan import ScanTiling
 from lorax_server.kernels.recurrent.step import StepTiling
 from lorax_server.layout.batch import Lora
+from lorax_server.layout.fp8_weight import BLOCK, Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.tiles import TILE_RANKS
 
@@ -64,6 +65,20 @@ class Tuning:
         return Walk(depth // TILE_RANKS, buffers)
 
     def gemm(self, linear: Linear, rows: int, lora: Lora) -> GemmTiling:
+        tiling = self.wide_gemm(linear, rows, lora)
+        if not isinstance(linear.weight, Fp8Weight):
+            return tiling
+        # The same bytes in a stage. On Hopper every tile must have 64 rows or columns for `wgmma`, since `mma` sums FP8
+        # with more bits.
+        depth = tiling.depth * self.itemsize
+        if not linear.weight.blocked:
+            return tiling._replace(depth=depth)
+        if rows > SMALL_ROWS:  # a block's sum needs as many registers again as the total
+            return tiling._replace(columns=min(tiling.columns, 128), depth=BLOCK, stages=min(tiling.stages, 4))
+        return tiling._replace(depth=BLOCK, stages=max(min(tiling.stages * depth // BLOCK, 10), 1))
+
+    def wide_gemm(self, linear: Linear, rows: int, lora: Lora) -> GemmTiling:
+        """For inputs in the activations' type."""
         packed = linear.weight if isinstance(linear.weight, Packed) else None
         if not self.chip.tensor_cores:
             tile, depth = 4 if rows <= 4 else 16, 32 if packed is None else packed.plane

@@ -101,6 +101,8 @@ class Packed:
         scales = (words if self.coding == "nf4" else words & ~ZERO_MASK).view(torch.float32)
         if self.coding in ("int4", "fp4"):  # they multiply in `dtype`, for speed
             scales = scales.to(dtype).float()
+        elif self.coding == "fp8":  # likewise. Its scales are so small that they could be subnormal in float16
+            scales = (scales * 256).to(dtype).float() / 256
         return decoded(codes[:, : self.inputs], self.coding, scales, words & ZERO_MASK).to(dtype)
 
 

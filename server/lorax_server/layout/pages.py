@@ -2,20 +2,22 @@
 
 Layers that keep a request's past in the same way form a *cache group*: full attention, one window, or recurrent state.
 A *block* is `block_tokens` positions of every layer in a KV group. It takes one or more pages, its *lanes*, and each
-layer has a fixed place in one of them, as `[2, kv heads, block_tokens, head size]`.
+layer has a fixed place in one of them, as `[2, kv heads, block_tokens, head size]`. With FP8 KV the pages are the
+same, so adapters do not notice it, and a block has more positions.
 
 A request's recurrent state is a list of pages. The first ones hold a float32 matrix for each value head of each delta
 net, and the others each head's *tail*: the last inputs of its convolution, in the activations' type.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lorax_server.layout.fp8_weight import FP8
 from lorax_server.layout.tiles import TILE_ELEMENTS
 
 MIN_BLOCK_TOKENS: Final = 16
@@ -63,6 +65,7 @@ class PageLayout:
     kv_groups: tuple[KvGroup, ...]
     places: tuple[KvPlace, ...]  # of each layer that stores KV
     state: StateShape | None
+    fp8_kv: bool = False
 
     @classmethod
     def of(
@@ -85,6 +88,9 @@ class PageLayout:
         while tokens * capacity < least_elements:
             tokens *= 2
         return cls(tokens, -(-tokens * capacity // TILE_ELEMENTS) * TILE_ELEMENTS, groups, places, state)
+
+    def with_kv_per_element(self, count: int) -> "PageLayout":
+        return replace(self, block_tokens=self.block_tokens * count, fp8_kv=count > 1)
 
     @property
     def page_tiles(self) -> int:
@@ -147,8 +153,8 @@ class Pool:
 
     def kv(self, place: KvPlace, kv_heads: int, head_size: int) -> Tensor:
         """One layer's place in every page, as `[pages, 2, kv heads, block_tokens, head size]`."""
-        tokens = self.layout.block_tokens
+        tokens, pages = self.layout.block_tokens, self.pages.view(FP8) if self.layout.fp8_kv else self.pages
         head = tokens * head_size
         # Kernels are compiled for the first stride, which a plain view would make up in a pool of one page.
-        strides = (self.pages.shape[1], kv_heads * head, head, head_size, 1)
-        return self.pages.as_strided((len(self.pages), 2, kv_heads, tokens, head_size), strides, place.offset * tokens)
+        strides = (pages.shape[1], kv_heads * head, head, head_size, 1)
+        return pages.as_strided((len(pages), 2, kv_heads, tokens, head_size), strides, place.offset * tokens)

@@ -1,5 +1,6 @@
 """A safetensors checkpoint, in one file or several, read by the names and shapes that the decoder uses."""
 
+import math
 from collections.abc import Callable
 from copy import copy
 from functools import cache
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from lorax_server.errors import UserError
 from lorax_server.model.files import weight_files
+from lorax_server.model.fp8 import MADE_SCHEME, MadeFp8
 from lorax_server.model.nf4 import MadeNf4, Nf4
 from lorax_server.model.quantisation import BITSANDBYTES, Quantisation
 from lorax_server.model.quantised import ALL, Awq, Fp8, Gptq, PackQuantized, SavedLinear
@@ -63,8 +65,11 @@ class Checkpoint:
             return self._read(f"{path}.{suffix}") if f"{path}.{suffix}" in self._saved else None
 
         scheme, shape = self.spec.quantisation, self.spec.shape(path)
-        if self.spec.made_nf4 and path in self.spec.linears:
+        if self.spec.made == "nf4" and path in self.spec.linears:
             return MadeNf4(path, lambda _: self._dense(path), shape[0], shape[1], Quantisation(BITSANDBYTES))
+        of_expert = path in self.spec.expert_shapes and path not in self.spec.bare
+        if self.spec.made == "fp8" and (of_expert or path in self.spec.linears) and path not in self.spec.delicate:
+            return MadeFp8(path, lambda _: self._dense(path), shape[0], shape[1], MADE_SCHEME)
         kind = scheme and len(shape) == 2 and _format_of(lambda suffix: f"{path}.{suffix}" in self._saved, scheme)
         return kind(path, read, shape[0], shape[1], scheme) if kind and scheme else None
 
@@ -99,6 +104,16 @@ class Checkpoint:
         name, shape = path if path in self.spec.bare else f"{path}.weight", self.spec.shape(path)
         transposed = self.spec.saved_transposed and path in self.spec.linears
         return self._floats(name, shape[::-1]).T if transposed else self._floats(name, shape)
+
+    def kv_scales(self, attention: str) -> list[float]:
+        """Those that were calibrated for FP8 keys and values, or else 1. Of scales by head, the largest serves all."""
+
+        def scale(kind: str) -> float:
+            own = f"{kind}_scale", f"{kind}_proj.{kind}_scale", f"{kind}_proj.output_scale", "kv_scale"
+            saved = (float(self._read(name).max()) for it in own if (name := f"{attention}.{it}") in self._saved)
+            return next((it for it in saved if 0 < it < math.inf), 1.0)
+
+        return [scale("k"), scale("v")]
 
     def bias(self, path: str) -> Tensor:
         return self._floats(f"{path}.bias", self.spec.shapes[path][:1])

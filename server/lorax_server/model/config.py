@@ -11,17 +11,14 @@ from transformers import AutoConfig, LlamaConfig  # noqa: F401
 from lorax_server.errors import UserError
 from lorax_server.model.families import FAMILIES
 from lorax_server.model.files import MODEL_CONFIG, MODELOPT_CONFIG, unsupported
-from lorax_server.model.quantisation import METHODS, Quantisation, read_quantisation
+from lorax_server.model.quantisation import Quantisation, read_quantisation
 from lorax_server.model.spec import ModelSpec
 
 
 def read_spec(folder: Path) -> ModelSpec:
     """Reads no weights, so a model can be refused before its weights are downloaded."""
     file = folder / MODEL_CONFIG
-    try:
-        fields = json.loads(file.read_text(encoding="utf-8-sig"), object_hook=_special_float)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {file} ({error}); point --model-id at a transformers model") from error
+    fields = _read_json(file)
     family = fields.get("model_type") if isinstance(fields, dict) else None
     if not isinstance(family, str) or family not in FAMILIES:
         raise unsupported("model_type", family, ", ".join(FAMILIES))
@@ -36,6 +33,13 @@ def read_spec(folder: Path) -> ModelSpec:
         raise UserError(f"{file} is not a valid {family} config ({error}); correct it") from error
 
 
+def _read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_text(encoding="utf-8-sig"), object_hook=_special_float)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {file} ({error}); point --model-id at a transformers model") from error
+
+
 def _special_float(fields: dict[str, Any]) -> object:
     """JSON has no infinity, so transformers saves it as `{"__float__": "Infinity"}`."""
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
@@ -43,14 +47,11 @@ def _special_float(fields: dict[str, Any]) -> object:
 
 def _take_quantisation(fields: dict[str, Any], folder: Path) -> Quantisation | None:
     """Early compressed-tensors used another name. As in transformers, a wrapper's may be in its text config."""
-    found = read_quantisation(
+    described = (
         fields.pop("quantization_config", None)
         or fields.get("compression_config")
         or (fields.get("text_config") or {}).get("quantization_config")
     )
-    if found is None and (folder / MODELOPT_CONFIG).exists():
-        raise UserError(
-            f"the model has {MODELOPT_CONFIG}, so NVIDIA's ModelOpt quantised it, whose formats this server does not "
-            f"run; use a model with one of: {METHODS}"
-        )
-    return found
+    if (folder / MODELOPT_CONFIG).exists() and (described or {}).get("quant_method") in (None, "modelopt"):
+        described = _read_json(folder / MODELOPT_CONFIG) | {"quant_method": "modelopt"}
+    return read_quantisation(described)

@@ -1,5 +1,6 @@
 """Fills a layer's stacked experts from a checkpoint, which has modules for each expert or tensors fused over all."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
+from lorax_server.model.fp8 import MADE_SCHEME, MadeFp8
 from lorax_server.model.layers import Experts
 from lorax_server.model.quantised import ALL, Fp8, Mxfp4, SavedLinear
 from lorax_server.model.repacking import pack, room_for
@@ -44,20 +46,25 @@ class StackedLinear:
             return (outputs,)
         return (outputs[::2], outputs[1::2]) if self.experts.inputs_first else outputs.tensor_split(2)
 
+    def dense_pieces(self, checkpoint: Checkpoint) -> Iterator[Tensor]:
+        """Of a fused tensor that is saved dense."""
+        for expert in checkpoint.weight(self.fused):
+            yield from self.pieces_of(expert.T if self.experts.inputs_first else expert)
+
     def quantised(self, checkpoint: Checkpoint) -> tuple[list[SavedLinear], list[Cut]]:
         """The pieces that are, and their cuts."""
         if checkpoint.is_by_expert(self.path):
             saved = [found for path in self.modules() if (found := checkpoint.quantised(path))]
             return saved, [self.cut] * len(saved)
-        scheme, fused, down = (
-            checkpoint.spec.quantisation,
-            checkpoint.fused_quantised(self.fused),
-            self.experts.expert.out,
-        )
-        if not (scheme and fused):
-            return [], []
+        scheme, down = checkpoint.spec.quantisation, self.experts.expert.out
         numbers, pieces = range(self.experts.count), range(1 if self.is_down else 2)
         outputs, inputs = (down.outputs, down.inputs) if self.is_down else (down.inputs, down.outputs)
+        if checkpoint.spec.made == "fp8":
+            dense = ({"weight": piece} for piece in self.dense_pieces(checkpoint))
+            saved = [MadeFp8(self.fused, it.get, outputs, inputs, MADE_SCHEME) for it in dense]
+            return saved, [self.cut] * len(saved)
+        if not (scheme and (fused := checkpoint.fused_quantised(self.fused))):
+            return [], []
 
         def read(number: int, piece: int | None, word: str) -> Tensor | None:
             if word not in fused:
@@ -92,8 +99,7 @@ class StackedLinear:
         elif checkpoint.fused_quantised(self.fused):
             pieces = (it.dense(cut.rows, cut.columns) for it, cut in zip(*self.quantised(checkpoint), strict=True))
         else:
-            each = (it.T if self.experts.inputs_first else it for it in checkpoint.weight(self.fused))
-            pieces = (piece[rows, columns] for it in each for piece in self.pieces_of(it))
+            pieces = (piece[rows, columns] for piece in self.dense_pieces(checkpoint))
         for own, piece in zip(weight.split(rows.stop - rows.start), pieces, strict=True):
             own.copy_(piece)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from lorax_server.model.files import unsupported
 
-METHODS = "awq, gptq, compressed-tensors, fp8, mxfp4, bitsandbytes, or unquantised weights"
+METHODS = "awq, gptq, compressed-tensors, fp8, modelopt, mxfp4, bitsandbytes, or unquantised weights"
 BITSANDBYTES = "bitsandbytes"
 MXFP4_GROUP = 32
 FLOAT_FORMATS = ("float-quantized", "naive-quantized")
@@ -18,14 +18,17 @@ FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 # "exact" is the second format, which stores zero points as they are.
 ZeroPoints = Literal["exact", "borrowing", "wrapping", "unknown"]
 LAST_BORROWING_GPTQMODEL = (7, 7, 0)
+# How the inputs of FP8 weights are to be scaled as they are rounded to FP8: by a saved scale, or by each token's own.
+Activations = Literal["static", "dynamic"]
 
 
 @dataclass(frozen=True)
 class Quantisation:
-    method: str  # "awq", "gptq", "compressed-tensors", "fp8", "mxfp4" or "bitsandbytes"
+    method: str  # one of METHODS. ModelOpt's FP8 is "fp8"
     group: int | None = None  # inputs that share a scale
     block_outputs: int | None = None  # and outputs that do
     zero_points: ZeroPoints = "exact"
+    activations: Activations | None = None
 
 
 def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
@@ -57,13 +60,19 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
             return Quantisation("gptq", fields.get("group_size"), zero_points=zero_points)
         case "fp8" | "fbgemm_fp8":
             height, width = fields.get("weight_block_size") or (None, None)
-            return Quantisation("fp8", width, height)
+            static = one_of(fields, "activation_scheme", "dynamic", "static") == "static"
+            return Quantisation("fp8", width, height, activations="static" if static else "dynamic")
+        case "modelopt":
+            named = {"quant_algo": "none"} | fields.get("quantization", fields)
+            static = one_of(named, "quant_algo", "fp8", "fp8_per_channel_per_token") == "fp8"
+            return Quantisation("fp8", activations="static" if static else "dynamic")
         case "mxfp4":
             return Quantisation("mxfp4", MXFP4_GROUP)
         case "compressed-tensors":
             one_of(fields, "transform_config", {})
             one_of(fields.get("sparsity_config") or {}, "format", "dense")
             group = height = None
+            asked: set[Activations | None] = set()
             for scheme in (fields.get("config_groups") or {}).values():
                 weights = scheme.get("weights") or {}
                 if one_of(weights, "type", "int", "float") == "int":
@@ -72,10 +81,19 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
                 else:
                     one_of(weights, "num_bits", 8)
                     one_of({"format": scheme.get("format") or fields.get("format")}, "format", *FLOAT_FORMATS)
+                    asked.add(_fp8_activations(scheme.get("input_activations") or {}))
                 height, group = weights.get("block_structure") or (height, weights.get("group_size") or group)
-            return Quantisation("compressed-tensors", group, height)
+            # A token's own scale serves as well as a saved one, so it settles it where groups of modules differ.
+            activations = None if None in asked else min(filter(None, asked), default=None)
+            return Quantisation("compressed-tensors", group, height, activations=activations)
         case other:
             raise unsupported("quant_method", other, METHODS)
+
+
+def _fp8_activations(inputs: dict[str, Any]) -> Activations | None:
+    if (inputs.get("type"), inputs.get("num_bits")) != ("float", 8):
+        return None
+    return "dynamic" if inputs.get("dynamic") else "static"
 
 
 def _first_format_zero_points(meta: object) -> ZeroPoints:

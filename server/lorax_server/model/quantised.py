@@ -3,6 +3,7 @@
 Bits and group sizes are taken from the tensors' shapes, since a checkpoint may choose them module by module.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Final
@@ -14,14 +15,14 @@ from lorax_server.errors import UserError
 from lorax_server.layout.packed_weight import Coding, decoded, planes_of
 from lorax_server.model.quantisation import MXFP4_GROUP, Quantisation
 
-# The last words of the names that stand for a module's weight, and of those that only quantised activations would need.
+# The last words of the names that stand for a module's weight, and of those that describe activations or KV.
 WEIGHT_SUFFIXES: Final = {"qweight", "qzeros", "scales", "g_idx"}
 WEIGHT_SUFFIXES.update(f"weight_{it}" for it in ("packed", "scale", "scale_inv", "zero_point", "g_idx", "shape"))
 WEIGHT_SUFFIXES.update(
     f"weight_{it}" for it in ("absmax", "quant_map", "nested_absmax", "nested_quant_map", "quant_state")
 )
-UNUSED_SUFFIXES: Final = {"activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"}
-UNUSED_SUFFIXES.update(f"{it}_scale" for it in ("q", "k", "v", "kv", "prob"))
+RANGE_SUFFIXES: Final = {"activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"}
+RANGE_SUFFIXES.update(f"{it}_scale" for it in ("q", "k", "v", "kv", "prob"))
 
 # By method: what follows the name of a tensor that is fused over experts, and the word by which it is read.
 FUSED_SUFFIXES: Final = {
@@ -201,6 +202,15 @@ class Fp8(SavedLinear):
         if (scale := self.read(name)) is not None and scale.ndim < 2 and scale.numel() in (1, self.outputs):
             return scale.view(-1, 1)
         return self.tensor(name, None, None)
+
+    def input_scale(self) -> float:
+        """Of a checkpoint with static scales."""
+        name = "input_scale" if self.read("activation_scale") is None else "activation_scale"
+        saved = self.read(name)
+        scale = float(self.tensor(name, *(() if saved is None else saved.shape)).max())
+        if not 0 < scale < math.inf:
+            raise UserError(f"tensor {self.path}.{name} is {scale}, which is no scale; calibrate the model again")
+        return scale
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
         weight = self.tensor("weight", self.outputs, self.inputs, dtype=torch.float8_e4m3fn)

@@ -70,7 +70,8 @@ class ModelSpec:
     saved_dtype: str | None = None
     outgrows_float16: bool = False  # its activations can be too large for that type
     quantisation: Quantisation | None = None  # as it is saved
-    made_nf4: bool = False  # its linears are saved dense, and rounded to NF4 as they are read
+    made: Literal["nf4", "fp8"] | None = None  # its linears are saved dense, and rounded to this as they are read
+    kv_per_element: int = 1  # with more, KV is FP8, and this many values take the room of one activation
 
     def __post_init__(self) -> None:
         windows = (it.window for it in self.attentions.values() if it.window is not None)
@@ -133,6 +134,13 @@ class ModelSpec:
         for number, projection in enumerate(self.modules):
             found.setdefault(projection.name, {})[number] = projection
         return found
+
+    @cached_property
+    def delicate(self) -> frozenset[str]:
+        """The linears that FP8 checkpoints leave dense, as they are easily harmed: routers, and delta nets' gates."""
+        gates = [(n, it) for n, net in self.delta_nets.items() for it in (net.beta, net.decay)]
+        routers = [(n, it) for n, layer in enumerate(self.layers) if layer.experts for it in layer.experts.inputs]
+        return frozenset(self.path(layer, it.name) for layer, it in gates + routers)
 
     @cached_property
     def aliases(self) -> dict[str, int]:
@@ -239,7 +247,7 @@ class ModelSpec:
             state = StateShape(len(nets) * net.value_heads, net.key_size * net.value_size, tail)
         of_experts = (it.expert.out for it in self.experts.values())
         widest = max(max(it.inputs, it.outputs) for it in (*self.modules, *of_experts))
-        return PageLayout.of(kv, state, strip_tiles(widest) * TILE_ELEMENTS)
+        return PageLayout.of(kv, state, strip_tiles(widest) * TILE_ELEMENTS).with_kv_per_element(self.kv_per_element)
 
     @cached_property
     def kv_places(self) -> dict[int, KvPlace]:

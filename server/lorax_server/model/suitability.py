@@ -32,12 +32,13 @@ def quantised_as(asked: str, spec: ModelSpec) -> ModelSpec:
     if asked == NF4 and found is None:
         if spec.experts:
             raise UserError(f"`--quantize {NF4}` cannot quantise experts; use a checkpoint that was saved quantised")
-        return replace(spec, made_nf4=True)
+        return replace(spec, made="nf4")
+    if asked == "fp8" and found is None:
+        return replace(spec, made="fp8")
     accepted = [BITSANDBYTES] if asked.startswith(BITSANDBYTES) else [asked, "compressed-tensors"]
     if asked and found not in accepted:
-        remedy = f"use a checkpoint that was saved as {asked}" + f", or pass {NF4}, which is made at the start" * (
-            not found
-        )
+        remedy = f"use a checkpoint that was saved as {asked}"
+        remedy += "" if found else f", or pass fp8 or {NF4}, which are made at the start"
         raise UserError(
             f"`--quantize` is {asked}, but the checkpoint is {found or 'not quantised'}; remove the flag, or {remedy}"
         )

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Final
 
 from lorax_server.errors import UserError
-from lorax_server.model.quantised import FUSED_SUFFIXES, UNUSED_SUFFIXES, WEIGHT_SUFFIXES
+from lorax_server.model.quantised import FUSED_SUFFIXES, RANGE_SUFFIXES, WEIGHT_SUFFIXES
 from lorax_server.model.spec import FUSED_EXPERTS, ModelSpec, Names
 
 # transformers 4 and 5 nest the language model in opposite orders, and some releases of 5 repeat its name as they save.
@@ -68,10 +68,10 @@ def refuse_leftovers(spec: ModelSpec, model: object, names: Collection[str], is_
         placed = placed and (
             path in spec.shapes or (path in spec.expert_shapes and path.rsplit(".", 2)[0] in by_expert)
         )
-        if placed or name in bare or (spec.quantisation and suffix in UNUSED_SUFFIXES):
+        if placed or name in bare or (spec.quantisation and suffix in RANGE_SUFFIXES):
             continue
         remedy = "use a text-generation model, with the config that was saved with its weights"
-        if not spec.quantisation and (suffix in WEIGHT_SUFFIXES | UNUSED_SUFFIXES or suffix.endswith(_FUSED_ENDINGS)):
+        if not spec.quantisation and (suffix in WEIGHT_SUFFIXES | RANGE_SUFFIXES or suffix.endswith(_FUSED_ENDINGS)):
             remedy = "give config.json the quantiser's settings, as `quantization_config` with a `quant_method`"
         raise UserError(
             f"the model in {model} has a tensor {name:.200}, for which its config.json has no place; {remedy}"

@@ -25,11 +25,13 @@ from lorax_server.kernels.interface import (
     Vector,
 )
 from lorax_server.layout.extras import EXPERT_INTS
+from lorax_server.layout.fp8_weight import Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.expert_weights import StackedLinear
+from lorax_server.model.fp8 import fill_fp8, fp8_room_for
 from lorax_server.model.layers import Activation, Attention, DeltaNet, Experts, Mlp, NormSpec, Projection
-from lorax_server.model.quantised import ALL
+from lorax_server.model.quantised import ALL, SavedLinear
 from lorax_server.model.repacking import pack, room_for
 from lorax_server.model.rope import rope_tables
 from lorax_server.model.sharding import Cut, Sharding
@@ -97,14 +99,18 @@ class Weights:
         device: torch.device,
         positions: int,
         checkpoint: Checkpoint | None = None,
+        fp8_inputs: bool = False,
     ) -> None:
-        """Without a checkpoint they are dense, and `tensors` are left for the caller to fill."""
+        """Without a checkpoint they are dense, and `tensors` are left for the caller to fill.
+
+        `fp8_inputs` says that the device can round inputs to FP8, where the checkpoint asks for that.
+        """
         if checkpoint:  # first, since the wrong config could ask for more memory than there is
             checkpoint.refuse_leftovers()
         self.sharding, self.spec, self.checkpoint = sharding, sharding.spec, checkpoint
-        self.dtype, self.device = dtype, device
+        self.dtype, self.device, self.fp8_inputs = dtype, device, fp8_inputs
         self.tensors: list[Tensor] = []
-        self.packed: list[Packed] = []
+        self.packed: list[Packed | Fp8Weight] = []
         self.expanded: list[str] = []  # modules that were saved quantised, and cannot stay so
         self._fills: list[Callable[[Checkpoint], object]] = []
         self._rope_tables = cache(partial(rope_tables, positions=positions, device=device))
@@ -161,14 +167,21 @@ class Weights:
             self._fills += [partial(_fill_bias, it.name, cut.rows, own) for it, cut, own in biases if it.bias]
 
         saved = [found for it in slices if self.checkpoint and (found := self.checkpoint.quantised(it.name))]
-        if len(saved) == len(slices) and (packed := room_for(saved, cuts, self.device)) is not None:
+        if len(saved) == len(slices) and (packed := self._quantised(saved, cuts)) is not None:
             self.packed.append(packed)
-            self._fills.append(lambda _: pack(saved, cuts, packed))
             return Linear(packed, bias, tuple(widths), modules[0], activation)
         self.expanded += [it.path for it in saved]
         weight = self._empty(sum(widths), slices[0].inputs)
         self._fills += map(partial, [_fill_weight] * len(cuts), (it.name for it in slices), cuts, weight.split(widths))
         return Linear(weight, bias, tuple(widths), modules[0], activation)
+
+    def _quantised(self, saved: Sequence[SavedLinear], cuts: Sequence[Cut]) -> Packed | Fp8Weight | None:
+        if self.fp8_inputs and (weight := fp8_room_for(saved, cuts, self.device)) is not None:
+            self._fills.append(lambda _: fill_fp8(saved, cuts, weight))
+            return weight
+        if (packed := room_for(saved, cuts, self.device)) is not None:
+            self._fills.append(lambda _: pack(saved, cuts, packed))
+        return packed
 
     def _numbers(self, layer: int, projections: Sequence[Projection]) -> range:
         first = self.spec.sites[self.spec.path(layer, projections[0].name)]
@@ -177,7 +190,7 @@ class Weights:
     def _sublayer(self, layer: int, block: Attention | DeltaNet | Mlp) -> Sublayer:
         numbers = self._numbers(layer, block.inputs)
         groups: list[Sequence[int]] = [numbers]
-        if isinstance(block, DeltaNet) and self.checkpoint and self.spec.quantisation:
+        if isinstance(block, DeltaNet) and self.checkpoint and (self.spec.quantisation or self.spec.made):
             saved = [self.checkpoint.quantised(self.spec.modules[it].name) for it in numbers]
             if len(list(groupby(saved, lambda it: it and (it.coding, it.group_of.tolist())))) > 1:
                 groups = [numbers[:-2], numbers[-2:]]
@@ -191,7 +204,7 @@ class Weights:
 
         def stacked(is_down: bool, outputs: int, inputs: int) -> tuple[Tensor | Packed, Tensor | None]:
             saved, packed, bias = StackedLinear(path, self.sharding.whole.experts[path], inner, is_down), None, None
-            if self.checkpoint and self.spec.quantisation:
+            if self.checkpoint and (self.spec.quantisation or self.spec.made):
                 packed, expanded = saved.room(self.checkpoint, self.device)
                 self.packed += [] if packed is None else [packed]
                 self.expanded += expanded
@@ -245,7 +258,14 @@ class Weights:
             norms_span_heads=block.norms_span_heads,
             norms_values=block.norms_values,
             sinks=sinks,
+            kv_scales=self._kv_scales(layer if block.kv_layer is None else block.kv_layer),
         )
+
+    def _kv_scales(self, layer: int) -> Tensor | None:
+        if not self.spec.pages.fp8_kv:
+            return None
+        path = self.spec.path(layer, self.spec.attentions[layer].query.name).rpartition(".")[0]
+        return torch.tensor(self.checkpoint.kv_scales(path) if self.checkpoint else [1.0, 1.0], device=self.device)
 
     def _delta_heads(self, layer: int, net: DeltaNet) -> DeltaHeads:
         def vector(name: str) -> Vector:
@@ -341,6 +361,8 @@ class Weights:
 
 def _coding(linear: Linear | ExpertLinear) -> object:
     weight = linear.weight
+    if isinstance(weight, Fp8Weight):
+        return weight.blocked, weight.input_gain is None
     return (weight.coding, weight.group, weight.order is None) if isinstance(weight, Packed) else None
 
 

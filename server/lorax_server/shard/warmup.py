@@ -43,7 +43,7 @@ def warm_up(
             log.info(
                 "cuBLASLt sums in another order for %d of the large GEMMs, which take the Triton kernel: %s",
                 len(refused),
-                ", ".join(f"{rows}x{shape[1]}x{shape[0]}" for shape, _, rows in refused[:8]),
+                ", ".join(f"{it.rows}x{it.weight[1]}x{it.weight[0]}" for it in refused[:8]),
             )
 
     def everything() -> None:

@@ -17,6 +17,7 @@ from lorax_server.kernels.interface import ExpertLinear
 from lorax_server.kernels.launch import Chip
 from lorax_server.layout.batch import BatchLayout, Limits, Shape
 from lorax_server.layout.extras import SPARE_COLUMNS
+from lorax_server.layout.fp8_weight import BLOCK, Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.pages import Pool
 from lorax_server.model.decoder import Decoder, State
@@ -27,6 +28,7 @@ from lorax_server.sampling.kernels import sample
 from lorax_server.shard.graphs import graph_shapes
 
 CHIPS = {75: Chip(75, 72, 65_536), 80: Chip(80, 108, 166_912), 89: Chip(89, 58, 101_376), 90: Chip(90, 132, 232_448)}
+CHIPS |= {100: Chip(100, 148, 232_448), 120: Chip(120, 170, 101_376)}
 MODELS = {
     "gemma": gemma_spec(hidden=2304, mlp=9216, heads=8, kv_heads=4, head_size=256, layers=1, vocab=256000),
     "gpt2": gpt2_spec(hidden=768, mlp=3072, heads=12, kv_heads=12, head_size=64, layers=1, vocab=50257),
@@ -72,6 +74,17 @@ def quantise(weights, kind):
     weights.with_linears(packed)
 
 
+def in_fp8(weights):
+    """The mixer has a static scale, and the MLP has blocks."""
+
+    def rounded(linear):
+        in_mlp = linear.module >= weights.layers[0].ffn.inputs[0].module
+        blocks = linear.inputs // BLOCK if in_mlp else 1
+        return replace(linear, weight=Fp8Weight.empty(*linear.weight.shape, blocks, not in_mlp, weights.device))
+
+    weights.with_linears(rounded)
+
+
 def in_mxfp4(linear):
     if not isinstance(linear, ExpertLinear):
         return linear
@@ -81,14 +94,17 @@ def in_mxfp4(linear):
 def compile_model(spec, chip, variant=None):
     """No weight is ever filled, so this takes little memory.
 
-    `mixers` and `mxfp4` leave out the dense linears, the head and sampling.
+    `mixers` and `mxfp4` leave out the dense linears, the head and sampling. `fp8` and `awq` have FP8 KV.
     """
     triton.runtime.driver.set_active(AbsentDriver(chip.capability))
+    spec = replace(spec, kv_per_element=2) if variant in ("fp8", "awq") else spec
     dtype = torch.bfloat16 if chip.tensor_cores and variant != "awq" else torch.float16  # as AWQ is published
     limits, device = Limits(8192, 256, 512, 1024, len(spec.modules), spec.pages, dtype), torch.device("cpu")
     kernels, weights = TritonKernels(chip, dtype, limits.cells, device), Weights(Sharding(spec), dtype, device, 1024)
     if variant in ("quantised", "awq"):
         quantise(weights, variant)
+    if variant == "fp8":
+        in_fp8(weights)
     if variant == "mxfp4":
         weights.with_linears(in_mxfp4)
         variant = "mixers"

@@ -61,6 +61,14 @@ def ampere(request):
     return request.param
 
 
+@pytest.fixture(params=[GPU, FLOAT16, INTERPRETER])
+def ada(request):
+    """For FP8 tensor cores. The interpreter stands in for them."""
+    if request.param.device == "cuda" and not Chip.of(torch.device("cuda")).fp8:
+        pytest.skip("this GPU has no FP8 tensor cores")
+    return request.param
+
+
 @pytest.fixture(params=[EXACT])
 def exact_interpreter(request):
     return request.param

@@ -33,6 +33,8 @@ def random_qkv(world, rows, layer):
 def assert_matches_the_reference(target, spec, layer=1):
     world, kernels = target.world(spec)
     heads, block_tokens = world.heads[layer], spec.pages.block_tokens
+    if spec.pages.fp8_kv:  # so narrow a range that some values saturate
+        heads.kv_scales.copy_(torch.tensor([0.3, 2**-7]))
     # (prompt, already cached, now): a first chunk, a later one, a long decode, a replay that crosses the end of its
     # prompt, and a prompt of one token.
     requests = [(200, 0, 131), (150, 77, 73), (300, 530, 1), (20, 15, 9), (1, 0, 1)]
@@ -43,7 +45,7 @@ def assert_matches_the_reference(target, spec, layer=1):
         oldest = max(cached - heads.window + 1, 0) if heads.window else 0
         positions = torch.arange(oldest, cached + now * (heads.columns.keys is None))
         pages = world.slots.pages[place.group][slot, (positions // block_tokens * place.lanes + place.lane).numpy()]
-        kv[pages, :, :, positions % block_tokens] = world.randn(len(positions), 2, heads.kv, heads.size)
+        kv[pages, :, :, positions % block_tokens] = world.randn(len(positions), 2, heads.kv, heads.size).to(kv.dtype)
     runs = [(slot, cached, now, 0) for slot, (_, cached, now) in enumerate(requests)]
     batch, qkv, other_pool = world.batch(runs, padding=2), random_qkv(world, 217, layer), world.copy_of_pool()
 
@@ -53,6 +55,10 @@ def assert_matches_the_reference(target, spec, layer=1):
     )
 
     assert worst_row_error(got[:215], wanted[:215]) < target.tolerance
+    if spec.pages.fp8_kv:
+        ours, theirs = (it.pages.view(torch.uint8) for it in (world.pool, other_pool))
+        assert (ours != theirs).sum() <= 2  # RoPE's last bit may decide a tie
+        return
     tolerances = {"atol": target.tolerance, "rtol": target.tolerance}
     torch.testing.assert_close(world.pool.pages, other_pool.pages, equal_nan=True, **tolerances)
 
@@ -81,6 +87,14 @@ def test_gemma_4s_attention_matches_the_reference(ampere, layer, size):
 @pytest.mark.parametrize("layer", [0, 1], ids=["whole", "window"])
 def test_sinks_take_their_share_of_the_softmax(ampere, layer):
     assert_matches_the_reference(ampere, gpt_oss_spec(heads=4, kv_heads=2, head_size=32), layer)
+
+
+@pytest.mark.parametrize("family", [llama_spec, gemma_spec])
+def test_attention_over_fp8_kv_matches_the_reference(target, family):
+    spec = family(heads=2, kv_heads=1, head_size=40)
+    fp8 = replace(spec, kv_per_element=2)
+    assert (fp8.pages.page_elements, fp8.pages.block_tokens) == (spec.pages.page_elements, 2 * spec.pages.block_tokens)
+    assert_matches_the_reference(target, fp8)
 
 
 def test_a_block_may_take_several_pages(target):
@@ -120,8 +134,9 @@ def differing_chunks(target, spec, prompt, cuts, **sizes):
         (llama_spec, {"heads": 32, "kv_heads": 8, "head_size": 128, "layers": 1}),
         (partial(gemma_spec, window=1000), {"heads": 32, "kv_heads": 8, "head_size": 128, "layers": 1}),
         (qwen_spec, {"heads": 16, "kv_heads": 4, "head_size": 256}),
+        (lambda **sizes: replace(llama_spec(**sizes), kv_per_element=2), {"heads": 8, "head_size": 128, "layers": 1}),
     ],
-    ids=["whole", "window", "gated"],
+    ids=["whole", "window", "gated", "fp8"],
 )
 def test_chunking_and_company_do_not_change_a_rows_bits(gpu, family, sizes):
     cuts = [0, 1, 17, 64, 193, 1000, 5003, 8999, 9001, 9002, 9030, 9040]

@@ -10,18 +10,19 @@ from lorax_server.layout.batch import Lora
 from . import test_attention, test_recurrent
 from .specs import gemma_spec, llama_spec, qwen_spec
 from .test_linear import mixed_runs
+from .world import with_fp8_weight
 
 ONE_HEAD = {"heads": 1, "kv_heads": 1, "head_size": 16, "layers": 1}
 ATTENTION_CUTS = [0, 17, 150, 299, 301, 302, 306]  # the prompt has 300 tokens, so generated rows have two splits
 
 
-def differing_steps(target):
+def differing_steps(target, change=lambda linear: linear):
     """Steps of a few rows whose bits in a linear are not those of the same rows in a large step."""
     world, kernels = target.world(llama_spec(hidden=32, mlp=640, heads=1, kv_heads=1, layers=1, bias=True))
     runs, layer = mixed_runs(world, [30, 30, 10], ranks=(8, 40)), world.weights.layers[0]
     steps = [(29, [(0, 1)], Lora.NONE), (31, [(1, 2)], Lora.FEW), (28, [(0, 2), (1, 30), (2, 1)], Lora.MANY)]
     differing = []
-    for linear in (*layer.ffn.inputs, layer.ffn.out):
+    for linear in map(change, (*layer.ffn.inputs, layer.ffn.out)):
         x = world.randn(70, linear.inputs)
         together = kernels.linear(x, linear, world.pool, world.batch(runs))
         for first, own, lora in [*steps, (65, [(2, 3)], Lora.MANY)]:
@@ -34,6 +35,10 @@ def differing_steps(target):
 
 def test_a_linear_with_lora_gives_a_row_the_same_bits_in_any_step(exact_interpreter):
     assert differing_steps(exact_interpreter) == []
+
+
+def test_an_fp8_linear_does_too(exact_interpreter):
+    assert differing_steps(exact_interpreter, lambda it: with_fp8_weight(it, blocked=it.inputs > 128)) == []
 
 
 def test_a_shrink_whose_split_follows_the_batch_is_found(exact_interpreter, monkeypatch):

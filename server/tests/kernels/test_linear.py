@@ -7,17 +7,21 @@ import torch.nn.functional as F
 from lorax_server.kernels.gpu import gemm_shape
 from lorax_server.kernels.launch import build_stubs
 from lorax_server.kernels.linear import dequantise
+from lorax_server.kernels.linear.fp8 import round_inputs
 from lorax_server.kernels.reference.kernels import ReferenceKernels
 from lorax_server.layout.batch import Lora, loras_for
+from lorax_server.layout.fp8_weight import Fp8Weight
 from lorax_server.model.sharding import Sharding
 
 from .specs import llama_spec, qwen_spec
-from .world import World, with_packed_weight, worst_row_error
+from .world import World, with_fp8_weight, with_packed_weight, worst_row_error
 
 # No width is a multiple of 64, the MLP is wide enough for shrink to split its sum, and strips cross pages.
 AWKWARD = llama_spec(hidden=200, mlp=584, heads=3, kv_heads=1, head_size=40, bias=True)
 LLAMA_8B = llama_spec(hidden=4096, mlp=14336, heads=32, kv_heads=8, head_size=128)
 QWEN2_7B = llama_spec(hidden=3584, mlp=18944, heads=28, kv_heads=4, head_size=128)  # its MLP has tiles of its own
+FP8_WIDTHS = llama_spec(hidden=256, mlp=384, heads=3, kv_heads=1, head_size=128, bias=True)
+FP8_SUMS = 5e-3  # Hopper's tensor cores keep only about 14 bits of a sum of FP8 products
 
 
 def sparse(layer, name):
@@ -31,7 +35,10 @@ def mixed_runs(world, lengths, ranks=(8, sparse, 16, 70)):
 
 def exact(world, x, linear, runs):
     """From the factors themselves, in float64."""
-    y = F.linear(x.double(), linear.weight.double(), None if linear.bias is None else linear.bias.double())
+    base = x, linear.weight
+    if isinstance(linear.weight, Fp8Weight):
+        base = linear.weight.rounded(x).dense(), linear.weight.dense()
+    y = F.linear(*(it.double() for it in base), None if linear.bias is None else linear.bias.double())
     lengths = [length for _, _, length, _ in runs]
     for (*_, adapter), inputs, outputs in zip(runs, x.double().split(lengths), y.split(lengths), strict=True):
         for module, own in enumerate(outputs.split(linear.widths, 1), linear.module):
@@ -93,6 +100,33 @@ def test_packed_weights_give_the_product_of_what_their_codes_mean(target, coding
         for each in (kernels, ReferenceKernels()):
             assert worst_row_error(each.linear(x, linear, world.pool, batch), wanted) < target.tolerance
         assert torch.equal(dequantise.dense(kernels.launch, linear.weight, x.dtype), linear.weight.dense(x.dtype))
+
+
+@pytest.mark.parametrize("scales", ["token", "block", "static"])
+def test_inputs_round_to_fp8_as_the_reference_rounds_them(ada, scales):
+    world, kernels = ada.world(FP8_WIDTHS)
+    weight = with_fp8_weight(world.weights.layers[0].ffn.out, scales == "block", scales == "static").weight
+    x = world.randn(6, 384) * world.randn(6, 384).mul(2).exp()
+    x[0], x[1, 0], x[2, 0], x[3] = 0, 448 * 64, 450 * 64, x[3] * 1e-4
+    got, wanted = round_inputs(kernels.launch, x, weight), weight.rounded(x)
+    assert torch.equal(got.scales, wanted.scales) and torch.equal(got.dense(), wanted.dense())
+    if scales != "static":  # the least power of two that loses nothing to saturation
+        assert wanted.scales[0, 1:3].tolist() == [64, 128]
+        assert worst_row_error(wanted.dense()[1:], x[1:]) < 2**-4
+
+
+@pytest.mark.parametrize("scales", ["token", "block", "static"])
+@pytest.mark.parametrize("lengths", [[2, 3], [40, 31]])
+def test_fp8_products_take_rounded_inputs_and_lora_takes_them_as_they_are(ada, scales, lengths):
+    world, kernels = ada.world(FP8_WIDTHS)
+    runs, layer = mixed_runs(world, lengths, ranks=[24]), world.weights.layers[1]
+    batch, tolerance = world.batch(runs), ada.tolerance + FP8_SUMS * (ada.device == "cuda")
+    for dense in (*layer.ffn.inputs, layer.ffn.out):
+        linear = with_fp8_weight(dense, scales == "block", scales == "static")
+        x = world.randn(sum(lengths), linear.inputs)
+        for each in (kernels, ReferenceKernels()):
+            got = each.linear(x, linear, world.pool, batch)
+            assert worst_row_error(got, exact(world, x, linear, runs)) < tolerance
 
 
 @pytest.mark.parametrize(("rows", "rank"), [(12, 8), (70, 24), (260, 24)])
@@ -171,16 +205,19 @@ def test_a_bias_is_added_last_also_where_one_tile_holds_all_the_inputs(gpu, inpu
     assert torch.equal(kernels.own_gemm(x[:64], weight, bias), large[:64])
 
 
-@pytest.mark.parametrize(
-    ("spec", "packed"), [(LLAMA_8B, False), (LLAMA_8B, True), (QWEN2_7B, False)], ids=["dense", "int4", "qwen2"]
-)
-def test_a_row_has_the_same_bits_in_any_step(gpu, spec, packed):
+@pytest.mark.parametrize("kind", ["dense", "int4", "nf4", "qwen2", "fp8", "fp8-blocks"])
+def test_a_row_has_the_same_bits_in_any_step(gpu, kind):
+    spec = QWEN2_7B if kind == "qwen2" else LLAMA_8B
     world, kernels = gpu.world(spec, pages=2000, rows=4096, positions=4096)
     lengths, linears = [700, 900, 300, 1000, 1196], world.weights.layers[1].linears
     runs = mixed_runs(world, lengths, ranks=(8, sparse, 16, 256))
     meant = linears
-    if packed:
-        linears, weights = zip(*(with_packed_weight(linear, "int4", 128) for linear in linears), strict=True)
+    if kind.startswith("fp8"):
+        if not kernels.launch.chip.fp8:
+            pytest.skip("this GPU has no FP8 tensor cores")
+        meant = linears = [with_fp8_weight(linear, blocked=kind == "fp8-blocks") for linear in linears]
+    if group := {"int4": 128, "nf4": 64}.get(kind):
+        linears, weights = zip(*(with_packed_weight(linear, kind, group) for linear in linears), strict=True)
         meant = [replace(linear, weight=weight) for linear, weight in zip(linears, weights, strict=True)]
     adapter_of = [adapter for _, _, length, adapter in runs for _ in range(length)]
     windows = [(5, 1), (1000, 1), (4000, 3), (1595, 12), (1590, 30), (2870, 64), (1850, 128), (600, 512)]
@@ -202,7 +239,7 @@ def test_a_row_has_the_same_bits_in_any_step(gpu, spec, packed):
 
     together = run(*whole)
     for x, linear, y in zip(inputs, meant, together, strict=True):
-        assert worst_row_error(y, exact(world, x, linear, runs)) < gpu.tolerance
+        assert worst_row_error(y, exact(world, x, linear, runs)) < gpu.tolerance + FP8_SUMS * kind.startswith("fp8")
     assert kernels.deterministic
     for rows, batch in steps:
         same = [torch.equal(alone, y[rows]) for alone, y in zip(run(rows, batch), together, strict=True)]

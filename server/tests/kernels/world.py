@@ -9,6 +9,7 @@ import torch
 from lorax_server.adapters.adapter import Adapter, ExpertPair, Factors, Rows
 from lorax_server.adapters.packing import Layout
 from lorax_server.layout.batch import BatchLayout, Limits
+from lorax_server.layout.fp8_weight import BLOCK, Fp8Weight
 from lorax_server.layout.packed_weight import NF4_VALUES, Packed
 from lorax_server.layout.pages import Pool
 from lorax_server.layout.plan import Chunks, Resident, Slots
@@ -148,6 +149,17 @@ def with_packed_weight(linear, coding, group, shuffled=False):
     packed.fill(0, codes, scales, zeros)
     meant = (values - zeros[:, groups]) * scales[:, groups]
     return replace(linear, weight=packed), meant if order is None else meant[:, order.argsort()]
+
+
+def with_fp8_weight(linear, blocked=False, static=False):
+    outputs, inputs = linear.weight.shape
+    weight = Fp8Weight.empty(outputs, inputs, inputs // BLOCK if blocked else 1, static, linear.weight.device)
+    weight.codes.copy_(torch.randn(outputs, inputs, device=linear.weight.device) * 60)
+    weight.scales.uniform_(0.5, 1.5).mul_(inputs**-0.5 / 60)
+    if static:  # so narrow a range that some inputs saturate
+        weight.input_gain.fill_(150.1)
+        weight.scales.div_(150.1)
+    return replace(linear, weight=weight)
 
 
 def worst_row_error(got, wanted):

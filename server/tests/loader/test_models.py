@@ -56,7 +56,7 @@ FAULTY = {
     "no model.safetensors": without("model.safetensors") | {"pytorch_model.bin": b"x"},
     "lacks 'model-3.safetensors'": without("model.safetensors") | SHARDS | index_of(*SHARDS, "model-3.safetensors"),
     "not a valid index": without("model.safetensors") | SHARDS | {INDEX: b"{}"},
-    "ModelOpt": base_files() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
+    "nvfp4": base_files() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'},
 }
 
 

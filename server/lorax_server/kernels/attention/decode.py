@@ -108,7 +108,7 @@ def decode(
     log_masses = qkv.new_empty(len(batch.splits), queries, dtype=torch.float32)
     launch(
         split_kv_kernel,
-        (cache.KV.value, min(max(4 * len(batch.generated), 2 * layout.MAX_SPLITS), 512)),
+        (cache.KV.value, min(max(4 * len(batch.generated), tiling.programs), 512)),
         qkv=qkv,
         cache=cache,
         counts=batch.counts,

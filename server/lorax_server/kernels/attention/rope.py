@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorax_server.kernels.attention.tiles import Cache
+from lorax_server.kernels.attention.tiles import Cache, as_stored
 from lorax_server.kernels.constants import cdiv, next_power_of_2
 from lorax_server.kernels.extras import Extras
 from lorax_server.kernels.interface import Heads
@@ -102,8 +102,8 @@ def rope_kernel(
     stored = cache.kv + page.to(tl.int64) * cache.PAGE + within
     tl.store(at + first, low, live & is_query)
     tl.store(at + second, high, live & is_query)
-    tl.store(stored + first, low, live & (head >= cache.QUERIES))
-    tl.store(stored + second, high, live & (head >= cache.QUERIES))
+    tl.store(stored + first, as_stored(low, cache, is_value), live & (head >= cache.QUERIES))
+    tl.store(stored + second, as_stored(high, cache, is_value), live & (head >= cache.QUERIES))
 
 
 def rope_and_store(

@@ -3,16 +3,19 @@
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lorax_server.kernels.constants import constants, next_power_of_2
 from lorax_server.kernels.interface import Heads
+from lorax_server.kernels.launch import Chip
 from lorax_server.kernels.linear.slices import tanh
+from lorax_server.layout import fp8_weight
 from lorax_server.layout.pages import Pool
 
-LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E, FP8_MAX = tl.constexpr(math.log2(math.e)), tl.constexpr(fp8_weight.FP8_MAX)
 
 
 class AttentionTiling(NamedTuple):
@@ -23,12 +26,17 @@ class AttentionTiling(NamedTuple):
     stages: int
     warps: int
     value_blocks: int = 1  # programs that share a head's values
+    specialised: int = 0  # whether it is for `prefill_hopper.py`
+    programs: int = 64
 
 
 class Cache(NamedTuple):
     """One layer's keys and values and the shape of its heads, as a kernel argument."""
 
-    kv: Tensor
+    kv: Tensor  # as bytes, if FP8
+    scales: Tensor  # `Heads.kv_scales`; `kv` again, if not FP8
+    FP8: tl.constexpr
+    CONVERTS: tl.constexpr  # whether the GPU has instructions for FP8
     PAGE: tl.constexpr  # elements
     BLOCK: tl.constexpr  # tokens
     GROUP: tl.constexpr  # its cache group
@@ -49,13 +57,39 @@ def padded_size(heads: Heads) -> int:
     return max(next_power_of_2(heads.size), 16)
 
 
-def cache_of(heads: Heads, pool: Pool, qkv: Tensor) -> Cache:
-    place, columns = heads.place, heads.columns
-    paging = constants(pool.layout.page_elements, pool.layout.block_tokens, place.group, place.lanes, heads.window or 0)
+def cache_of(heads: Heads, pool: Pool, qkv: Tensor, chip: Chip) -> Cache:
+    place, columns, fp8 = heads.place, heads.columns, heads.kv_scales is not None
+    kv = pool.kv(place, heads.kv, heads.size)
+    kv = kv.view(torch.int8) if fp8 else kv
+    coding = kv if heads.kv_scales is None else heads.kv_scales, *constants(fp8, fp8 and chip.fp8)
+    paging = constants(kv.stride(0), pool.layout.block_tokens, place.group, place.lanes, heads.window or 0)
     shape = constants(heads.queries, heads.kv, heads.size, padded_size(heads))
     scales = constants((heads.cap or heads.scale) / math.log(2), heads.scale / heads.cap if heads.cap else 0)
     inputs = constants(qkv.stride(0), columns.query_stride, columns.gates or 0)
-    return Cache(pool.kv(place, heads.kv, heads.size), *paging, *shape, *scales, *inputs)
+    return Cache(kv, *coding, *paging, *shape, *scales, *inputs)
+
+
+@triton.jit
+def as_stored(x: tl.tensor, cache: Cache, is_value: tl.tensor) -> tl.tensor:
+    """To FP8 by integer arithmetic, which any GPU can do. It rounds to the nearest even code, and saturates."""
+    if cache.FP8:
+        size = tl.minimum(tl.abs(x / tl.load(cache.scales + is_value.to(tl.int32))), FP8_MAX)
+        bits = (size * 2.0**-120).to(tl.int32, bitcast=True)  # which now has the exponent of an e4m3
+        return (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)).to(tl.int8)
+    else:
+        return x
+
+
+@triton.jit
+def load_stored(at: tl.tensor, live: tl.tensor, cache: Cache) -> tl.tensor:
+    """FP8 becomes float16, which is the cheapest to convert it to, and is not yet scaled."""
+    stored = tl.load(at, live, 0)
+    if cache.CONVERTS:
+        return stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif cache.FP8:
+        return (stored.to(tl.int16) << 7 & ~0x4000).to(tl.int16).to(tl.float16, bitcast=True) * 256
+    else:
+        return stored
 
 
 @triton.jit
@@ -110,11 +144,14 @@ def attend_range(
     """
     BM: tl.constexpr = query.shape[0]
     WINDOWED: tl.constexpr = cache.WINDOW > 0
+    TO_VALUES: tl.constexpr = cache.KV * cache.BLOCK * cache.SIZE
     # Under a window a query may see nothing of its first tiles, and a finite start lets it pass through them.
     top, mass = tl.full((BM,), -1e30 if WINDOWED else float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
     if WINDOWED:
         start = tl.maximum(start, tl.maximum(oldest, 0) // BN * BN)
     mixed, d = tl.zeros((BM, VALUES), tl.float32), tl.arange(0, cache.PADDED)[None, :]
+    if cache.FP8:
+        query, key_scale = query.to(tl.float16), tl.load(cache.scales)
     for first in tl.range(start, end, BN, num_stages=STAGES):
         key = tl.multiple_of(first, BN) + tl.arange(0, BN)
         block = key // cache.BLOCK
@@ -124,7 +161,9 @@ def attend_range(
         page = tl.load(pages + block * cache.LANES, listed, 0).to(tl.int64)
         keys = cache.kv + (page * cache.PAGE + (kv_head * cache.BLOCK + key % cache.BLOCK) * cache.SIZE)[:, None]
         live = held[:, None] if cache.SIZE == cache.PADDED else held[:, None] & (d < cache.SIZE)
-        scores = tl.dot(query, tl.trans(tl.load(keys + d, live, 0.0)), input_precision="ieee")
+        scores = tl.dot(query, tl.trans(load_stored(keys + d, live, cache)), input_precision="ieee")
+        if cache.FP8:
+            scores *= key_scale
         if cache.SQUASH != 0:
             scores = tanh(scores * cache.SQUASH)
         if WINDOWED:
@@ -134,12 +173,14 @@ def attend_range(
         new_top = tl.maximum(top, tl.max(scores, 1) * cache.SCALE)
         weights, decay = tl.exp2(tl.fma(scores, cache.SCALE, -new_top[:, None])), tl.exp2(top - new_top)
         if VALUES == cache.PADDED:
-            values = tl.load(keys + d + cache.KV * cache.BLOCK * cache.SIZE, live, 0.0)
+            values = load_stored(keys + d + TO_VALUES, live, cache)
         else:
             own = first_value + tl.arange(0, VALUES)[None, :]
-            values = tl.load(keys + own + cache.KV * cache.BLOCK * cache.SIZE, held[:, None] & (own < cache.SIZE), 0.0)
+            values = load_stored(keys + own + TO_VALUES, held[:, None] & (own < cache.SIZE), cache)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
         top, mass = new_top, tl.fma(mass, decay, tl.sum(weights, 1))
     if WINDOWED:
         mass = tl.where(mass == 0, 1.0, mass)  # it saw nothing, and `top` says so
+    if cache.FP8:
+        mixed *= tl.load(cache.scales + 1)
     return mixed * (1.0 / mass)[:, None], top + tl.log2(mass)

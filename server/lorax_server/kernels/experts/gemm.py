@@ -66,6 +66,7 @@ def grouped_gemm_kernel(
             inputs,
             weight,
             code,
+            None,
             bias,
             offset,
             first_column,
@@ -118,7 +119,7 @@ def grouped_gemm(
     """With `bands` it must directly follow their shrink."""
     out, weight, code = x.new_empty(len(routes.order), linear.width), linear.weight, None
     if isinstance(weight, Packed):
-        code, weight = code_of(weight, x.dtype), weight.codes
+        code, weight = code_of(weight, x.dtype, launch.chip), weight.codes
     launch(
         grouped_gemm_kernel,
         (len(routes.tiles) * cdiv(linear.width, tiling.columns),),

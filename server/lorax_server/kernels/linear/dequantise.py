@@ -5,13 +5,14 @@ Both use `unpack`, so they multiply by the same bits.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lorax_server.kernels.constants import cdiv, constants
-from lorax_server.kernels.launch import Launcher, await_previous, release_next
+from lorax_server.kernels.launch import Chip, Launcher, await_previous, release_next
 from lorax_server.layout import packed_weight
 from lorax_server.layout.packed_weight import Packed
 
@@ -19,6 +20,10 @@ ZERO_MASK, EXPONENT_SHIFT = tl.constexpr(packed_weight.ZERO_MASK), tl.constexpr(
 CODINGS = "int4", "int8", "fp8", "fp4", "nf4"  # a tuple that is passed to a kernel cannot hold a string
 INT4, INT8, FP8, FP4, NF4 = map(tl.constexpr, range(len(CODINGS)))
 ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(1024)
+NF4_BITS = np.array(packed_weight.NF4_VALUES, np.float32).view(np.uint32)
+OWN_NF4_VALUE = tl.constexpr(
+    " ".join(f"setp.eq.u32 is, lane, {lane}; selp.b32 own, {bits}, own, is;" for lane, bits in enumerate(NF4_BITS))
+)
 
 
 class Code(NamedTuple):
@@ -34,8 +39,9 @@ class Code(NamedTuple):
     PAIRED: tl.constexpr  # whether to work on two 16-bit floats at a time, in assembly
 
 
-def code_of(weight: Packed, dtype: torch.dtype) -> Code:
-    paired = weight.coding in ("int4", "fp4") and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
+def code_of(weight: Packed, dtype: torch.dtype, chip: Chip) -> Code:
+    paired = weight.coding != "int8" and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
+    paired &= chip.tensor_cores or weight.coding != "nf4"  # Turing cannot round two floats at once
     layout = constants(
         CODINGS.index(weight.coding),
         weight.planes,
@@ -78,6 +84,46 @@ def paired_float_assembly(bfloat: bool, plane: int) -> str:
         lop3.b32 code, sign, 0x80008000, code, 0xEA;
         fma.rn.{kind} code, code, big, nothing;
         fma.rn.{kind} $0, code, $2, nothing;
+    }}"""
+
+
+@triton.constexpr_function
+def paired_byte_assembly(bfloat: bool, plane: int) -> str:
+    """The same for an e4m3 code. In float16, `big` is a factor of the scale, which would otherwise be subnormal."""
+    kind, shift = ("bf16x2", 4) if bfloat else ("f16x2", 7)
+    moved = f"shl.b32 code, $1, {shift};" if plane == 0 else f"shr.u32 code, $1, {8 - shift};"
+    return f"""{{
+        .reg .b32 code, sign, big, nothing;
+        mov.b32 big, 0x7B807B80;
+        mov.b32 nothing, 0x80008000;
+        shl.b32 sign, $1, {8 - 8 * plane};
+        {moved}
+        and.b32 code, code, {0x007F007F << shift};
+        lop3.b32 code, sign, 0x80008000, code, 0xEA;
+        {"fma.rn.bf16x2 code, code, big, nothing;" if bfloat else ""}
+        fma.rn.{kind} $0, code, $2, nothing;
+    }}"""
+
+
+@triton.constexpr_function
+def paired_nf4_assembly(bfloat: bool, plane: int) -> str:
+    """Each thread of a warp holds one of NF4's values, and a shuffle looks a code up. It reads five bits, so threads
+    16 apart hold the same value. ptxas moves the choice of that value out of the loop.
+    """
+    return f"""{{
+        .reg .b32 lane, own, low, high;
+        .reg .pred is;
+        mov.u32 lane, %laneid;
+        and.b32 lane, lane, 15;
+        mov.b32 own, 0;
+        {OWN_NF4_VALUE.value}
+        shr.u32 low, $1, {4 * plane};
+        shr.u32 high, $1, {16 + 4 * plane};
+        shfl.sync.idx.b32 low, own, low, 31, -1;
+        shfl.sync.idx.b32 high, own, high, 31, -1;
+        mul.rn.f32 low, low, $2;
+        mul.rn.f32 high, high, $3;
+        cvt.rn.{"bf16x2" if bfloat else "f16x2"}.f32 $0, high, low;
     }}"""
 
 
@@ -131,12 +177,20 @@ def unpack(codes: tl.tensor, words: tl.tuple, code: Code, P: tl.constexpr, DTYPE
     word = words[P][:, None]
     scale, zero = (word & ~ZERO_MASK).to(tl.float32, bitcast=True), word & ZERO_MASK
     BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
-    if code.CODING == NF4:
+    if code.PAIRED and code.CODING == NF4:
+        operands = [codes, word.to(tl.float32, bitcast=True)]
+        return tl.inline_asm_elementwise(paired_nf4_assembly(BFLOAT, P), "=r,r,r,r", operands, DTYPE.value, True, 2)
+    elif code.CODING == NF4:
         return (nf4_value(codes >> 4 * P, 0, 16) * word.to(tl.float32, bitcast=True)).to(DTYPE)
     elif code.PAIRED and code.CODING == FP4:
         scale = scale.to(DTYPE)
         return tl.inline_asm_elementwise(
             paired_float_assembly(BFLOAT, P), "=r,r,r", [codes, scale], scale.dtype, True, 2
+        )
+    elif code.PAIRED and code.CODING == FP8:
+        scale = (scale if BFLOAT else scale * 256).to(DTYPE)
+        return tl.inline_asm_elementwise(
+            paired_byte_assembly(BFLOAT, P), "=r,r,r", [codes, scale], scale.dtype, True, 2
         )
     elif code.PAIRED:
         offset = (zero + (0xC300 if BFLOAT else 0xE400)).to(tl.int16).to(DTYPE, bitcast=True)  # -(magic + zero)
@@ -154,7 +208,7 @@ def unpack(codes: tl.tensor, words: tl.tuple, code: Code, P: tl.constexpr, DTYPE
         # Moved into a float16's fields, an e4m3 is worth a 256th of itself. Only Ada and later could convert it.
         high = codes << 8 if P == 0 else codes
         half = ((high & -0x8000) | ((high & 0x7F00) >> 1)).to(tl.int16).to(tl.float16, bitcast=True)
-        return (half.to(tl.float32) * (scale * 256)).to(DTYPE)
+        return (half.to(tl.float32) * (scale * 256).to(DTYPE).to(tl.float32)).to(DTYPE)
 
 
 @triton.jit
@@ -176,7 +230,7 @@ def dense(launch: Launcher, weight: Packed, dtype: torch.dtype) -> Tensor:
     """`Packed.dense`"""
     out = weight.codes.new_empty(weight.shape, dtype=dtype)
     grid = (weight.codes.shape[1] // weight.plane, cdiv(len(weight), ROWS.value))
-    launch(dense_kernel, grid, codes=weight.codes, code=code_of(weight, dtype), out=out, K=weight.inputs)
+    launch(dense_kernel, grid, codes=weight.codes, code=code_of(weight, dtype, launch.chip), out=out, K=weight.inputs)
     return out
 
 

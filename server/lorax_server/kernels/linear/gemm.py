@@ -2,11 +2,12 @@
 
 The sum runs through the inputs in order and is never split, so that cuBLASLt can have the same bits. It is
 rounded before anything is added to it. The LoRA term is computed here, as the kernel's tail, or handed in.
-Packed weights are unpacked in registers, a plane at a time.
+Packed weights are unpacked in registers, a plane at a time. FP8 operands are multiplied as they are, and then scaled.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,8 +17,10 @@ from lorax_server.kernels.constants import cdiv, constants
 from lorax_server.kernels.interface import Linear
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.linear.dequantise import Code, code_of, load_words, unpack
+from lorax_server.kernels.linear.fp8 import Scales, scale_products
 from lorax_server.kernels.linear.slices import add_rounded, column_tiles, gate, place_columns
 from lorax_server.kernels.lora.strips import Bands, Walk, dot, expand_bands, find_b, load_b, load_shrunk, tile_bands
+from lorax_server.layout.fp8_weight import BLOCK, Fp8Rows, Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 
 GROUP = tl.constexpr(16)
@@ -80,6 +83,7 @@ def base_gemm(
     inputs: Rows,
     weight: tl.tensor,
     code: Code,
+    scales: Scales,
     bias: tl.tensor,
     offset: tl.tensor,
     first_column: tl.tensor,
@@ -103,12 +107,27 @@ def base_gemm(
     next_ = run_of(offset + width + first_column, offset + width + width, BN)
     live = own.places < own.end
     total, second = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
-    if code is None:
+    if scales is not None and scales.BLOCKED:
+        for block in tl.range(0, K // BK, num_stages=STAGES):
+            x_tile, zeros = load_tile(x, inputs, block * BK, K, BK, X_TMA, True), tl.zeros(SHAPE, tl.float32)
+            part = dot(load_tile(weight, own, block * BK, K, BK, TMA, True), x_tile, zeros, ROWS_FIRST)
+            total = tl.fma(
+                part, scale_products(scales, block, inputs.places, inputs.end, own.places, ROWS_FIRST), total
+            )
+            if GATED:
+                part = dot(load_tile(weight, next_, block * BK, K, BK, TMA, True), x_tile, zeros, ROWS_FIRST)
+                factors = scale_products(scales, block, inputs.places, inputs.end, next_.places, ROWS_FIRST)
+                second = tl.fma(part, factors, second)
+    elif code is None:
         for k in tl.range(0, K, BK, num_stages=STAGES):
             x_tile = load_tile(x, inputs, k, K, BK, X_TMA, K % BK == 0)
             total = dot(load_tile(weight, own, k, K, BK, TMA, K % BK == 0), x_tile, total, ROWS_FIRST)
             if GATED:
                 second = dot(load_tile(weight, next_, k, K, BK, TMA, K % BK == 0), x_tile, second, ROWS_FIRST)
+        if scales is not None:
+            total *= scale_products(scales, 0, inputs.places, inputs.end, own.places, ROWS_FIRST)
+            if GATED:
+                second *= scale_products(scales, 0, inputs.places, inputs.end, next_.places, ROWS_FIRST)
     else:
         for block in tl.range(0, code.WIDTH, BK, num_stages=STAGES):
             k = block * code.PLANES
@@ -134,6 +153,7 @@ def gemm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     code: Code,
+    scales: Scales,
     bias: tl.tensor,
     bands: Bands,
     terms: tl.tensor,
@@ -178,7 +198,24 @@ def gemm_kernel(
 
     inputs = run_of(first_row, rows, BM)
     total, second = base_gemm(
-        x, inputs, weight, code, bias, offset, first_column, width, K, GATED, BM, BN, BK, STAGES, ROWS_FIRST, TMA, TMA
+        x,
+        inputs,
+        weight,
+        code,
+        scales,
+        bias,
+        offset,
+        first_column,
+        width,
+        K,
+        GATED,
+        BM,
+        BN,
+        BK,
+        STAGES,
+        ROWS_FIRST,
+        TMA,
+        TMA,
     )
     y, second_y = total.to(out.dtype.element_ty), second.to(out.dtype.element_ty)
 
@@ -209,7 +246,8 @@ def gemm_kernel(
 
 def gemm(
     launch: Launcher,
-    x: Tensor,
+    x: Tensor | Fp8Rows,
+    dtype: torch.dtype,
     linear: Linear,
     tiling: GemmTiling,
     bands: Bands | None = None,
@@ -217,17 +255,23 @@ def gemm(
     out: Tensor | None = None,
 ) -> Tensor:
     """With `bands` it must directly follow their shrink; with `terms`, of a linear that is not gated, their expand."""
-    rows, inputs = x.shape
-    out = x.new_empty(rows, sum(linear.output_widths)) if out is None else out
-    weight, code = linear.weight, None
+    weight, code, scales = linear.weight, None, None
     if isinstance(weight, Packed):
-        code, weight = code_of(weight, x.dtype), weight.codes
+        code, weight = code_of(weight, dtype, launch.chip), weight.codes
+    if isinstance(x, Fp8Rows):
+        assert isinstance(weight, Fp8Weight) and (tiling.depth == BLOCK or not weight.blocked)
+        scales = Scales(x.scales, weight.scales, *constants(len(weight), weight.blocked))
+        x, weight = x.codes, weight.codes
+    assert isinstance(weight, Tensor)
+    rows, inputs = x.shape
+    out = x.new_empty(rows, sum(linear.output_widths), dtype=dtype) if out is None else out
     launch(
         gemm_kernel,
         (cdiv(rows, tiling.rows) * column_tiles(linear.output_widths, tiling.columns),),
         x=TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]) if tiling.tma else x,
         weight=TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]) if tiling.tma else weight,
         code=code,
+        scales=scales,
         bias=linear.bias,
         bands=bands,
         terms=terms,

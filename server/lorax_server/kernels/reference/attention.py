@@ -7,6 +7,7 @@ from torch import Tensor
 from lorax_server.kernels.interface import Heads, Norm, RopeTables
 from lorax_server.kernels.reference.extras import gains, normed
 from lorax_server.layout.batch import Batch
+from lorax_server.layout.fp8_weight import FP8_MAX
 from lorax_server.layout.pages import Pool
 
 
@@ -36,7 +37,10 @@ def attend(qkv: Tensor, heads: Heads, pool: Pool, batch: Batch, mean_squares: Te
             values = F.rms_norm(values.float(), (heads.size,), eps=heads.key_norm.eps)
         page_lists = torch.tensor(batch.host["rows"]["page_lists"][:live, place.group], device=kv.device)
         pages = batch.tables[page_lists + positions // block * place.lanes + place.lane]
-        kv[pages, :, :, positions % block] = torch.stack([keys, values.float()], 1).to(kv.dtype)
+        stored = torch.stack([keys, values.float()], 1)
+        if heads.kv_scales is not None:
+            stored = (stored / heads.kv_scales[:, None, None]).clamp(-FP8_MAX, FP8_MAX)
+        kv[pages, :, :, positions % block] = stored.to(kv.dtype)
 
     out = qkv.new_zeros(len(qkv), heads.queries, heads.size)
     for row, count, start, lists in chunks.tolist():
@@ -44,6 +48,8 @@ def attend(qkv: Tensor, heads: Heads, pool: Pool, batch: Batch, mean_squares: Te
         first, last = (lists[place.group] + it // block * place.lanes + place.lane for it in (oldest, end - 1))
         blocks = kv.index_select(0, batch.tables[first : last + 1 : place.lanes])
         context = blocks.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, oldest % block :][..., : end - oldest, :]
+        if heads.kv_scales is not None:
+            context = (context.float() * heads.kv_scales.view(2, 1, 1, 1, 1)).to(qkv.dtype)
         visible = None
         if count > 1:
             back = positions[row : row + count, None] - torch.arange(oldest, end, device=kv.device)

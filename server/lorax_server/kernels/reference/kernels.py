@@ -23,6 +23,7 @@ from lorax_server.kernels.reference.pooling import fold, label
 from lorax_server.kernels.reference.recurrent import delta_rule
 from lorax_server.layout import extras
 from lorax_server.layout.batch import Batch, Lora
+from lorax_server.layout.fp8_weight import Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.pages import Pool
 
@@ -74,6 +75,10 @@ class ReferenceKernels:
             y = torch.cat(
                 [self.gemm(inputs, weight.dense(x.dtype, it), None if bias is None else bias[it]) for it in blocks], 1
             )
+        elif isinstance(weight, Fp8Weight):
+            inputs = weight.rounded(x).dense()
+            y = torch.cat([self.gemm(inputs, weight.dense(it), None) for it in row_blocks(weight.shape)], 1)
+            y = (y if linear.bias is None else y + linear.bias).to(x.dtype)
         else:
             y = self.gemm(x, weight, linear.bias)
         if batch.shape.lora is not Lora.NONE:
