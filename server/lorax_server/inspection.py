@@ -63,6 +63,8 @@ class Report:
     problem: str | None = None
     version: str | None = None
     trained_on: str | None = None
+    task: str | None = None
+    labels: list[str] | None = None
     rank: int | None = None
     targets: list[Target] | None = None
     parameters: int | None = None
@@ -119,6 +121,7 @@ def _judge(folder: Folder, base: Base, report: Report) -> None:
 
         adapter, dtype = adapter_in(folder, content, base), getattr(torch, str(report.dtype))
         report.features, report.text_files = list(adapter.features), list(adapter.text)
+        report.task, report.labels = _task(adapter.head), list(adapter.head.classifier.labels)
         report.added_tokens = list(adapter.added_tokens.values())
         layout = Layout(base.spec, adapter)
         pack_checked(layout, adapter, dtype).finish()
@@ -128,6 +131,21 @@ def _judge(folder: Folder, base: Base, report: Report) -> None:
         report.fits = True
     except UserError as error:
         report.fits, report.problem = False, str(error)
+
+
+def _task(head: pb.Head) -> str:
+    tasks = [] if head.headless else ["generation"]
+    if head.HasField("classifier"):
+        regression = head.classifier.activation == pb.Classifier.NONE
+        tasks += [
+            "token classification" if head.classifier.per_token else "regression" if regression else "classification"
+        ]
+    elif head.HasField("embedder"):
+        mode = pb.Embedder.Mode.Name(head.embedder.mode).lower().replace("_", " ")
+        tasks += [f"embeddings ({mode}{', normalised' * head.embedder.normalise})"]
+    elif head.cannot_embed:
+        tasks += [f"no embeddings, since {head.cannot_embed}"]
+    return ", ".join(tasks)
 
 
 def _targets(tensors: Mapping[str, Tensor], spec: ModelSpec) -> list[Target]:
@@ -149,6 +167,9 @@ def _rows(report: Report) -> Iterator[tuple[str, object]]:
     yield "Model", report.model
     yield "Trained on", report.trained_on
     yield "Version", report.version
+    yield "Task", report.task
+    if labels := report.labels:
+        yield "Labels", f"{len(labels)}: {', '.join(labels[:8])}{' ...' * (len(labels) > 8)}"
     width = max((len(target.name) for target in report.targets or ()), default=0)
     for index, target in enumerate(report.targets or ()):
         ranks = ", ".join(map(str, target.ranks))

@@ -21,6 +21,7 @@ pub struct Version {
     pub vocab_size: u32,
     /// Its own tokenizer, chat template and generation config, which lie inside the packed adapter.
     pub text_files: Vec<pb::TextFile>,
+    pub head: Arc<pb::Head>,
     pub packed_path: String,
     /// The base model that its config names, which anyone may have written.
     pub base_model_name: Option<String>,
@@ -118,6 +119,7 @@ impl Versions {
             rank: resolved.rank,
             vocab_size: resolved.vocab_size,
             text_files: resolved.text_files.clone(),
+            head: Arc::new(resolved.head.clone().unwrap_or_default()),
             packed_path: resolved.packed_path.clone(),
             base_model_name: resolved.base_model_name.clone(),
             base_is_logged: Once::new(),

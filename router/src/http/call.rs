@@ -1,4 +1,4 @@
-//! What every generation route does around its own work: accept, parse, stream, and count the outcome.
+//! What every route that runs the model does around its own work: accept, parse, stream, and count the outcome.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -43,7 +43,7 @@ pub struct Call {
     pub share: Share,
     /// For whatever else grows with the request or its answer.
     pub memory: Memory,
-    /// `None` on a route that does not generate.
+    /// `None` on a route that does not run the model.
     pub log: Option<Arc<RequestLog>>,
 }
 
@@ -61,11 +61,22 @@ struct OpenCall {
 
 pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Answer>>>(
     app: Arc<App>,
-    mut request: Request,
+    request: Request,
     parse: fn(Fields) -> Result<Parsed>,
     answer: impl FnOnce(Call, Parsed) -> Answering,
 ) -> Response {
     let api = Api::of(request.uri());
+    serve_as(move || api, app, request, parse, answer).await
+}
+
+/// For a route whose body says which API's errors it gets. `api` is asked once the answer has begun or failed.
+pub async fn serve_as<Parsed: Send + 'static, Answering: Future<Output = Result<Answer>>>(
+    api: impl FnOnce() -> Api,
+    app: Arc<App>,
+    mut request: Request,
+    parse: fn(Fields) -> Result<Parsed>,
+    answer: impl FnOnce(Call, Parsed) -> Answering,
+) -> Response {
     let tracker = Tracker::begin(
         app.metrics.clone(),
         app.exporter.clone(),
@@ -94,10 +105,10 @@ pub async fn serve<Parsed: Send + 'static, Answering: Future<Output = Result<Ans
             open.tracker.outcome = Outcome::Success;
             (id, response).into_response()
         }
-        Ok(Answer::Events(headers, events)) => (id, headers, event_stream(api, events, open)).into_response(),
+        Ok(Answer::Events(headers, events)) => (id, headers, event_stream(api(), events, open)).into_response(),
         Err(error) => {
             open.tracker.fail(&error);
-            (id, api.respond(&error)).into_response()
+            (id, api().respond(&error)).into_response()
         }
     }
 }

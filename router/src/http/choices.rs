@@ -14,13 +14,18 @@ use crate::pipeline::request::Request;
 pub const MAX_N: u32 = 128;
 /// One call takes at most a quarter of `--max-concurrent-requests`.
 const SHARE: usize = 4;
-const WAIT_FOR_ROOM: Duration = Duration::from_millis(100);
+pub const WAIT_FOR_ROOM: Duration = Duration::from_millis(100);
 
 /// Tokens with the index of their choice.
 pub type Tokens = BoxStream<'static, Result<(usize, Token)>>;
 
+/// How many of its requests one call may have in the scheduler.
+pub fn window(service: &Service) -> usize {
+    (service.settings.max_concurrent_requests / SHARE).max(1)
+}
+
 pub fn generate(service: Arc<Service>, requests: impl Iterator<Item = Request> + Send + 'static) -> Tokens {
-    let window = (service.settings.max_concurrent_requests / SHARE).max(1);
+    let window = window(&service);
     let mut waiting = requests.enumerate();
     let mut running = SelectAll::new();
     let mut unfinished = 0;

@@ -13,6 +13,7 @@ mod info;
 mod native;
 mod openai;
 mod playground;
+mod pooling;
 mod schema;
 mod status;
 mod tokens;
@@ -26,31 +27,25 @@ use axum::extract::Request;
 use axum::http::{Method, Uri};
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::Response;
-use axum::routing::post;
 
 pub use self::app_state::App;
 use self::failure::Api;
 use self::schema::openapi::Routes;
+use self::transport::memory;
 pub use self::transport::serve;
-use self::transport::{body, memory};
 use crate::error::{Error, Kind, Quoted};
-
-/// The routes of models that do not generate.
-const UNSUPPORTED: [&str; 4] = ["/embed", "/classify", "/classify_batch", "/v1/embeddings"];
 
 pub fn routes(app: Arc<App>) -> Router {
     let mut routes = Routes::new();
     native::routes(&mut routes);
     openai::routes(&mut routes);
     anthropic::routes(&mut routes);
+    pooling::routes(&mut routes);
     tokens::routes(&mut routes);
     adapters::routes(&mut routes);
     training::routes(&mut routes);
     status::routes(&mut routes);
     playground::routes(&mut routes);
-    for path in UNSUPPORTED {
-        routes.add_undescribed(path, post(unsupported));
-    }
     let (key, cors) = (from_fn_with_state(app.clone(), access::require_key), app.settings.cors.layer());
     let memory = from_fn_with_state(app.clone(), memory::count);
     let routes = routes.into_router().fallback(no_route).method_not_allowed_fallback(wrong_method).with_state(app);
@@ -74,12 +69,6 @@ async fn tidy_path(mut request: Request) -> Request {
         }
     }
     request
-}
-
-async fn unsupported(uri: Uri, request: Request) -> Response {
-    body::discard(request.into_body().into_data_stream());
-    let message = format!("`{}` is not supported by this server, which only generates text", uri.path());
-    Api::of(&uri).respond(&Error::invalid(message))
 }
 
 async fn no_route(uri: Uri) -> Response {

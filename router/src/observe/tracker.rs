@@ -11,6 +11,7 @@ use super::metrics::{Metrics, Outcome, Requests};
 use super::otlp::{Exporter, Parent};
 use crate::caller::Caller;
 use crate::error::{Error, Kind};
+use crate::pb::pooling;
 use crate::pipeline::generation::Times;
 use crate::pipeline::request_log::{Progress, RequestLog};
 
@@ -136,8 +137,14 @@ fn observe(progress: &Progress, arrived: Instant, requests: &mut Requests) {
     requests.validation.observe((queued - arrived).as_secs_f64());
     requests.queue.observe((started - queued).as_secs_f64());
     requests.inference.observe(inference);
-    requests.per_token.observe(inference / progress.generated_tokens.max(1) as f64);
     requests.prompt_tokens.observe(progress.prompt_tokens as f64);
+    if let Some(kind) = progress.pooled {
+        // It generated nothing, and zeros would distort the figures of the calls that do.
+        *if kind == pooling::Kind::Labels { &mut requests.classified } else { &mut requests.embedded } +=
+            progress.choices;
+        return;
+    }
+    requests.per_token.observe(inference / progress.generated_tokens.max(1) as f64);
     requests.generated_tokens.observe(progress.generated_tokens as f64);
     if let Some(limit) = progress.max_new_tokens {
         requests.max_new_tokens.observe(limit.into());

@@ -36,6 +36,7 @@ pub struct Backend {
 pub struct Service {
     pub settings: Arc<Settings>,
     pub model: pb::FetchedModel,
+    pub(super) base_head: Arc<pb::Head>,
     pub device: pb::Device,
     pub shard: pb::ShardInfo,
     pub cost_model: CostModel,
@@ -83,6 +84,7 @@ impl Service {
         let (texts, renderer) = (Texts::new(base, workers.clone()), Renderer::new(workers.clone(), defaults));
         Ok(Self {
             settings,
+            base_head: Arc::new(model.head.take().unwrap_or_default()),
             model,
             device,
             shard: info,

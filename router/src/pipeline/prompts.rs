@@ -11,7 +11,7 @@ use super::request::{Prompt, check_token_ids};
 use crate::caller::Tenant;
 use crate::error::{Error, Result};
 use crate::fairness::Party;
-use crate::text::{Encoded, Overflow, Text};
+use crate::text::{Encoded, Overflow, Text, Tokenizer};
 
 /// Counting the tokens of more than this is not worth it for an error's message alone.
 const COUNTED_BYTES: usize = 1024;
@@ -30,9 +30,20 @@ pub struct Encoder {
     pub tenant: Tenant,
     pub service: Arc<Service>,
     pub text: Arc<Text>,
-    /// Each prompt keeps this many of its last tokens.
+    /// Each prompt keeps this many tokens: its last, unless `whole` says otherwise.
     pub truncate: Option<u32>,
     pub max_new_tokens: Option<u32>,
+    pub whole: Option<Whole>,
+}
+
+/// For texts that are embedded or classified. They get the tokenizer's closing tokens too, which a cut leaves in place.
+pub struct Whole {
+    pub limit: u32,
+    /// Which tokens `truncate` keeps.
+    pub keeps: Overflow,
+    /// What holds the texts, and what to do about one that is too long. Both are for messages.
+    pub field: &'static str,
+    pub remedy: &'static str,
 }
 
 impl Encoder {
@@ -104,25 +115,27 @@ impl Encoder {
     }
 
     fn encode_batch(&self, batch: Vec<Placed>, is_list: bool) -> Result<Vec<(usize, Arc<[u32]>)>> {
+        let field = self.whole.as_ref().map_or("prompt", |whole| whole.field);
         let encode = |(place, prompt)| match self.encode(prompt) {
-            Err(error) if is_list => Err(Error::new(error.kind, format!("`prompt[{place}]`: {error}"))),
+            Err(error) if is_list => Err(Error::new(error.kind, format!("`{field}[{place}]`: {error}"))),
             tokens => Ok((place, tokens?)),
         };
         batch.into_iter().map(encode).collect()
     }
 
     fn encode(&self, mut prompt: Prompt) -> Result<Arc<[u32]>> {
+        let keeps = self.whole.as_ref().map_or(Overflow::KeepLast, |whole| whole.keeps);
         if let (Prompt::Tokens(tokens), Some(kept)) = (&mut prompt, self.truncate) {
-            tokens.drain(..tokens.len().saturating_sub(kept as usize));
+            keeps.cut(tokens, kept as usize);
         }
-        let limit = self.service.max_input_length as usize;
+        let limit = self.whole.as_ref().map_or(self.service.max_input_length, |whole| whole.limit) as usize;
         let encoded = match prompt {
             Prompt::Tokens(tokens) if tokens.len() > limit => Encoded::TooLong(Some(tokens.len())),
             Prompt::Tokens(tokens) => Encoded::Tokens(tokens),
             Prompt::Text(input) => {
-                let (limit, overflow) =
-                    self.truncate.map_or((limit, Overflow::Refuse), |n| (n as usize, Overflow::KeepLast));
-                let encoded = self.text.tokenizer.encode(&input, limit, overflow);
+                let (limit, overflow) = self.truncate.map_or((limit, Overflow::Refuse), |n| (n as usize, keeps));
+                let encode = if self.whole.is_some() { Tokenizer::encode_whole } else { Tokenizer::encode };
+                let encoded = encode(&self.text.tokenizer, &input, limit, overflow);
                 encoded.map_err(|error| Error::invalid(format!("the prompt cannot be tokenised: {error}")))?
             }
         };
@@ -131,9 +144,10 @@ impl Encoder {
             Encoded::Tokens(tokens) => tokens,
             Encoded::TooLong(count) => {
                 let count = count.map_or_else(|| format!("more than {limit}"), |count| count.to_string());
+                let raise = "shorten it, or raise `--max-input-length` and `--max-total-tokens`";
+                let remedy = self.whole.as_ref().map_or(raise, |whole| whole.remedy);
                 return Err(Error::invalid(format!(
-                    "the prompt is too long: it has {count} tokens, and the limit is {limit}; shorten it, or raise \
-                     `--max-input-length` and `--max-total-tokens`"
+                    "the prompt is too long: it has {count} tokens, and the limit is {limit}; {remedy}"
                 )));
             }
             Encoded::TooLarge(most) => {

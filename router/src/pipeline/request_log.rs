@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::adapter_series::{AdapterTable, Series, adapter_label};
 use super::generation::Times;
 use super::request::Request;
+use crate::pb::pooling::Kind;
 
 /// Shared by the generations of a call.
 pub struct RequestLog {
@@ -21,6 +22,8 @@ pub struct Progress {
     pub adapter: String,
     pub series: Arc<Mutex<Series>>,
     pub max_new_tokens: Option<u32>,
+    /// What its choices are, if they are embeddings or labels.
+    pub pooled: Option<Kind>,
     pub queued: Instant,
     /// From the first token of any choice to the latest.
     pub times: Option<Times>,
@@ -46,6 +49,7 @@ impl RequestLog {
                 adapter: adapter.to_owned(),
                 series: self.adapters.series(adapter, at),
                 max_new_tokens: request.max_new_tokens,
+                pooled: request.pooling.map(|pooling| pooling.kind()),
                 queued: at,
                 times: None,
                 choices: 0,

@@ -25,6 +25,8 @@ pub struct OwnTokens {
     pub added_tokens: Vec<PlacedToken>,
     /// The ids that go before a prompt.
     pub prefix: Option<Vec<u32>>,
+    /// And those after a text that is embedded or classified.
+    pub suffix: Option<Vec<u32>>,
     /// With this, `added_tokens` replace the base's.
     pub model: Option<BPE>,
 }

@@ -28,7 +28,7 @@ pub use self::generation::GenerationDefaults;
 use self::quoting::{SpecialNames, StandIns};
 pub use self::reader::{Read, Reader, Specials, read_prompt};
 pub use self::stop::{StopStrings, StopText};
-pub use self::tokenizer::{Encoded, Input, Overflow, Tokenizer};
+pub use self::tokenizer::{Encoded, Input, Overflow, Span, Tokenizer};
 
 /// All that one request's text depends on: the base model's, or its adapter's own.
 pub struct Text {

@@ -26,9 +26,11 @@ const MOST_BYTES_PER_TOKEN: usize = 16;
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     key: String,
-    /// BOS and the like. What a tokenizer would put after a text is left out: trainers save it with an end token there,
-    /// which would close the prompt.
+    /// BOS and the like.
     prefix: Vec<u32>,
+    /// What goes after a text that is embedded or classified. A prompt gets none: trainers save their tokenizer with an
+    /// end token there, which would close the prompt.
+    suffix: Vec<u32>,
     /// The special tokens' names, by id.
     special: HashMap<u32, String>,
     pub(super) special_names: Arc<SpecialNames>,
@@ -60,8 +62,22 @@ impl Input {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overflow {
     Refuse,
+    KeepFirst,
     KeepLast,
 }
+
+impl Overflow {
+    pub fn cut(self, ids: &mut Vec<u32>, limit: usize) {
+        match self {
+            Self::Refuse => {}
+            Self::KeepFirst => ids.truncate(limit),
+            Self::KeepLast => drop(ids.drain(..ids.len().saturating_sub(limit))),
+        }
+    }
+}
+
+/// Where a token starts and stops, in characters. `None` for one that the tokenizer put around the text.
+pub type Span = Option<(usize, usize)>;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Encoded {
@@ -88,8 +104,10 @@ impl Tokenizer {
         let added = inner.get_added_tokens_decoder().into_iter();
         let special: HashMap<_, _> = added.filter(|(_, it)| it.special).map(|(id, it)| (id, it.content)).collect();
         let has = |test| inner.get_decoder().is_some_and(|decoder| has_stage(decoder, test));
+        let (prefix, suffix) = ids_around_text(&inner)?;
         let mut tokenizer = Self {
-            prefix: prefix_of(&inner)?,
+            prefix,
+            suffix,
             special_names: Arc::new(SpecialNames::new(special.values().cloned().collect())),
             special,
             byte_level: has(|stage| matches!(stage, DecoderWrapper::ByteLevel(_))),
@@ -133,7 +151,7 @@ impl Tokenizer {
     /// A copy with an adapter's tokens. `json` is an `OwnTokens`.
     pub fn with_own(&self, json: &[u8], key: String) -> tokenizers::Result<Self> {
         without_panic(|| {
-            let OwnTokens { added_tokens, prefix, model } = serde_json::from_slice(json)?;
+            let OwnTokens { added_tokens, prefix, suffix, model } = serde_json::from_slice(json)?;
             let additions = added_tokens.into_iter().map(|placed| (placed.id, placed.token)).collect();
             let (mut inner, mut kept) = (self.inner.clone(), self.added_tokens());
             if let Some(model) = model {
@@ -142,7 +160,11 @@ impl Tokenizer {
             }
             let own =
                 self.rebuild(inner, kept, additions, key).map_err(|error| format!("its added tokens: {error}"))?;
-            Ok(Self { prefix: prefix.unwrap_or_else(|| self.prefix.clone()), ..own })
+            Ok(Self {
+                prefix: prefix.unwrap_or_else(|| self.prefix.clone()),
+                suffix: suffix.unwrap_or_else(|| self.suffix.clone()),
+                ..own
+            })
         })
     }
 
@@ -161,7 +183,7 @@ impl Tokenizer {
         inner.with_added_vocabulary(AddedVocabulary::new()).add_tokens(tokens.into_values())?;
         match additions.iter().find(|&(&id, token)| inner.token_to_id(&token.content) != Some(id)) {
             Some((id, token)) => Err(format!("{} cannot have id {id}", Quoted(&token.content)).into()),
-            None => Ok(Self { prefix: self.prefix.clone(), ..Self::new(inner, key)? }),
+            None => Ok(Self { prefix: self.prefix.clone(), suffix: self.suffix.clone(), ..Self::new(inner, key)? }),
         }
     }
 
@@ -201,14 +223,16 @@ impl Tokenizer {
             let whole = window >= text.len();
             let part = match overflow {
                 _ if whole => text,
-                Overflow::Refuse => &text[..boundary_before(text, window)],
+                Overflow::Refuse | Overflow::KeepFirst => &text[..boundary_before(text, window)],
                 Overflow::KeepLast => &text[boundary_before(text, text.len() - window)..],
             };
             let mut ids = [self.prefix_for(input), self.encode_part(input, part, OffsetType::None)?.get_ids()].concat();
             if whole || ids.len() > enough {
-                return Ok(match overflow {
-                    Overflow::Refuse if ids.len() > limit => Encoded::TooLong(whole.then_some(ids.len())),
-                    _ => Encoded::Tokens(ids.split_off(ids.len().saturating_sub(limit))),
+                overflow.cut(&mut ids, limit);
+                return Ok(if ids.len() > limit {
+                    Encoded::TooLong(whole.then_some(ids.len()))
+                } else {
+                    Encoded::Tokens(ids)
                 });
             }
             if window == most {
@@ -217,6 +241,25 @@ impl Tokenizer {
             // The tokens are long ones. Aim straight past the limit, and at least double to keep the work linear.
             window *= (enough / ids.len().max(1) + 1).max(2);
         }
+    }
+
+    /// With special tokens on both sides, as transformers gives a text. A cut takes only from between them.
+    pub fn encode_whole(&self, input: &Input, limit: usize, overflow: Overflow) -> tokenizers::Result<Encoded> {
+        let (prefix, suffix) = (self.prefix_for(input), self.suffix_for(input));
+        let (added, bare) = (prefix.len() + suffix.len(), Input { add_special_tokens: false, ..input.clone() });
+        Ok(match self.encode(&bare, limit.saturating_sub(added), overflow)? {
+            Encoded::Tokens(_) if added > limit => Encoded::TooLong(None),
+            Encoded::Tokens(ids) => Encoded::Tokens([prefix, &ids, suffix].concat()),
+            Encoded::TooLong(count) => Encoded::TooLong(count.map(|count| count + added)),
+            too_large => too_large,
+        })
+    }
+
+    /// One for each token of `encode_whole`.
+    pub fn spans(&self, input: &Input) -> tokenizers::Result<Vec<Span>> {
+        let encoding = self.encode_part(input, &input.text, OffsetType::Char)?;
+        let [before, after] = [self.prefix_for(input), self.suffix_for(input)].map(|ids| ids.iter().map(|_| None));
+        Ok(before.chain(encoding.get_offsets().iter().copied().map(Some)).chain(after).collect())
     }
 
     /// Each token's id, its raw piece of the vocabulary, and where it starts and stops, in characters.
@@ -229,6 +272,10 @@ impl Tokenizer {
 
     fn prefix_for(&self, input: &Input) -> &[u32] {
         if input.add_special_tokens { &self.prefix } else { &[] }
+    }
+
+    fn suffix_for(&self, input: &Input) -> &[u32] {
+        if input.add_special_tokens { &self.suffix } else { &[] }
     }
 
     fn piece(&self, id: u32) -> String {
@@ -335,11 +382,13 @@ fn without_panic(build: impl FnOnce() -> tokenizers::Result<Tokenizer>) -> token
     catch_unwind(AssertUnwindSafe(build)).unwrap_or_else(|_| Err("its parts do not fit together".into()))
 }
 
-/// What the post-processor puts before a text.
-fn prefix_of(library: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
+/// What the post-processor puts before a text, and after it.
+fn ids_around_text(library: &tokenizers::Tokenizer) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {
     const TEXT: u32 = u32::MAX;
     let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
-    Ok(library.post_process(text, None, true)?.get_ids().iter().copied().take_while(|&id| id != TEXT).collect())
+    let processed = library.post_process(text, None, true)?;
+    let mut sides = processed.get_ids().split(|&id| id == TEXT).map(<[u32]>::to_vec);
+    Ok((sides.next().unwrap_or_default(), sides.next_back().unwrap_or_default()))
 }
 
 fn has_stage(decoder: &DecoderWrapper, test: fn(&DecoderWrapper) -> bool) -> bool {

@@ -37,9 +37,6 @@ async fn what_is_not_built_is_refused_by_name() {
     let harness = Harness::ready().await;
     harness.generate("a", json!({"watermark": true})).await.assert_error(422, "watermark` is not supported");
     assert_eq!(harness.generate("a</s>", json!({"watermark": false})).await.text(), "a");
-    for (path, status) in [("/embed", 422), ("/classify", 422), ("/classify_batch", 422), ("/v1/embeddings", 400)] {
-        harness.post(path, json!({"inputs": "a"})).await.assert_error(status, &format!("`{path}` is not supported"));
-    }
 }
 
 #[tokio::test]

@@ -19,6 +19,7 @@ mod openapi;
 mod operations;
 mod parameters;
 mod pieces;
+mod pooling;
 mod pushing;
 mod reasoning;
 mod state_dir;

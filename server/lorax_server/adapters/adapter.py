@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from lorax_server.pb.loader_pb2 import Head
+
 
 @dataclass(frozen=True)
 class Factors:
@@ -72,6 +74,7 @@ class Adapter:
     text: dict[str, bytes] = field(default_factory=dict)  # its tokenizer and template files that are not the base's
     base_model_name: str | None = None  # as its config gives it, which need not be the base that is served
     experts: dict[str, ExpertFactors] = field(default_factory=dict)  # by the paths of `ModelSpec.experts`
+    head: Head = field(default_factory=Head)
 
     @property
     def rank(self) -> int:

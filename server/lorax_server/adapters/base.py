@@ -1,6 +1,7 @@
 """What the loader knows of the base model that adapters must fit."""
 
 import hashlib
+import json
 from functools import cached_property
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from lorax_server.adapters.tokenizer import BaseTokenizer
 from lorax_server.errors import UserError
 from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.config import read_spec
-from lorax_server.model.files import TEXT_FILES, TOKENIZER, weight_files
+from lorax_server.model.embedder import head_of_base
+from lorax_server.model.files import MODEL_CONFIG, TEXT_FILES, TOKENIZER, weight_files
 from lorax_server.model.spec import ModelSpec
 from lorax_server.model.suitability import quantised_as
 
@@ -25,13 +27,16 @@ class Base:
         self._weights, self._stamps = weights, _stamps(weights, self.spec) if weights else []
         self.text = {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
         self.tokenizer = BaseTokenizer(tokenizer, self.text.get(TOKENIZER, b""))
+        self.config = json.loads((folder / MODEL_CONFIG).read_bytes())
+        self.head = head_of_base(folder, self.spec.hidden)
         self._tokenizer_hash = hashlib.sha256(tokenizer).digest()
 
     @cached_property
     def identity(self) -> str:
         """Changes with anything of the base that a packed adapter is made from."""
         text = [(name, hashlib.sha256(content).digest()) for name, content in self.text.items()]
-        fields = self.spec, self.shards, self._stamps, text, self._tokenizer_hash
+        head = self.head.SerializeToString(deterministic=True)
+        fields = self.spec, self.config, self.shards, self._stamps, text, self._tokenizer_hash, head
         return hashlib.sha256(repr(fields).encode()).hexdigest()
 
     def checkpoint(self) -> Checkpoint | None:

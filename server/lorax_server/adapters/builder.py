@@ -19,6 +19,7 @@ from lorax_server.adapters.checks import non_finite
 from lorax_server.adapters.config import CONFIG, parse_config
 from lorax_server.adapters.fitting import fit
 from lorax_server.adapters.folder import JSON_EXPANSION, Content, Folder, check_text_size
+from lorax_server.adapters.heads import split_head
 from lorax_server.adapters.packing import Layout, NotFinite, Pages
 from lorax_server.adapters.scratch import Allocate, Scratch, fresh
 from lorax_server.adapters.text import own_text
@@ -38,7 +39,10 @@ MAX_SCRATCH_BYTES: Final = 512 << 20
 def adapter_in(folder: Folder, content: Content, base: Base) -> Adapter:
     """Its tensors may be views of `content`."""
     config = parse_config(content.config)
-    adapter = fit(parse_weights(folder.weights_name, content.weights), config, own_text(content.text, base), base)
+    tensors = parse_weights(folder.weights_name, content.weights)
+    tensors, head = split_head(tensors, config, content.text | content.head_files, base)
+    text = own_text(content.text, base, with_suffix=bool(head.described.WhichOneof("kind")))
+    adapter = fit(tensors, config, text, base, head)
     return replace(adapter, base_model_name=config.base_model_name)
 
 

@@ -14,6 +14,7 @@ from lorax_server.adapters.base import Base
 from lorax_server.adapters.packed_file import FORMAT, DamagedFileError, PackedAdapter, TextFile, write_packed
 from lorax_server.adapters.packing import Pages
 from lorax_server.adapters.space import PACKED_SUFFIX, DiskSpace
+from lorax_server.pb.loader_pb2 import Head
 
 HEADERS_BYTES: Final = 1 << 20  # more than the headers of all the files that are being written
 
@@ -27,6 +28,7 @@ class CachedAdapter:
     vocab: int
     text_files: tuple[TextFile, ...]
     base_model_name: str | None
+    head: Head
 
     @classmethod
     def read(cls, version: str, path: Path, now_at: Path | None = None) -> "CachedAdapter":
@@ -40,6 +42,7 @@ class CachedAdapter:
                 directory.vocab,
                 tuple(packed.text_files),
                 packed.base_model_name,
+                packed.head,
             )
 
 

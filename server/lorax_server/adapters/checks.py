@@ -34,7 +34,9 @@ class Saved(NamedTuple):
 Module = dict[Role, Saved]
 
 
-def by_module(tensors: Mapping[str, Tensor], base: Base) -> tuple[dict[str, Module], dict[str, Module]]:
+def by_module(
+    tensors: Mapping[str, Tensor], base: Base, lacks_body: bool
+) -> tuple[dict[str, Module], dict[str, Module]]:
     """Groups the tensors by module, the experts' apart, and leaves out those that serving never reads."""
     modules: dict[str, Module] = {}
     of_experts: dict[str, Module] = {}
@@ -44,6 +46,8 @@ def by_module(tensors: Mapping[str, Tensor], base: Base) -> tuple[dict[str, Modu
             adapters.add(adapter)
         if role is Role.UNUSED:
             continue
+        if lacks_body:
+            path = f"{base.spec.names.layers.partition('.')[0]}.{path}"
         is_expert = (role is Role.A or role is Role.B) and (path in of_experts or _is_expert(path, base))
         if not is_expert:
             _check_role(path, role, name, base)

@@ -14,6 +14,8 @@ from lorax_server.errors import UserError
 log = logging.getLogger(__name__)
 
 CONFIG: Final = "adapter_config.json"
+CLASSIFIERS: Final = ("SEQ_CLS", "TOKEN_CLS")  # values of `task_type`
+EMBEDDER: Final = "FEATURE_EXTRACTION"
 PEFT_DEFAULT: Final = 8  # of both `r` and `lora_alpha`
 PATTERN_SECONDS: Final = 5.0
 MAX_NAME_LENGTH: Final = 300
@@ -116,6 +118,14 @@ def parse_json(name: str, content: bytes) -> dict[str, Any]:
     return fields
 
 
+def is_classifier(content: bytes) -> bool:
+    """False for a broken config, which `parse_config` reports."""
+    try:
+        return parse_json(CONFIG, content).get("task_type") in CLASSIFIERS
+    except UserError:
+        return False
+
+
 def parse_config(content: bytes) -> LoraConfig:
     fields = parse_json(CONFIG, content)
     _refuse_other_maths(fields)
@@ -150,8 +160,6 @@ def _base_model_name(name: object) -> str | None:
 def _refuse_other_maths(fields: dict[str, Any]) -> None:
     if (kind := fields.get("peft_type")) != "LORA":
         raise UserError(f"{CONFIG} has peft_type {kind!r:.80}, and only 'LORA' is served; {PLAIN_LORA}")
-    if (task := fields.get("task_type")) in ("SEQ_CLS", "TOKEN_CLS"):
-        raise UserError(f"{CONFIG} has task_type {task!r}, whose head does not generate; use a CAUSAL_LM adapter")
     for name, reason in REFUSED.items():
         # PEFT switches a feature on for any `*_config` that is present, even one with all its defaults.
         if fields.get(name) or (name.endswith("_config") and fields.get(name) is not None):

@@ -22,6 +22,7 @@ from lorax_server.adapters.checks import (
 )
 from lorax_server.adapters.config import CONFIG, PLAIN_LORA, LoraConfig
 from lorax_server.adapters.experts import fit_experts
+from lorax_server.adapters.heads import GENERATING, OwnHead
 from lorax_server.adapters.names import Role
 from lorax_server.adapters.text import added_tokens, check_tokens_have_rows
 from lorax_server.adapters.workers import spread
@@ -33,12 +34,19 @@ BLOCK_ROWS: Final = 256  # of a base weight, widened to float32 at a time
 READ_ROWS: Final = 4 * BLOCK_ROWS  # decoding a whole quantised linear of a 70B model takes gigabytes, on each thread
 
 
-def fit(tensors: Mapping[str, Tensor], config: LoraConfig, text: dict[str, bytes], base: Base) -> Adapter:
-    modules, of_experts = by_module(tensors, base)
-    work, tokens = Fitting(modules, config, base), added_tokens(text, base)
+def fit(
+    tensors: Mapping[str, Tensor], config: LoraConfig, text: dict[str, bytes], base: Base, head: OwnHead = GENERATING
+) -> Adapter:
+    modules, of_experts = by_module(tensors, base, head.lacks_body)
+    work, tokens = Fitting(modules, config, base, head.described.headless), added_tokens(text, base)
     check_tokens_have_rows(tokens, text, work.vocab)
     experts = fit_experts(of_experts, config, base.spec)
     rows = work.vocabulary_rows()
+    if head.described.headless:
+        rows.pop(base.spec.names.head, None)
+    if head.rows:
+        rows[base.spec.names.head] = head.rows
+        work.features.add("a classifier's head")
     factors = work.factors()
     paths = [path for path, module in work.modules.items() if module.keys() != {Role.A, Role.B}]
     pairs = zip(paths, spread(lambda path: work.vectors(path, factors), paths), strict=True)
@@ -46,11 +54,13 @@ def fit(tensors: Mapping[str, Tensor], config: LoraConfig, text: dict[str, bytes
     factors |= work.replaced_linears()
     if not (factors or vectors or rows or experts):
         raise UserError(f"the adapter holds no lora_A and lora_B tensors; {PLAIN_LORA}")
-    return Adapter(factors, work.vocab, vectors, rows, tuple(sorted(work.features)), tokens, text, experts=experts)
+    features = tuple(sorted(work.features))
+    return Adapter(factors, work.vocab, vectors, rows, features, tokens, text, experts=experts, head=head.described)
 
 
 class Fitting:
-    def __init__(self, modules: dict[str, Module], config: LoraConfig, base: Base) -> None:
+    def __init__(self, modules: dict[str, Module], config: LoraConfig, base: Base, headless: bool) -> None:
+        self.headless = headless
         self.modules, self.config, self.base, self.spec = modules, config, base, base.spec
         self.vocabulary_layers = (self.spec.names.embedding, self.spec.names.head)
         self.features: set[str] = set()
@@ -107,7 +117,7 @@ class Fitting:
                 f"tensor {tables[0].name!r:.200} adds {vocab - self.spec.vocab} tokens to the base's, and the limit is "
                 f"{SPARE_COLUMNS}; merge the adapter into its base, and serve that with --model-id"
             )
-        if vocab > self.spec.vocab and len(tables) == 1 and not self._tied:
+        if vocab > self.spec.vocab and len(tables) == 1 and not (self.headless or self._tied):
             raise UserError(
                 f"tensor {tables[0].name!r:.200} adds tokens for which the other vocabulary layer has no rows; "
                 "have each of the two in target_modules or modules_to_save, and save with save_embedding_layers=True"

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from lorax_server.adapters.config import CONFIG
+from lorax_server.adapters.config import CONFIG, is_classifier
 from lorax_server.adapters.scratch import Allocate, fresh
 from lorax_server.adapters.weights import PICKLE, SAFETENSORS
 from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
-from lorax_server.model.files import TEXT_FILES, refuse_lfs_pointer
+from lorax_server.model.files import EMBEDDER_FILES, MODEL_CONFIG, TEXT_FILES, refuse_lfs_pointer
 
 MAX_JSON_BYTES: Final = 256 << 20
 JSON_EXPANSION: Final = 8  # parsed, a tokenizer takes about this many times its file's size
@@ -62,10 +62,11 @@ class Content:
     config: bytes
     weights: memoryview
     text: dict[str, bytes]
+    head_files: dict[str, bytes]  # a classifier's config.json, or sentence-transformers' files
 
 
 def needed_files(exists: Callable[[str], bool], listing: Callable[[], Iterable[str]]) -> list[str]:
-    """The config, the weights, then any tokenizer and template files. `listing` gives the folder's entries."""
+    """The config, the weights, then any files for its text and its head. `listing` gives the folder's entries."""
     weights = next(filter(exists, (SAFETENSORS, PICKLE)), None)
     if weights is None and not exists("config.json"):
         _refuse_other_tools(listing())
@@ -81,7 +82,7 @@ def needed_files(exists: Callable[[str], bool], listing: Callable[[], Iterable[s
         raise UserError(f"there is no {CONFIG}; name the folder that PEFT's save_pretrained wrote")
     if weights is None:
         raise UserError(f"there is no {SAFETENSORS} or {PICKLE}; wait until it is written, or save the adapter again")
-    return [CONFIG, weights, *filter(exists, TEXT_FILES)]
+    return [CONFIG, weights, *filter(exists, (*TEXT_FILES, MODEL_CONFIG, *EMBEDDER_FILES))]
 
 
 def _refuse_other_tools(names: Iterable[str]) -> None:
@@ -133,6 +134,9 @@ class Folder:
         """
         config = self._read_text_file(CONFIG)
         text = {name: self._read_text_file(name) for name in TEXT_FILES if name in self.stamps}
+        # Some trainers save the base's config.json with any adapter, where it must not change the version.
+        of_head = (MODEL_CONFIG,) if MODEL_CONFIG in self.stamps and is_classifier(config) else EMBEDDER_FILES
+        head_files = {name: self._read_text_file(name) for name in of_head if name in self.stamps}
         weights = allocate(self.weights_bytes)
         with self._open(self.weights_name) as descriptor:
 
@@ -145,7 +149,7 @@ class Folder:
                 return hashlib.sha256(chunk).digest()
 
             digests = spread(read_chunk, range(0, len(weights), HASH_CHUNK_BYTES))
-        digests += [name.encode() + hashlib.sha256(content).digest() for name, content in text.items()]
+        digests += [name.encode() + hashlib.sha256(content).digest() for name, content in (text | head_files).items()]
         if self.weights_name != SAFETENSORS:  # the name says how the bytes are read, and so whether they are refused
             digests.append(self.weights_name.encode())
         version = hashlib.sha256(b"".join([hashlib.sha256(config).digest(), *digests])).hexdigest()
@@ -154,7 +158,7 @@ class Folder:
                 f"its files in the state directory are damaged or were edited: they have version {version[:12]}, and "
                 f"were stored as {self.recorded_version!s:.12}; restore them from a backup, or push the adapter again"
             )
-        return Content(version, config, weights, text)
+        return Content(version, config, weights, text, head_files)
 
     def _read_text_file(self, name: str) -> bytes:
         check_text_size(name, self.stamps[name].size)

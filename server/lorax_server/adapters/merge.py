@@ -49,7 +49,7 @@ class MergePart:
 
 
 def merge(parts: Sequence[MergePart], recipe: Recipe, base: Base) -> Adapter:
-    """It has the first part's tokenizer and template files."""
+    """It has the first part's tokenizer and template files, and embeds as that does."""
     _check_tokenizers(parts)
     for part in parts:
         cancellation.check()
@@ -81,7 +81,7 @@ def merge(parts: Sequence[MergePart], recipe: Recipe, base: Base) -> Adapter:
         raise UserError("the merge overflows to infinity; use smaller `weights`")
     own, experts = first.adapter, {path: _cat_experts(parts, recipe.weights, path) for path in base.spec.experts}
     experts = {path: pairs for path, pairs in experts.items() if any(pairs)}
-    return Adapter(factors, own.vocab, added_tokens=own.added_tokens, text=own.text, experts=experts)
+    return Adapter(factors, own.vocab, added_tokens=own.added_tokens, text=own.text, experts=experts, head=own.head)
 
 
 def _cat_experts(parts: Sequence[MergePart], weights: Sequence[float], path: str) -> ExpertFactors:

@@ -1,11 +1,12 @@
 """A *packed adapter* is an adapter's file in the disk cache.
 
 prefix      magic, format, length of the header, checksum of the header
-header      a checksum for each page, then a JSON object with the directory, the text files and the base's name
+header      a checksum for each page, then JSON with the directory, the text files, the head and the base's name
 pages       from the next multiple of 4 KiB, as they lie in the pool, shard after shard; the last one may be short
 text files  each whole, for the router
 """
 
+import base64
 import hashlib
 import json
 import os
@@ -22,8 +23,9 @@ from zlib_ng.zlib_ng import crc32
 from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.packing import Directory, Pages
 from lorax_server.adapters.workers import in_order
+from lorax_server.pb.loader_pb2 import Head
 
-FORMAT: Final = 6  # raise it with any change to what the file holds or how, or cached files would be misread
+FORMAT: Final = 7  # raise it with any change to what the file holds or how, or cached files would be misread
 MAGIC: Final = b"LORAXIMG"
 PREFIX: Final = struct.Struct("<8sIIII")  # magic, format, pages, header bytes, header checksum
 ALIGNMENT: Final = 4096
@@ -56,6 +58,7 @@ def write_packed(descriptor: int, pages: Pages, adapter: Adapter) -> None:
         "directory": vars(directory) | {"strips": directory.strips.tolist(), "record": directory.record.tolist()},
         "text": [(name, len(it), crc32(it), hashlib.sha256(it).hexdigest()) for name, it in adapter.text.items()],
         "base_model_name": adapter.base_model_name,
+        "head": base64.b64encode(adapter.head.SerializeToString()).decode(),
     }
     text = json.dumps(fields, separators=(",", ":")).encode()
     data_start = _data_start(4 * len(starts) + len(text))
@@ -122,6 +125,7 @@ class PackedAdapter:
             raise self._damaged("has a corrupt header") from None
         self.pages: int = pages // fields["shards"]  # of each shard
         self.base_model_name: str | None = fields["base_model_name"]
+        self.head = Head.FromString(base64.b64decode(fields["head"]))
         arrays = {name: np.array(fields["directory"][name], np.int32) for name in ("strips", "record")}
         self.directory = Directory(**fields["directory"] | arrays)
         self._data_start = _data_start(header_bytes)

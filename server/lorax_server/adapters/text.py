@@ -10,10 +10,10 @@ from lorax_server.errors import UserError
 from lorax_server.model.files import TOKENIZER
 
 
-def own_text(files: Mapping[str, bytes], base: Base) -> dict[str, bytes]:
+def own_text(files: Mapping[str, bytes], base: Base, with_suffix: bool) -> dict[str, bytes]:
     """The files that differ from the base's. Of `tokenizer.json`, only the differences are kept."""
     own = {name: content for name, content in files.items() if content != base.text.get(name)}
-    if TOKENIZER in own and (reduced := base.tokenizer.reduce(own.pop(TOKENIZER))):
+    if TOKENIZER in own and (reduced := base.tokenizer.reduce(own.pop(TOKENIZER), with_suffix)):
         return {TOKENIZER: reduced} | own
     return own
 

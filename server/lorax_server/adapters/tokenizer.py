@@ -4,7 +4,8 @@ A tokenizer's steps are a program: a normaliser can multiply a text's length, an
 an adapter's steps are only ever compared, as JSON, with the base's. The file that the router gets has no steps at all:
 
     added_tokens  those that the base lacks, or all of them if there is a `model`
-    prefix        the ids that go before a prompt, if they are not the base's. Ids after a prompt are dropped
+    prefix        the ids that go before a prompt, if they are not the base's
+    suffix        likewise those after a text that is embedded or classified. A prompt to be continued gets none
     model         the BPE model, if its vocabulary or merges are not the base's
 """
 
@@ -60,17 +61,17 @@ class BaseTokenizer:
         """`built` is as transformers rebuilds it. Either may be empty."""
         self._contents = [content for content in (built, published) if content]
         self._parsing = threading.Lock()  # one file at a time, which bounds the memory
-        self._reduced: dict[bytes, bytes] = {}
+        self._reduced: dict[tuple[bytes, bool], bytes] = {}
 
     def has_token(self, token: int, text: str) -> bool:
         return self._ids.get(text) == token
 
-    def reduce(self, content: bytes) -> bytes:
+    def reduce(self, content: bytes, with_suffix: bool = False) -> bytes:
         """Empty if the adapter's file adds nothing."""
-        key = hashlib.sha256(content).digest()
+        key = hashlib.sha256(content).digest(), with_suffix
         if (reduced := self._reduced.get(key)) is None:
             with self._parsing:
-                reduced = self._reduced[key] if key in self._reduced else self._reduce(content)
+                reduced = self._reduced[key] if key in self._reduced else self._reduce(content, with_suffix)
                 if len(self._reduced) >= REMEMBERED_FILES:
                     self._reduced.clear()
                 if len(reduced) <= MAX_REMEMBERED_BYTES:
@@ -94,12 +95,12 @@ class BaseTokenizer:
             ids = {text: token for token, (text, _) in enumerate(ids)}
         return ids | {token["content"]: token["id"] for token in self._forms[0].added.values()}
 
-    def _reduce(self, content: bytes) -> bytes:
+    def _reduce(self, content: bytes, with_suffix: bool) -> bytes:
         forms, fields = self._forms, parse_bounded(TOKENIZER, content)
         try:
             own = TokenizerFile(fields)
             _check_steps(own, forms)
-            reduced = _differences(own, forms)
+            reduced = _differences(own, forms, with_suffix)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             raise UserError(
                 f"{TOKENIZER} does not hold a model and its added tokens properly; save it again or remove it"
@@ -110,7 +111,7 @@ class BaseTokenizer:
 def tokenize_alike(one: Mapping[str, bytes], other: Mapping[str, bytes]) -> bool:
     """Of two adapters' own text files. Their added tokens are not compared."""
     first, second = (json.loads(text.get(TOKENIZER, b"{}")) for text in (one, other))
-    return all(first.get(key) == second.get(key) for key in ("model", "prefix"))
+    return all(first.get(key) == second.get(key) for key in ("model", "prefix", "suffix"))
 
 
 def _check_steps(own: TokenizerFile, forms: list[TokenizerFile]) -> None:
@@ -134,7 +135,7 @@ def _not_the_bases(step: str) -> UserError:
     )
 
 
-def _differences(own: TokenizerFile, forms: list[TokenizerFile]) -> Json:
+def _differences(own: TokenizerFile, forms: list[TokenizerFile], with_suffix: bool) -> Json:
     found: Json = {}
     added = own.added.values()
     if any((form.vocabulary, form.merges) == (own.vocabulary, own.merges) for form in forms):
@@ -143,11 +144,11 @@ def _differences(own: TokenizerFile, forms: list[TokenizerFile]) -> Json:
     else:
         found |= {"added_tokens": list(added), "model": _own_model(own, forms[0])}
     if all(form.processors != own.processors for form in forms):
-        prefix = _prefix(own.processors)
-        if prefix is None:
-            raise _not_the_bases("post_processor")
-        if prefix != _prefix(forms[0].processors):
-            found["prefix"] = prefix
+        for side in ("prefix", "suffix")[: 1 + with_suffix]:
+            if (ids := _added_ids(own.processors, side)) is None:
+                raise _not_the_bases("post_processor")
+            if ids != _added_ids(forms[0].processors, side):
+                found[side] = ids
     return found
 
 
@@ -167,7 +168,7 @@ def _own_model(own: TokenizerFile, served: TokenizerFile) -> Json:
     return served.options | {"vocab": pieces, "merges": own.merges}
 
 
-def _prefix(processors: list[Json]) -> list[int] | None:
+def _added_ids(processors: list[Json], side: str) -> list[int] | None:
     """`None` unless all that they do is to put a few tokens around the text."""
     if not processors:
         return []
@@ -175,9 +176,12 @@ def _prefix(processors: list[Json]) -> list[int] | None:
     if len(processors) > 1 or template["type"] != "TemplateProcessing":
         return None
     texts = [place for place, piece in enumerate(template["single"]) if "Sequence" in piece]
-    if len(texts) != 1 or texts[0] > MAX_PREFIX_TOKENS:
+    if len(texts) != 1:
         return None
-    names = [piece["SpecialToken"]["id"] for piece in template["single"][: texts[0]]]
+    pieces = template["single"][: texts[0]] if side == "prefix" else template["single"][texts[0] + 1 :]
+    if len(pieces) > MAX_PREFIX_TOKENS:
+        return None
+    names = [piece["SpecialToken"]["id"] for piece in pieces]
     ids = [int(token) for name in names for token in template["special_tokens"][name]["ids"][: MAX_PREFIX_TOKENS + 1]]
     return ids if len(ids) <= MAX_PREFIX_TOKENS else None
 

@@ -13,7 +13,9 @@ from lorax_server.loader.errors import NotFoundError
 from lorax_server.loader.hub import OPERATOR_HINT, Repo, hub_cache, is_offline
 from lorax_server.loader.remote import Commit, Remote, is_plain_path
 from lorax_server.model.config import read_spec
+from lorax_server.model.embedder import head_of_base
 from lorax_server.model.files import (
+    EMBEDDER_FILES,
     INDEX,
     MODEL_CONFIG,
     MODELOPT_CONFIG,
@@ -52,7 +54,7 @@ def fetch_model(request: pb.FetchModelRequest, with_weights: bool = True) -> Ite
     if os.path.isdir(request.model_id) or request.model_id.startswith(("/", ".", "~")):
         folder = _existing_folder(request.model_id, "--model-id")
         _check_folder(folder, with_weights)
-        yield pb.FetchModelEvent(ready=pb.FetchedModel(path=str(folder)))
+        yield _ready(folder)
     else:
         yield from _fetch_remote(request, with_weights)
 
@@ -63,6 +65,11 @@ def has_weights(folder: Path) -> bool:
     except UserError:
         return False
     return True
+
+
+def _ready(folder: Path, sha: str | None = None, pipeline_tag: str | None = None) -> pb.FetchModelEvent:
+    head = head_of_base(folder, read_spec(folder).hidden)
+    return pb.FetchModelEvent(ready=pb.FetchedModel(path=str(folder), sha=sha, pipeline_tag=pipeline_tag, head=head))
 
 
 def _remote(request: pb.FetchModelRequest) -> Remote:
@@ -88,7 +95,7 @@ def _fetch_remote(request: pb.FetchModelRequest, with_weights: bool) -> Iterator
         if not is_offline():
             log.warning("using the cached copy of %s, because %s", repo.id, error)
         _check_folder(cached, with_weights)
-        yield pb.FetchModelEvent(ready=pb.FetchedModel(path=str(cached), sha=cached.name))
+        yield _ready(cached, cached.name)
         return
 
     folder = repo.snapshot(commit)
@@ -97,7 +104,7 @@ def _fetch_remote(request: pb.FetchModelRequest, with_weights: bool) -> Iterator
     _check_folder(folder, with_weights)
     if with_weights or not (cached and has_weights(cached)):  # else a start without the source would lose its copy
         repo.remember(commit)
-    yield pb.FetchModelEvent(ready=pb.FetchedModel(path=str(folder), sha=commit.sha, pipeline_tag=commit.pipeline_tag))
+    yield _ready(folder, commit.sha, commit.pipeline_tag)
 
 
 def _download(
@@ -111,7 +118,7 @@ def _download(
     spec = read_spec(folder)
     if with_weights:
         checked_sharding(spec, request.start, request.device.before_ampere)
-    text = dict.fromkeys([*filter(exists, TEXT_FILES), *_vocabulary_files(repo.id, exists)])
+    text = dict.fromkeys([*filter(exists, TEXT_FILES + EMBEDDER_FILES), *_vocabulary_files(repo.id, exists)])
     weights = _weight_files(repo.id, exists, folder, spec) if with_weights else []
     if with_weights and not exists(WEIGHTS):
         check_index(spec, repo.id, read_index(folder))

@@ -63,6 +63,7 @@ def _answer(packed: CachedAdapter, read_from: list[Located]) -> pb.ResolvedAdapt
         vocab_size=packed.vocab,
         text_files=[pb.TextFile(**file._asdict()) for file in packed.text_files],
         base_model_name=packed.base_model_name,
+        head=packed.head,
         stamps=[pb.FileStamp(**stamp._asdict()) for located in read_from for stamp in located.stamps],
         reuse_seconds=min(limits, default=None),
     )

@@ -12,14 +12,21 @@ WEIGHTS: Final = "model.safetensors"
 INDEX: Final = "model.safetensors.index.json"
 MODELOPT_CONFIG: Final = "hf_quant_config.json"  # NVIDIA's quantiser may leave no trace in config.json
 TOKENIZER: Final = "tokenizer.json"
+TOKENIZER_CONFIG: Final = "tokenizer_config.json"
 # transformers builds a tokenizer from any one of these sets.
 VOCABULARY_FILES: Final = ((TOKENIZER,), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 # An adapter may have its own of each. Its version depends on their order.
 TEXT_FILES: Final[tuple[str, ...]] = (
-    *(TOKENIZER, "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *(TOKENIZER, TOKENIZER_CONFIG, "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
     "generation_config.json",
 )
+# What sentence-transformers saves. An adapter may have these too, and its version depends on their order as well.
+MODULES: Final = "modules.json"
+POOLING_CONFIG: Final = "1_Pooling/config.json"
+TRANSFORMER_CONFIG: Final = "sentence_bert_config.json"
+EMBEDDER_CONFIG: Final = "config_sentence_transformers.json"
+EMBEDDER_FILES: Final = (MODULES, POOLING_CONFIG, TRANSFORMER_CONFIG, EMBEDDER_CONFIG)
 LFS_POINTER: Final = b"version https://git-lfs"
 
 

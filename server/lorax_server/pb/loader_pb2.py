@@ -15,13 +15,15 @@ _sym_db = _symbol_database.Default()
 from . import shard_pb2 as shard__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x0cloader.proto\x12\x05lorax\x1a\x0bshard.proto\"\x94\x02\n\x11\x46\x65tchModelRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x15\n\x08revision\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\thub_cache\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05token\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x1d\n\x10weights_override\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\"\n\x05start\x18\x07 \x01(\x0b\x32\x13.lorax.StartRequest\x12\x1d\n\x06\x64\x65vice\x18\x08 \x01(\x0b\x32\r.lorax.DeviceB\x0b\n\t_revisionB\x0c\n\n_hub_cacheB\x08\n\x06_tokenB\x13\n\x11_weights_override\"e\n\x0f\x46\x65tchModelEvent\x12#\n\x08progress\x18\x01 \x01(\x0b\x32\x0f.lorax.ProgressH\x00\x12$\n\x05ready\x18\x02 \x01(\x0b\x32\x13.lorax.FetchedModelH\x00\x42\x07\n\x05\x65vent\"\x8c\x01\n\x0c\x46\x65tchedModel\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x03sha\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0cpipeline_tag\x18\x03 \x01(\tH\x01\x88\x01\x01\x12(\n\ttokenizer\x18\x04 \x01(\x0b\x32\x15.lorax.BuiltTokenizerB\x06\n\x04_shaB\x0f\n\r_pipeline_tag\"=\n\x15\x42uildTokenizerRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\"\x90\x01\n\x0e\x42uiltTokenizer\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x12<\n\x0cnamed_tokens\x18\x02 \x03(\x0b\x32&.lorax.BuiltTokenizer.NamedTokensEntry\x1a\x32\n\x10NamedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf9\x02\n\x10\x43onfigureRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x11\n\tcache_dir\x18\x03 \x01(\t\x12\x1d\n\x10\x64isk_cache_bytes\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\radapter_roots\x18\x05 \x03(\t\x12\x16\n\thub_cache\x18\x06 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x0cweights_path\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06shards\x18\x08 \x01(\r\x12\x18\n\x10named_roots_only\x18\t \x01(\x08\x12\x16\n\tstate_dir\x18\n \x01(\tH\x03\x88\x01\x01\x12\x16\n\x0etokenizer_json\x18\x0b \x01(\x0c\x12\x19\n\x0cquantisation\x18\x0c \x01(\tH\x04\x88\x01\x01\x42\x13\n\x11_disk_cache_bytesB\x0c\n\n_hub_cacheB\x0f\n\r_weights_pathB\x0c\n\n_state_dirB\x0f\n\r_quantisation\"\x13\n\x11\x43onfigureResponse\"\xa9\x01\n\x0eResolveRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x12\n\x05token\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07trusted\x18\x04 \x01(\x08\x12 \n\x05merge\x18\x05 \x01(\x0b\x32\x0c.lorax.MergeH\x01\x88\x01\x01\x12\x14\n\x07version\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\x08\n\x06_tokenB\x08\n\x06_mergeB\n\n\x08_version\"\x7f\n\x05Merge\x12$\n\x05parts\x18\x01 \x03(\x0b\x32\x15.lorax.ResolveRequest\x12\x0f\n\x07weights\x18\x02 \x03(\x01\x12\x10\n\x08strategy\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65nsity\x18\x04 \x01(\x01\x12\x1c\n\x14majority_sign_method\x18\x05 \x01(\t\"\x8f\x02\n\x0fResolvedAdapter\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x13\n\x0bpacked_path\x18\x02 \x01(\t\x12\r\n\x05pages\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12 \n\x06stamps\x18\x05 \x03(\x0b\x32\x10.lorax.FileStamp\x12\x1a\n\rreuse_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12#\n\ntext_files\x18\x08 \x03(\x0b\x32\x0f.lorax.TextFile\x12\x1c\n\x0f\x62\x61se_model_name\x18\t \x01(\tH\x01\x88\x01\x01\x42\x10\n\x0e_reuse_secondsB\x12\n\x10_base_model_name\"X\n\x08TextFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\r\x12\x0c\n\x04hash\x18\x05 \x01(\t\"Z\n\tFileStamp\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05inode\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x08mtime_ns\x18\x04 \x01(\x03\x12\x10\n\x08\x63time_ns\x18\x05 \x01(\x03\x32\x8b\x02\n\x06Loader\x12@\n\nFetchModel\x12\x18.lorax.FetchModelRequest\x1a\x16.lorax.FetchModelEvent0\x01\x12\x45\n\x0e\x42uildTokenizer\x12\x1c.lorax.BuildTokenizerRequest\x1a\x15.lorax.BuiltTokenizer\x12>\n\tConfigure\x12\x17.lorax.ConfigureRequest\x1a\x18.lorax.ConfigureResponse\x12\x38\n\x07Resolve\x12\x15.lorax.ResolveRequest\x1a\x16.lorax.ResolvedAdapterb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x0cloader.proto\x12\x05lorax\x1a\x0bshard.proto\"\x94\x02\n\x11\x46\x65tchModelRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x15\n\x08revision\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\thub_cache\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05token\x18\x04 \x01(\tH\x02\x88\x01\x01\x12\x1d\n\x10weights_override\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\"\n\x05start\x18\x07 \x01(\x0b\x32\x13.lorax.StartRequest\x12\x1d\n\x06\x64\x65vice\x18\x08 \x01(\x0b\x32\r.lorax.DeviceB\x0b\n\t_revisionB\x0c\n\n_hub_cacheB\x08\n\x06_tokenB\x13\n\x11_weights_override\"e\n\x0f\x46\x65tchModelEvent\x12#\n\x08progress\x18\x01 \x01(\x0b\x32\x0f.lorax.ProgressH\x00\x12$\n\x05ready\x18\x02 \x01(\x0b\x32\x13.lorax.FetchedModelH\x00\x42\x07\n\x05\x65vent\"\xa7\x01\n\x0c\x46\x65tchedModel\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x03sha\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0cpipeline_tag\x18\x03 \x01(\tH\x01\x88\x01\x01\x12(\n\ttokenizer\x18\x04 \x01(\x0b\x32\x15.lorax.BuiltTokenizer\x12\x19\n\x04head\x18\x05 \x01(\x0b\x32\x0b.lorax.HeadB\x06\n\x04_shaB\x0f\n\r_pipeline_tag\"\x86\x01\n\x04Head\x12\x10\n\x08headless\x18\x01 \x01(\x08\x12\'\n\nclassifier\x18\x02 \x01(\x0b\x32\x11.lorax.ClassifierH\x00\x12#\n\x08\x65mbedder\x18\x03 \x01(\x0b\x32\x0f.lorax.EmbedderH\x00\x12\x16\n\x0c\x63\x61nnot_embed\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\xc7\x01\n\nClassifier\x12\x11\n\tper_token\x18\x01 \x01(\x08\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x0c\n\x04\x62ias\x18\x03 \x03(\x02\x12\x30\n\nactivation\x18\x04 \x01(\x0e\x32\x1c.lorax.Classifier.Activation\x12\x16\n\tpad_token\x18\x05 \x01(\rH\x00\x88\x01\x01\"0\n\nActivation\x12\x0b\n\x07SOFTMAX\x10\x00\x12\x0b\n\x07SIGMOID\x10\x01\x12\x08\n\x04NONE\x10\x02\x42\x0c\n\n_pad_token\"\xc8\x03\n\x08\x45mbedder\x12\"\n\x04mode\x18\x01 \x01(\x0e\x32\x14.lorax.Embedder.Mode\x12\x11\n\tnormalise\x18\x02 \x01(\x08\x12\r\n\x05width\x18\x03 \x01(\r\x12\x17\n\ndimensions\x18\x04 \x01(\rH\x00\x88\x01\x01\x12-\n\x07prompts\x18\x05 \x03(\x0b\x32\x1c.lorax.Embedder.PromptsEntry\x12\x16\n\x0e\x64\x65\x66\x61ult_prompt\x18\x06 \x01(\t\x12\x17\n\x0f\x65xcludes_prompt\x18\x07 \x01(\x08\x12\x17\n\nmax_tokens\x18\x08 \x01(\rH\x01\x88\x01\x01\x12\x12\n\nlower_case\x18\t \x01(\x08\x12\x0f\n\x07\x61s_chat\x18\n \x01(\x08\x12\x1d\n\x15\x61\x64\x64_generation_prompt\x18\x0b \x01(\x08\x1a.\n\x0cPromptsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"R\n\x04Mode\x12\x0e\n\nLAST_TOKEN\x10\x00\x12\x08\n\x04MEAN\x10\x01\x12\x14\n\x10MEAN_SQRT_LENGTH\x10\x02\x12\x11\n\rWEIGHTED_MEAN\x10\x03\x12\x07\n\x03MAX\x10\x04\x42\r\n\x0b_dimensionsB\r\n\x0b_max_tokens\"=\n\x15\x42uildTokenizerRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\"\x90\x01\n\x0e\x42uiltTokenizer\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x12<\n\x0cnamed_tokens\x18\x02 \x03(\x0b\x32&.lorax.BuiltTokenizer.NamedTokensEntry\x1a\x32\n\x10NamedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf9\x02\n\x10\x43onfigureRequest\x12\x12\n\nmodel_path\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x11\n\tcache_dir\x18\x03 \x01(\t\x12\x1d\n\x10\x64isk_cache_bytes\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\radapter_roots\x18\x05 \x03(\t\x12\x16\n\thub_cache\x18\x06 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x0cweights_path\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06shards\x18\x08 \x01(\r\x12\x18\n\x10named_roots_only\x18\t \x01(\x08\x12\x16\n\tstate_dir\x18\n \x01(\tH\x03\x88\x01\x01\x12\x16\n\x0etokenizer_json\x18\x0b \x01(\x0c\x12\x19\n\x0cquantisation\x18\x0c \x01(\tH\x04\x88\x01\x01\x42\x13\n\x11_disk_cache_bytesB\x0c\n\n_hub_cacheB\x0f\n\r_weights_pathB\x0c\n\n_state_dirB\x0f\n\r_quantisation\"\x13\n\x11\x43onfigureResponse\"\xa9\x01\n\x0eResolveRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x12\n\x05token\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07trusted\x18\x04 \x01(\x08\x12 \n\x05merge\x18\x05 \x01(\x0b\x32\x0c.lorax.MergeH\x01\x88\x01\x01\x12\x14\n\x07version\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\x08\n\x06_tokenB\x08\n\x06_mergeB\n\n\x08_version\"\x7f\n\x05Merge\x12$\n\x05parts\x18\x01 \x03(\x0b\x32\x15.lorax.ResolveRequest\x12\x0f\n\x07weights\x18\x02 \x03(\x01\x12\x10\n\x08strategy\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65nsity\x18\x04 \x01(\x01\x12\x1c\n\x14majority_sign_method\x18\x05 \x01(\t\"\xaa\x02\n\x0fResolvedAdapter\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x13\n\x0bpacked_path\x18\x02 \x01(\t\x12\r\n\x05pages\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12 \n\x06stamps\x18\x05 \x03(\x0b\x32\x10.lorax.FileStamp\x12\x1a\n\rreuse_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12#\n\ntext_files\x18\x08 \x03(\x0b\x32\x0f.lorax.TextFile\x12\x1c\n\x0f\x62\x61se_model_name\x18\t \x01(\tH\x01\x88\x01\x01\x12\x19\n\x04head\x18\n \x01(\x0b\x32\x0b.lorax.HeadB\x10\n\x0e_reuse_secondsB\x12\n\x10_base_model_name\"X\n\x08TextFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\r\x12\x0c\n\x04hash\x18\x05 \x01(\t\"Z\n\tFileStamp\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05inode\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x08mtime_ns\x18\x04 \x01(\x03\x12\x10\n\x08\x63time_ns\x18\x05 \x01(\x03\x32\x8b\x02\n\x06Loader\x12@\n\nFetchModel\x12\x18.lorax.FetchModelRequest\x1a\x16.lorax.FetchModelEvent0\x01\x12\x45\n\x0e\x42uildTokenizer\x12\x1c.lorax.BuildTokenizerRequest\x1a\x15.lorax.BuiltTokenizer\x12>\n\tConfigure\x12\x17.lorax.ConfigureRequest\x1a\x18.lorax.ConfigureResponse\x12\x38\n\x07Resolve\x12\x15.lorax.ResolveRequest\x1a\x16.lorax.ResolvedAdapterb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'loader_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_EMBEDDER_PROMPTSENTRY']._options = None
+  _globals['_EMBEDDER_PROMPTSENTRY']._serialized_options = b'8\001'
   _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._options = None
   _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_FETCHMODELREQUEST']._serialized_start=37
@@ -29,27 +31,39 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_FETCHMODELEVENT']._serialized_start=315
   _globals['_FETCHMODELEVENT']._serialized_end=416
   _globals['_FETCHEDMODEL']._serialized_start=419
-  _globals['_FETCHEDMODEL']._serialized_end=559
-  _globals['_BUILDTOKENIZERREQUEST']._serialized_start=561
-  _globals['_BUILDTOKENIZERREQUEST']._serialized_end=622
-  _globals['_BUILTTOKENIZER']._serialized_start=625
-  _globals['_BUILTTOKENIZER']._serialized_end=769
-  _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_start=719
-  _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_end=769
-  _globals['_CONFIGUREREQUEST']._serialized_start=772
-  _globals['_CONFIGUREREQUEST']._serialized_end=1149
-  _globals['_CONFIGURERESPONSE']._serialized_start=1151
-  _globals['_CONFIGURERESPONSE']._serialized_end=1170
-  _globals['_RESOLVEREQUEST']._serialized_start=1173
-  _globals['_RESOLVEREQUEST']._serialized_end=1342
-  _globals['_MERGE']._serialized_start=1344
-  _globals['_MERGE']._serialized_end=1471
-  _globals['_RESOLVEDADAPTER']._serialized_start=1474
-  _globals['_RESOLVEDADAPTER']._serialized_end=1745
-  _globals['_TEXTFILE']._serialized_start=1747
-  _globals['_TEXTFILE']._serialized_end=1835
-  _globals['_FILESTAMP']._serialized_start=1837
-  _globals['_FILESTAMP']._serialized_end=1927
-  _globals['_LOADER']._serialized_start=1930
-  _globals['_LOADER']._serialized_end=2197
+  _globals['_FETCHEDMODEL']._serialized_end=586
+  _globals['_HEAD']._serialized_start=589
+  _globals['_HEAD']._serialized_end=723
+  _globals['_CLASSIFIER']._serialized_start=726
+  _globals['_CLASSIFIER']._serialized_end=925
+  _globals['_CLASSIFIER_ACTIVATION']._serialized_start=863
+  _globals['_CLASSIFIER_ACTIVATION']._serialized_end=911
+  _globals['_EMBEDDER']._serialized_start=928
+  _globals['_EMBEDDER']._serialized_end=1384
+  _globals['_EMBEDDER_PROMPTSENTRY']._serialized_start=1224
+  _globals['_EMBEDDER_PROMPTSENTRY']._serialized_end=1270
+  _globals['_EMBEDDER_MODE']._serialized_start=1272
+  _globals['_EMBEDDER_MODE']._serialized_end=1354
+  _globals['_BUILDTOKENIZERREQUEST']._serialized_start=1386
+  _globals['_BUILDTOKENIZERREQUEST']._serialized_end=1447
+  _globals['_BUILTTOKENIZER']._serialized_start=1450
+  _globals['_BUILTTOKENIZER']._serialized_end=1594
+  _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_start=1544
+  _globals['_BUILTTOKENIZER_NAMEDTOKENSENTRY']._serialized_end=1594
+  _globals['_CONFIGUREREQUEST']._serialized_start=1597
+  _globals['_CONFIGUREREQUEST']._serialized_end=1974
+  _globals['_CONFIGURERESPONSE']._serialized_start=1976
+  _globals['_CONFIGURERESPONSE']._serialized_end=1995
+  _globals['_RESOLVEREQUEST']._serialized_start=1998
+  _globals['_RESOLVEREQUEST']._serialized_end=2167
+  _globals['_MERGE']._serialized_start=2169
+  _globals['_MERGE']._serialized_end=2296
+  _globals['_RESOLVEDADAPTER']._serialized_start=2299
+  _globals['_RESOLVEDADAPTER']._serialized_end=2597
+  _globals['_TEXTFILE']._serialized_start=2599
+  _globals['_TEXTFILE']._serialized_end=2687
+  _globals['_FILESTAMP']._serialized_start=2689
+  _globals['_FILESTAMP']._serialized_end=2779
+  _globals['_LOADER']._serialized_start=2782
+  _globals['_LOADER']._serialized_end=3049
 # @@protoc_insertion_point(module_scope)

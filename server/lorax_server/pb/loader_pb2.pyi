@@ -1,5 +1,6 @@
 from . import shard_pb2 as _shard_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -35,16 +36,97 @@ class FetchModelEvent(_message.Message):
     def __init__(self, progress: _Optional[_Union[_shard_pb2.Progress, _Mapping]] = ..., ready: _Optional[_Union[FetchedModel, _Mapping]] = ...) -> None: ...
 
 class FetchedModel(_message.Message):
-    __slots__ = ("path", "sha", "pipeline_tag", "tokenizer")
+    __slots__ = ("path", "sha", "pipeline_tag", "tokenizer", "head")
     PATH_FIELD_NUMBER: _ClassVar[int]
     SHA_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
     path: str
     sha: str
     pipeline_tag: str
     tokenizer: BuiltTokenizer
-    def __init__(self, path: _Optional[str] = ..., sha: _Optional[str] = ..., pipeline_tag: _Optional[str] = ..., tokenizer: _Optional[_Union[BuiltTokenizer, _Mapping]] = ...) -> None: ...
+    head: Head
+    def __init__(self, path: _Optional[str] = ..., sha: _Optional[str] = ..., pipeline_tag: _Optional[str] = ..., tokenizer: _Optional[_Union[BuiltTokenizer, _Mapping]] = ..., head: _Optional[_Union[Head, _Mapping]] = ...) -> None: ...
+
+class Head(_message.Message):
+    __slots__ = ("headless", "classifier", "embedder", "cannot_embed")
+    HEADLESS_FIELD_NUMBER: _ClassVar[int]
+    CLASSIFIER_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDER_FIELD_NUMBER: _ClassVar[int]
+    CANNOT_EMBED_FIELD_NUMBER: _ClassVar[int]
+    headless: bool
+    classifier: Classifier
+    embedder: Embedder
+    cannot_embed: str
+    def __init__(self, headless: bool = ..., classifier: _Optional[_Union[Classifier, _Mapping]] = ..., embedder: _Optional[_Union[Embedder, _Mapping]] = ..., cannot_embed: _Optional[str] = ...) -> None: ...
+
+class Classifier(_message.Message):
+    __slots__ = ("per_token", "labels", "bias", "activation", "pad_token")
+    class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        SOFTMAX: _ClassVar[Classifier.Activation]
+        SIGMOID: _ClassVar[Classifier.Activation]
+        NONE: _ClassVar[Classifier.Activation]
+    SOFTMAX: Classifier.Activation
+    SIGMOID: Classifier.Activation
+    NONE: Classifier.Activation
+    PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    PAD_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    per_token: bool
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    bias: _containers.RepeatedScalarFieldContainer[float]
+    activation: Classifier.Activation
+    pad_token: int
+    def __init__(self, per_token: bool = ..., labels: _Optional[_Iterable[str]] = ..., bias: _Optional[_Iterable[float]] = ..., activation: _Optional[_Union[Classifier.Activation, str]] = ..., pad_token: _Optional[int] = ...) -> None: ...
+
+class Embedder(_message.Message):
+    __slots__ = ("mode", "normalise", "width", "dimensions", "prompts", "default_prompt", "excludes_prompt", "max_tokens", "lower_case", "as_chat", "add_generation_prompt")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        LAST_TOKEN: _ClassVar[Embedder.Mode]
+        MEAN: _ClassVar[Embedder.Mode]
+        MEAN_SQRT_LENGTH: _ClassVar[Embedder.Mode]
+        WEIGHTED_MEAN: _ClassVar[Embedder.Mode]
+        MAX: _ClassVar[Embedder.Mode]
+    LAST_TOKEN: Embedder.Mode
+    MEAN: Embedder.Mode
+    MEAN_SQRT_LENGTH: Embedder.Mode
+    WEIGHTED_MEAN: Embedder.Mode
+    MAX: Embedder.Mode
+    class PromptsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    NORMALISE_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDES_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOWER_CASE_FIELD_NUMBER: _ClassVar[int]
+    AS_CHAT_FIELD_NUMBER: _ClassVar[int]
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    mode: Embedder.Mode
+    normalise: bool
+    width: int
+    dimensions: int
+    prompts: _containers.ScalarMap[str, str]
+    default_prompt: str
+    excludes_prompt: bool
+    max_tokens: int
+    lower_case: bool
+    as_chat: bool
+    add_generation_prompt: bool
+    def __init__(self, mode: _Optional[_Union[Embedder.Mode, str]] = ..., normalise: bool = ..., width: _Optional[int] = ..., dimensions: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt: _Optional[str] = ..., excludes_prompt: bool = ..., max_tokens: _Optional[int] = ..., lower_case: bool = ..., as_chat: bool = ..., add_generation_prompt: bool = ...) -> None: ...
 
 class BuildTokenizerRequest(_message.Message):
     __slots__ = ("model_path", "model_id")
@@ -132,7 +214,7 @@ class Merge(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[ResolveRequest, _Mapping]]] = ..., weights: _Optional[_Iterable[float]] = ..., strategy: _Optional[str] = ..., density: _Optional[float] = ..., majority_sign_method: _Optional[str] = ...) -> None: ...
 
 class ResolvedAdapter(_message.Message):
-    __slots__ = ("version", "packed_path", "pages", "rank", "stamps", "reuse_seconds", "vocab_size", "text_files", "base_model_name")
+    __slots__ = ("version", "packed_path", "pages", "rank", "stamps", "reuse_seconds", "vocab_size", "text_files", "base_model_name", "head")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PACKED_PATH_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +224,7 @@ class ResolvedAdapter(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FILES_FIELD_NUMBER: _ClassVar[int]
     BASE_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
     version: str
     packed_path: str
     pages: int
@@ -151,7 +234,8 @@ class ResolvedAdapter(_message.Message):
     vocab_size: int
     text_files: _containers.RepeatedCompositeFieldContainer[TextFile]
     base_model_name: str
-    def __init__(self, version: _Optional[str] = ..., packed_path: _Optional[str] = ..., pages: _Optional[int] = ..., rank: _Optional[int] = ..., stamps: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., reuse_seconds: _Optional[float] = ..., vocab_size: _Optional[int] = ..., text_files: _Optional[_Iterable[_Union[TextFile, _Mapping]]] = ..., base_model_name: _Optional[str] = ...) -> None: ...
+    head: Head
+    def __init__(self, version: _Optional[str] = ..., packed_path: _Optional[str] = ..., pages: _Optional[int] = ..., rank: _Optional[int] = ..., stamps: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., reuse_seconds: _Optional[float] = ..., vocab_size: _Optional[int] = ..., text_files: _Optional[_Iterable[_Union[TextFile, _Mapping]]] = ..., base_model_name: _Optional[str] = ..., head: _Optional[_Union[Head, _Mapping]] = ...) -> None: ...
 
 class TextFile(_message.Message):
     __slots__ = ("name", "offset", "length", "checksum", "hash")

@@ -151,7 +151,6 @@ def test_unknown_fields_are_logged_if_they_are_set(loader, work, caplog):
         *(("r", rank) for rank in (8, 0, "4", None)),
         ("target_parameters", "mlp.experts.down_proj"),
         ("peft_type", "IA3"),
-        ("task_type", "SEQ_CLS"),
         ("lora_alpha", float("nan")),
         ("use_rslora", "false"),
         ("rank_pattern", {"q_proj": 2}),

@@ -36,8 +36,8 @@ def test_the_report_agrees_with_the_server_and_no_weights_are_downloaded(run, lo
         {"name": "model.layers.*.self_attn.v_proj", "modules": 1, "ranks": [4]},
     ]
     assert " ".join(report) == (
-        "adapter model fits problem version trained_on rank targets parameters file_bytes dtype pool_bytes features "
-        "added_tokens text_files notes"
+        "adapter model fits problem version trained_on task labels rank targets parameters file_bytes dtype pool_bytes "
+        "features added_tokens text_files notes"
     )
     assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]
 

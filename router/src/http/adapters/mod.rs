@@ -29,7 +29,6 @@ use crate::error::{Error, Result};
 use crate::fairness::Party;
 use crate::http::App;
 use crate::pipeline::Service;
-use crate::text::TEXT_FILES;
 
 const NAME: &str = "Any text of up to 4,096 bytes, percent-encoded.";
 
@@ -82,7 +81,7 @@ pub fn routes(routes: &mut Routes) {
     routes.add(Method::GET, "/adapters", list, about.answers::<AdapterList>());
     let about = Operation::new("push_adapter", "Store an adapter under a name, or replace it")
         .path_parameter("name", NAME)
-        .multipart(&upload::REQUIRED, &TEXT_FILES);
+        .multipart(&upload::REQUIRED, &upload::optional());
     routes.add(Method::PUT, "/adapters/{*name}", push, about.answers::<PushedAdapter>());
     let about = Operation::new("delete_adapter", "Remove a stored adapter").path_parameter("name", NAME);
     routes.add(Method::DELETE, "/adapters/{*name}", delete, about.answers::<DeletedAdapter>());

@@ -17,8 +17,21 @@ use crate::error::{Error, Kind, Quoted, Result};
 use crate::text::TEXT_FILES;
 use crate::{Settings, blocking};
 
-/// Each field, and the file that it is stored as. The optional fields are `TEXT_FILES`, under their own names.
+/// Each field, and the file that it is stored as. The `optional` fields are under their files' own names.
 pub const REQUIRED: [(&str, &str); 2] = [("config", "adapter_config.json"), ("weights", "adapter_model.safetensors")];
+
+/// A classifier's labels, and sentence-transformers' files. Only the loader reads them.
+const HEAD_FILES: [&str; 5] = [
+    "config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+];
+
+pub fn optional() -> Vec<&'static str> {
+    [&TEXT_FILES[..], &HEAD_FILES].concat()
+}
 
 /// The parser keeps in memory whatever is not inside a field, as all of a body with the wrong boundary is.
 const MAX_UNPARSED_BYTES: u64 = 4 << 20;
@@ -66,9 +79,9 @@ impl Upload {
 }
 
 fn file_of(field: &str) -> Result<&'static str> {
-    let mut known = REQUIRED.into_iter().chain(TEXT_FILES.map(|file| (file, file)));
+    let mut known = REQUIRED.into_iter().chain(optional().into_iter().map(|file| (file, file)));
     known.find(|&(name, _)| name == field).map(|(_, file)| file).ok_or_else(|| {
-        let (field, optional) = (Quoted(field), TEXT_FILES.join("`, `"));
+        let (field, optional) = (Quoted(field), optional().join("`, `"));
         Error::invalid(format!("unknown field {field}; send `config` and `weights`, and any of `{optional}`"))
     })
 }

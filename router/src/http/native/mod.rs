@@ -13,6 +13,7 @@ use axum::response::IntoResponse;
 use futures_util::{StreamExt, TryStreamExt};
 
 use self::output::{Output, StreamEvent, Whole};
+pub use self::parse::adapter;
 use self::parse::{Body, example, parse};
 use super::call::{self, Answer, Call};
 use super::schema::openapi::{Operation, Routes};
@@ -118,6 +119,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
     }
 
     let mut adapter = service.lease(&call.caller, body.adapter, call.bearer.clone()).await?;
+    service.check_generates(adapter.as_ref())?;
     let text = service.text(tenant, &mut adapter).await?;
     let prompt = Prompt::Text(if body.apply_chat_template {
         let chat = Chat { trusts_special_tokens: body.trusts_special_tokens, ..Chat::of_user(&body.inputs) };
@@ -126,7 +128,8 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
         Input::raw(body.inputs, true)
     });
     let (truncate, max_new_tokens) = (body.truncate, body.max_new_tokens);
-    let encoder = Encoder { tenant, service: service.clone(), text: text.clone(), truncate, max_new_tokens };
+    let encoder =
+        Encoder { tenant, service: service.clone(), text: text.clone(), truncate, max_new_tokens, whole: None };
     Ok(Request {
         prompt: encoder.one(prompt).await?,
         max_new_tokens,

@@ -92,7 +92,7 @@ pub fn parse(mut top: Fields) -> Result<Body> {
     Ok(Body { inputs: top.required("inputs", inputs, "a string that is not empty")?.into(), ..body })
 }
 
-fn adapter(fields: &mut Fields) -> Result<AdapterChoice> {
+pub fn adapter(fields: &mut Fields) -> Result<AdapterChoice> {
     let about = "A Hub id, a path, a bucket URL or an adapter's name. By default `--adapter-id`, or the base model.";
     let id = fields.take("adapter_id", about)?;
     let choice = common_fields::adapter(fields, id)?;

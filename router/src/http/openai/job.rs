@@ -47,10 +47,10 @@ impl Common {
         call.share.count_against(&self.adapter.id);
         let (service, settings) = (&call.service, &call.service.settings);
         let stop = check_stop_strings(self.stop, self.stop_text, settings.max_stop_sequences)?;
-        let model = self.adapter.id.clone().filter(|model| !model.is_empty());
+        let model = self.adapter.id.clone();
         let mut adapter = lease(&call, self.adapter).await?;
-        let model = model.or_else(|| adapter.as_ref().map(|lease| lease.reference.name.clone()));
-        let model = model.unwrap_or_else(|| settings.served_model_names.first().unwrap_or(&settings.model_id).clone());
+        service.check_generates(adapter.as_ref())?;
+        let model = model_name(service, model, &adapter);
 
         let text = service.text(call.caller.tenant, &mut adapter).await?;
         check_token_ids("`stop_token_ids`", &self.stop_tokens, &text)?;
@@ -81,6 +81,14 @@ impl Common {
         let Self { n, shape, truncate, .. } = self;
         Ok(Job { service, model, request_id: None, request, n, best_of: n, shape, truncate, is_seeded, share, memory })
     }
+}
+
+/// What an answer calls the model. `named` is the request's `model`.
+pub fn model_name(service: &Service, named: Option<String>, adapter: &Option<Lease>) -> String {
+    let settings = &service.settings;
+    let named = named.filter(|model| !model.is_empty());
+    let named = named.or_else(|| adapter.as_ref().map(|lease| lease.reference.name.clone()));
+    named.unwrap_or_else(|| settings.served_model_names.first().unwrap_or(&settings.model_id).clone())
 }
 
 /// In `model`, the base model answers to its names.
@@ -114,6 +122,7 @@ impl Job {
             text: text.clone(),
             truncate: self.truncation(),
             max_new_tokens,
+            whole: None,
         })
     }
 

@@ -16,9 +16,9 @@ mod leftovers;
 mod prompt_logprobs;
 mod responses;
 
-pub use self::chat::conversation;
+pub use self::chat::{conversation, finished_conversation};
 pub use self::common::{model, refuse_leftovers};
-pub use self::job::lease;
+pub use self::job::{lease, model_name};
 use super::schema::openapi::Routes;
 
 pub fn routes(routes: &mut Routes) {

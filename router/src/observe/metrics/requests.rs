@@ -55,6 +55,8 @@ pub struct Requests {
     pub by_outcome: [u64; 1 + Outcome::FAILURES.len()],
     /// The rest count successes.
     pub choices: u64,
+    pub embedded: u64,
+    pub classified: u64,
     pub total: Histogram,
     pub validation: Histogram,
     pub queue: Histogram,
@@ -71,6 +73,8 @@ impl Requests {
             received: 0,
             by_outcome: Default::default(),
             choices: 0,
+            embedded: 0,
+            classified: 0,
             total: Histogram::default(),
             validation: Histogram::default(),
             queue: Histogram::default(),
@@ -84,12 +88,15 @@ impl Requests {
 
     pub fn write(&self, page: &mut Page) {
         let successes = self.by_outcome[Outcome::Success as usize];
-        page.counter("lorax_request_count", "Generation requests received.").value(self.received);
+        page.counter("lorax_request_count", "Requests received to generate, embed or classify.").value(self.received);
         page.counter("lorax_request_success", "Requests answered in full.").value(successes);
         page.counter("lorax_request_failure", "Requests that were refused, failed or were left by their client.");
         for outcome in Outcome::FAILURES {
             page.labelled("err", outcome.label(), self.by_outcome[outcome as usize]);
         }
+        page.counter("lorax_pooled_texts_total", "Texts that were embedded or classified.");
+        page.labelled("task", "embed", self.embedded);
+        page.labelled("task", "classify", self.classified);
         for (name, help, histogram) in [
             ("lorax_request_duration", "From arrival to the last token.", &self.total),
             ("lorax_request_validation_duration", "Reading, fetching the adapter and tokenising.", &self.validation),
@@ -102,7 +109,7 @@ impl Requests {
         ] {
             page.histogram(name, help).observations(&[], histogram);
         }
-        page.summary("lorax_request_input_count", "Choices in a call.", self.choices, successes);
+        page.summary("lorax_request_input_count", "Choices or texts in a call.", self.choices, successes);
         page.summary("lorax_request_skipped_tokens", "Tokens gained by speculation.", 0, successes);
     }
 }

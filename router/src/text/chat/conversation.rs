@@ -48,6 +48,11 @@ impl Chat {
         Self { messages: vec![message("user", content)], add_generation_prompt: true, ..Self::default() }
     }
 
+    pub fn after_system(mut self, content: Option<&str>) -> Self {
+        self.messages.splice(..0, content.map(|content| message("system", content)));
+        self
+    }
+
     /// In bytes. The count stops early once it is plainly large.
     pub(super) fn rough_size(&self) -> usize {
         fn add(total: usize, value: &Value) -> Option<usize> {

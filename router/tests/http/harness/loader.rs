@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use futures_util::stream::BoxStream;
-use lorax_router::pb;
+use lorax_router::pb::{self, classifier::Activation, embedder::Mode, head::Kind};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 
@@ -88,6 +88,8 @@ impl FakeLoader {
                     checksum: crc32fast::hash(content.as_bytes()),
                     hash: content.to_owned(),
                 }),
+                "classes" | "entities" | "values" => resolved.head = Some(classifier(org)),
+                _ if org.starts_with("embed-") => resolved.head = Some(embedder(org)),
                 "other-base" => resolved.base_model_name = Some("org/other".to_owned()),
                 "moving" => resolved.reuse_seconds = Some(0.0),
                 "huge" => resolved.pages = 1_000_000,
@@ -108,6 +110,36 @@ impl FakeLoader {
             ..resolved
         })
     }
+}
+
+/// It has the fake shard's three labels.
+fn classifier(kind: &str) -> pb::Head {
+    let labels = if kind == "entities" { ["O", "I-NAME", "B-DIGIT"] } else { ["other", "capital", "digit"] };
+    let classifier = pb::Classifier {
+        per_token: kind == "entities",
+        labels: labels.map(str::to_owned).into(),
+        bias: if kind == "values" { vec![0.5, -1.0, 0.0] } else { Vec::new() },
+        activation: if kind == "values" { Activation::None } else { Activation::Softmax }.into(),
+        pad_token: Some('_'.into()),
+    };
+    pb::Head { headless: true, kind: Some(Kind::Classifier(classifier)) }
+}
+
+/// The name ends with its mode.
+fn embedder(name: &str) -> pb::Head {
+    let Some(mode) = Mode::from_str_name(&name["embed-".len()..].to_uppercase()) else {
+        return pb::Head { headless: false, kind: Some(Kind::CannotEmbed("it has a Dense; drop that".to_owned())) };
+    };
+    let embedder = pb::Embedder {
+        mode: mode.into(),
+        normalise: mode == Mode::LastToken,
+        width: 4,
+        prompts: [("query".to_owned(), "Q:".to_owned())].into(),
+        excludes_prompt: true,
+        max_tokens: Some(200),
+        ..Default::default()
+    };
+    pb::Head { headless: true, kind: Some(Kind::Embedder(embedder)) }
 }
 
 #[tonic::async_trait]

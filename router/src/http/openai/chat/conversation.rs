@@ -19,7 +19,16 @@ pub fn conversation(fields: &mut Fields) -> Result<Option<Chat>> {
     Ok(conversation_and_functions(fields)?.map(|(chat, _)| chat))
 }
 
+/// One that is to be embedded or classified, so that by default no turn is opened after it.
+pub fn finished_conversation(fields: &mut Fields) -> Result<Option<Chat>> {
+    Ok(parse(fields, false)?.map(|(chat, _)| chat))
+}
+
 pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, Functions)>> {
+    parse(fields, true)
+}
+
+fn parse(fields: &mut Fields, opens_turn: bool) -> Result<Option<(Chat, Functions)>> {
     let messages = fields.take_value("messages", "The conversation so far.", messages_schema);
     let (tools, functions) = tools::parse(fields)?;
     let tool_prompt = fields.take::<String>("tool_prompt", "With tools, this is added to the last user message.")?;
@@ -30,7 +39,11 @@ pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, F
         _ => Err(fields.must_be(&format!("chat_template_kwargs.{name}"), "true or false")),
     };
     let continues = switch("continue_final_message", "Go on with the last message's text.")?.unwrap_or(false);
-    let prompts = switch("add_generation_prompt", "Open the assistant's turn. True unless a message is continued.")?;
+    let about = match opens_turn {
+        true => "Open the assistant's turn. True unless a message is continued.",
+        false => "Open the assistant's turn. False by default.",
+    };
+    let prompts = switch("add_generation_prompt", about)?;
     let splits = switch("split_special_tokens", SPLIT_SPECIAL_TOKENS)?;
     if continues && prompts == Some(true) {
         return Err(fields.must_be("add_generation_prompt", "false or left out with `continue_final_message`"));
@@ -51,7 +64,7 @@ pub fn conversation_and_functions(fields: &mut Fields) -> Result<Option<(Chat, F
         messages: messages.collect::<Result<_>>()?,
         tools,
         tool_prompt: tool_prompt.filter(|prompt| !prompt.is_empty()),
-        add_generation_prompt: prompts.unwrap_or(!continues),
+        add_generation_prompt: prompts.unwrap_or(opens_turn && !continues),
         continue_final_message: continues,
         trusts_special_tokens: splits == Some(false),
         asks_to_think: false,

@@ -14,7 +14,7 @@ use axum::http::Method;
 use axum::response::Response;
 use serde_json::json;
 
-pub use self::conversation::conversation;
+pub use self::conversation::{conversation, finished_conversation};
 use self::output::{Choice, ChoiceDelta, Output};
 pub use self::parse::Body;
 use self::parse::{parse, parse_with_scoring};
