@@ -216,12 +216,12 @@ class Driver:
 class Shards:
     """One base in `count` shards on the CPU, with the adapters of `cases` in the pool."""
 
-    def __init__(self, cases, cache, count=1, dtype="float32"):
+    def __init__(self, cases, cache, count=1, dtype="float32", **settings):
         folder, self.cases, self.threads = cases[0].base, cases, Threads(count)
         base = Base(folder, folder, count)
         builder = Builder(base, DiskCache(cache, base, getattr(torch, dtype), None), 1 << 30)
         self.packed = {case.name: builder.build(Folder(Path(case.adapter))) for case in cases if case.adapter}
-        settings = {"model_path": str(folder), "dtype": dtype, "pool_bytes": POOL_BYTES, "host_cache_bytes": 0}
+        settings |= {"model_path": str(folder), "dtype": dtype, "pool_bytes": POOL_BYTES, "host_cache_bytes": 0}
 
         def start(shard):
             request = pb.StartRequest(placement=pb.Placement(index=shard, count=count), **settings)

@@ -65,6 +65,7 @@ pub struct Shard {
     pub cuda_memory_fraction: f64,
     pub eager: bool,
     pub quantisation: Option<String>,
+    pub fp8_kv: bool,
     pub count: u32,
     pub gloo: bool,
 }
@@ -111,7 +112,7 @@ impl Config {
     pub fn start_request(&self, model: &pb::FetchedModel, place: &pb::Placement) -> pb::StartRequest {
         let shard = &self.shard;
         pb::StartRequest {
-            fp8_kv: false,
+            fp8_kv: shard.fp8_kv,
             model_path: self.model.weights_override.as_ref().unwrap_or(&model.path).clone(),
             dtype: shard.dtype.clone(),
             max_total_tokens: shard.max_total_tokens,

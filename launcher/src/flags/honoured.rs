@@ -57,9 +57,13 @@ struct Model {
     /// The type of weights and activations. `auto` is 16-bit on a GPU and float32 on a CPU; `half` is float16
     #[arg(long, default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "half", "float32"])]
     dtype: String,
-    /// `bitsandbytes-nf4` quantises at the start. Quantised checkpoints need no flag, and any other value only checks one
+    /// `fp8` and `bitsandbytes-nf4` quantise a 16-bit checkpoint at the start. Quantised checkpoints need no flag, and
+    /// for them it is only a check
     #[arg(long, visible_alias = "quantization", value_name = "METHOD", value_parser = values::quantisation)]
     quantize: Option<String>,
+    /// The type of cached keys and values. `auto` is that of `--dtype`. `fp8` holds twice the tokens, less exactly
+    #[arg(long, default_value = "auto", value_name = "TYPE", value_parser = ["auto", "fp8", "fp8_e4m3"])]
+    kv_cache_dtype: String,
     /// Run without CUDA graphs: a quicker start, and slower steps
     #[arg(long, visible_alias = "enforce-eager")]
     eager: bool,
@@ -204,6 +208,7 @@ impl Flags {
                 cuda_memory_fraction: memory.cuda_memory_fraction,
                 eager: model.eager || (shard_count > 1 && sharding.uses_gloo()),
                 quantisation: model.quantize,
+                fp8_kv: model.kv_cache_dtype != "auto",
                 count: shard_count,
                 gloo: sharding.uses_gloo(),
             },

@@ -83,8 +83,8 @@ pub const REFUSED: &[Group] = &[
         reason: "defaults come from the model's generation_config.json; edit that, or give them in each request",
     },
     Group {
-        flags: &[ValueBut("kv-cache-dtype", &["auto"]), ValueBut("lora-dtype", &["auto"])],
-        reason: "KV and adapters have the type that `--dtype` gives; remove it",
+        flags: &[ValueBut("lora-dtype", &["auto"])],
+        reason: "adapters have the type that `--dtype` gives; remove it",
     },
     Group {
         flags: &[ValueBut("cpu-offload-gb", &["0"])],

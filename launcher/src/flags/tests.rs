@@ -254,6 +254,8 @@ fn the_shards_are_as_many_as_asked_for_or_else_as_the_gpus_listed() {
 fn quantisation_is_named_as_lorax_or_vllm_name_it() {
     assert_eq!(config("--quantization gptq_marlin --dtype half").shard.quantisation.unwrap(), "gptq");
     assert_eq!(config("--quantize bitsandbytes-nf4").shard.quantisation.unwrap(), "bitsandbytes-nf4");
+    assert_eq!(config("--quantization modelopt").shard.quantisation.unwrap(), "fp8");
+    assert!(config("--kv-cache-dtype fp8").shard.fp8_kv && !config("--kv-cache-dtype auto").shard.fp8_kv);
     assert!(refusal("--quantize eetq").contains("`awq`"));
 }
 

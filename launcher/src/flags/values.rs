@@ -31,8 +31,9 @@ pub fn quantisation(name: &str) -> Result<String, &'static str> {
         method @ ("awq" | "gptq" | "fp8" | "mxfp4" | "compressed-tensors" | "bitsandbytes" | "bitsandbytes-nf4") => {
             Ok(method.to_owned())
         }
-        _ => Err("use `bitsandbytes-nf4`, or a checkpoint that was saved as `awq`, `gptq`, `fp8`, `mxfp4`, \
-                  `compressed-tensors` or `bitsandbytes`"),
+        "modelopt" => Ok("fp8".to_owned()),
+        _ => Err("use `fp8` or `bitsandbytes-nf4`, or a checkpoint that was saved as `awq`, `gptq`, `modelopt`, \
+                  `mxfp4`, `compressed-tensors` or `bitsandbytes`"),
     }
 }
 

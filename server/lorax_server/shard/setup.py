@@ -1,7 +1,7 @@
 """What is settled from a `StartRequest` and the model's config, before any memory is taken."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -67,12 +67,15 @@ class Setup:
 def settle(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], None]) -> Setup:
     turing = kind == "cuda" and is_before_ampere()
     sharding = checked_sharding(read_spec(Path(request.model_path)), request, turing)
+    default_dtype = "float32" if kind == "cpu" else "float16" if turing else sharding.spec.default_dtype
+    dtype = getattr(torch, request.dtype or default_dtype)
+    if request.fp8_kv:
+        sharding = replace(sharding, whole=replace(sharding.whole, kv_per_element=dtype.itemsize))
     spec, defaults = sharding.spec, DEFAULTS[kind]
-    default_dtype = "float32" if kind == "cpu" else "float16" if turing else spec.default_dtype
     asked = request.max_step_tokens or defaults.step_tokens
     slots = min(request.max_running_requests or defaults.slots, asked)  # every running request has a row in each step
     rows = min(max(asked, least_step_tokens(spec, slots)), most_step_tokens(spec))
-    positions, dtype = request.max_total_tokens or spec.positions, getattr(torch, request.dtype or default_dtype)
+    positions = request.max_total_tokens or spec.positions
     generated_rows = max(2 * min(slots, rows), MIN_GENERATED_ROWS)
     limits = Limits(rows, min(slots, rows), generated_rows, positions, len(spec.modules), spec.pages, dtype)
     setup = Setup(request, sharding, torch.device(kind), limits, send)

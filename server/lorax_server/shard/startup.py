@@ -25,7 +25,7 @@ from lorax_server.shard.engine import Engine
 from lorax_server.shard.placement import meet
 from lorax_server.shard.runner import CpuRunner, Runner
 from lorax_server.shard.self_test import self_test
-from lorax_server.shard.setup import Setup, settle
+from lorax_server.shard.setup import Setup, is_before_ampere, settle
 from lorax_server.shard.tiers import Tiers
 
 FLOPS_PER_BYTE = 250  # of a GPU's tensor cores over its memory, as GEMMs and split-KV attention achieve them
@@ -58,7 +58,8 @@ def start(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], N
 def load_weights(setup: Setup) -> Weights:
     progress = setup.progress("loading weights", in_bytes=True)
     checkpoint = Checkpoint(setup.sharding.whole, Path(setup.request.model_path))
-    weights = Weights(setup.sharding, setup.limits.dtype, setup.device, setup.limits.positions, checkpoint)
+    limits, fp8_inputs = setup.limits, has_fp8_tensor_cores(setup.device)
+    weights = Weights(setup.sharding, limits.dtype, setup.device, limits.positions, checkpoint, fp8_inputs)
     if weights.expanded:
         setup.notice(
             f"{len(weights.expanded)} quantised modules, such as {weights.expanded[0]}, are held unquantised, since "
@@ -66,6 +67,10 @@ def load_weights(setup: Setup) -> Weights:
         )
     weights.load(progress)
     return weights
+
+
+def has_fp8_tensor_cores(device: torch.device) -> bool:
+    return device.type == "cuda" and not is_before_ampere() and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def mean_bytes(weights: Weights) -> int:
