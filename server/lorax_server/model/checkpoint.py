@@ -22,6 +22,7 @@ from lorax_server.model.tensor_names import (
     fused_parts,
     has_weight,
     is_by_expert,
+    is_headless,
     missing_tensor,
     refuse_leftovers,
 )
@@ -36,6 +37,8 @@ class Checkpoint:
         self._saved: dict[str, tuple[SafetensorsFile, str]] = {}
         for file in map(SafetensorsFile, weight_files(folder, spec.names.needs)):
             self._saved |= {name: (file, saved) for name, saved in decoder_names(spec, file.entries).items()}
+        # The embedding then stands in for the head, so that every kernel can run. The router lets nothing generate.
+        self.headless = is_headless(spec, {name: saved for name, (_, saved) in self._saved.items()})
 
     def keeping_files(self) -> "Checkpoint":
         """A copy that maps each file once, for a reader of many small tensors."""
@@ -54,7 +57,7 @@ class Checkpoint:
         tables = self.spec.names.embedding, self.spec.names.head
         if self.spec.tied_head and all(map(self.has, tables)):
             return torch.equal(*map(self.weight, tables))
-        return self.spec.tied_head
+        return self.spec.tied_head or self.headless
 
     def refuse_leftovers(self) -> None:
         read = self.keeping_files()._read
@@ -93,7 +96,7 @@ class Checkpoint:
     def weight(self, path: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """Dense, with a linear's as `[outputs, inputs]`. A tied model may be saved under either name of its table."""
         tied = [self.spec.names.embedding, self.spec.names.head]
-        if self.spec.tied_head and path in tied and not self.has(path):
+        if (self.spec.tied_head or self.headless) and path in tied and not self.has(path):
             path = tied[1 - tied.index(path)]
         if saved := self.quantised(path):
             return saved.dense(rows, columns)

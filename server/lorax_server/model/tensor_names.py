@@ -1,7 +1,7 @@
 """Matches the names of a checkpoint's tensors with the model's. Names are enough, so an index can be checked too."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import product
 from typing import Final
 
@@ -36,6 +36,15 @@ def decoder_names(spec: ModelSpec, saved: Iterable[str]) -> dict[str, str]:
 
 def has_weight(names: Collection[str], path: str) -> bool:
     return any(f"{path}.{suffix}" in names for suffix in ("weight", *WEIGHT_SUFFIXES))
+
+
+def is_headless(spec: ModelSpec, names: Mapping[str, str]) -> bool:
+    """Whether it was saved without a head, as embedding models are. `names` is from `decoder_names`.
+
+    A language model that only lost its head still has the first word of each name.
+    """
+    body, table = spec.names.layers.partition(".")[0], names.get(f"{spec.names.embedding}.weight")
+    return not (spec.tied_head or has_weight(names, spec.names.head) or table is None or body in table.split("."))
 
 
 def is_by_expert(names: Collection[str], path: str) -> bool:
@@ -86,9 +95,9 @@ def check_index(spec: ModelSpec, model: object, saved: Iterable[str]) -> None:
     """Refuses all that names can show. Shapes, types and values are checked as the weights load."""
     names = decoder_names(spec, saved)
     refuse_leftovers(spec, model, names, is_zero=lambda _: True)
-    tables = spec.names.embedding, spec.names.head
+    tables, one_table = (spec.names.embedding, spec.names.head), spec.tied_head or is_headless(spec, names)
     for path in spec.shapes:
-        stand_ins = tables if spec.tied_head and path in tables else [path]
+        stand_ins = tables if one_table and path in tables else [path]
         if path not in names and not any(has_weight(names, it) for it in stand_ins):
             raise missing_tensor(model, path if path in spec.bare else f"{path}.weight")
     by_expert = {path for path in spec.experts if is_by_expert(names, path)}

@@ -39,7 +39,8 @@ def start(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], N
     with ThreadPoolExecutor(1) as background:
         arena = background.submit(host_arena, host_pages, setup.page_bytes, pinned=kind == "cuda")
         try:
-            weights = load_weights(setup)
+            checkpoint = Checkpoint(setup.sharding.whole, Path(setup.request.model_path))
+            weights = load_weights(setup, checkpoint)
             if kind == "cuda":
                 setup = memory.fit_steps(setup, memory.allowed_gpu_bytes(setup) - mean_bytes(weights))
             runner = gpu_runner(setup, weights) if kind == "cuda" else cpu_runner(setup, weights)
@@ -52,14 +53,18 @@ def start(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], N
     # A full collection of all that start-up left would stall a step by tens of milliseconds.
     gc.collect()
     gc.freeze()
-    return engine, describe(setup, runner, host_pages)
+    return engine, describe(setup, runner, host_pages, checkpoint.headless)
 
 
-def load_weights(setup: Setup) -> Weights:
+def load_weights(setup: Setup, checkpoint: Checkpoint) -> Weights:
     progress = setup.progress("loading weights", in_bytes=True)
+<<<<<<< ours
     checkpoint = Checkpoint(setup.sharding.whole, Path(setup.request.model_path))
     limits, fp8_inputs = setup.limits, has_fp8_tensor_cores(setup.device)
     weights = Weights(setup.sharding, limits.dtype, setup.device, limits.positions, checkpoint, fp8_inputs)
+=======
+    weights = Weights(setup.sharding, setup.limits.dtype, setup.device, setup.limits.positions, checkpoint)
+>>>>>>> theirs
     if weights.expanded:
         setup.notice(
             f"{len(weights.expanded)} quantised modules, such as {weights.expanded[0]}, are held unquantised, since "
@@ -116,7 +121,7 @@ def gpu_runner(setup: Setup, weights: Weights) -> Runner:
     return runner
 
 
-def describe(setup: Setup, runner: Runner, host_pages: int) -> pb.ShardInfo:
+def describe(setup: Setup, runner: Runner, host_pages: int, headless: bool) -> pb.ShardInfo:
     spec, limits, device_pages = setup.spec, setup.limits, len(runner.state.pool.pages)
     groups = [
         pb.CacheGroup(kind=pb.CacheGroup.WINDOW if window else pb.CacheGroup.FULL, pages=lanes, window=window)
@@ -148,6 +153,7 @@ def describe(setup: Setup, runner: Runner, host_pages: int) -> pb.ShardInfo:
         cache_groups=groups,
         chunk_grid=spec.pages.chunk_grid,
         max_adapter_rank=max_adapter_bands(spec.pages) * TILE_RANKS,
+        headless=headless,
     )
 
 
