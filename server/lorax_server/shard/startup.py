@@ -58,13 +58,8 @@ def start(request: pb.StartRequest, kind: str, send: Callable[[pb.StartEvent], N
 
 def load_weights(setup: Setup, checkpoint: Checkpoint) -> Weights:
     progress = setup.progress("loading weights", in_bytes=True)
-<<<<<<< ours
-    checkpoint = Checkpoint(setup.sharding.whole, Path(setup.request.model_path))
     limits, fp8_inputs = setup.limits, has_fp8_tensor_cores(setup.device)
     weights = Weights(setup.sharding, limits.dtype, setup.device, limits.positions, checkpoint, fp8_inputs)
-=======
-    weights = Weights(setup.sharding, setup.limits.dtype, setup.device, setup.limits.positions, checkpoint)
->>>>>>> theirs
     if weights.expanded:
         setup.notice(
             f"{len(weights.expanded)} quantised modules, such as {weights.expanded[0]}, are held unquantised, since "
@@ -146,6 +141,8 @@ def describe(setup: Setup, runner: Runner, host_pages: int, headless: bool) -> p
         double_cost_position=double_cost_position(spec),
         replay_double_cost_position=replay_double_cost_position(spec),
         max_step_generated_tokens=limits.generated_rows,
+        max_step_sampled_tokens=runner.max_draws,
+        step_sizes=runner.row_buckets,
         deterministic=runner.decoder.kernels.deterministic,
         weight_bytes=weights.step_bytes,
         experts=experts,
