@@ -10,7 +10,7 @@ from torch import Tensor
 from lorax_server.kernels.attention.decode import decode
 from lorax_server.kernels.attention.prefill import prefill
 from lorax_server.kernels.attention.rope import mean_squares, rope_and_store
-from lorax_server.kernels.attention.tiles import cache_of
+from lorax_server.kernels.attention.tiles import AttentionTiling, cache_of
 from lorax_server.kernels.constants import constants
 from lorax_server.kernels.embedding import embed, layer_inputs
 from lorax_server.kernels.experts.gemm import grouped_gemm
@@ -181,10 +181,9 @@ class TritonKernels:
         rope_and_store(self.launch, qkv, cache, heads, batch, extras_of(pool, batch.buffer), mean_squares)
         if batch.shape.prompts:
             tiling = self.tuning.prefill_attention(heads)
-            (hopper_prefill() if tiling.specialised else prefill)(
-                self.launch, qkv, cache, lane, heads.sinks, batch, out, tiling
-            )
-        decode(self.launch, qkv, cache, lane, heads.sinks, batch, out, self.tuning.decode_attention(heads))
+            prefill_for(tiling)(self.launch, qkv, cache, lane, heads.sinks, batch, out, tiling)
+        tiling = self.tuning.decode_attention(heads, len(batch.generated))
+        decode(self.launch, qkv, cache, lane, heads.sinks, batch, out, tiling)
         return out
 
     def delta_rule(self, qkvz: Tensor, ba: Tensor, heads: DeltaHeads, pool: Pool, batch: Batch) -> Tensor:
@@ -235,11 +234,12 @@ class TritonKernels:
         return logits
 
 
-def hopper_prefill() -> Callable[..., None]:
-    """Imported only when it is chosen, since other versions of Triton may lack what it uses."""
-    from lorax_server.kernels.attention import prefill_hopper
+def prefill_for(tiling: AttentionTiling) -> Callable[..., None]:
+    if not tiling.specialised:
+        return prefill
+    from lorax_server.kernels.attention.prefill_hopper import hopper_prefill  # other versions of Triton cannot
 
-    return prefill_hopper.hopper_prefill
+    return hopper_prefill
 
 
 def vectors_of(pool: Pool, batch: Batch) -> Extras | None:

@@ -5,6 +5,7 @@ and the model, and never on the batch.
 """
 
 import torch
+import triton
 
 from lorax_server.kernels.attention.tiles import AttentionTiling, padded_size
 from lorax_server.kernels.constants import cdiv, next_power_of_2
@@ -18,7 +19,7 @@ from lorax_server.kernels.lora.shrink import ShrinkTiling, chunk_width
 from lorax_server.kernels.lora.strips import Walk
 from lorax_server.kernels.recurrent.scan import ScanTiling
 from lorax_server.kernels.recurrent.step import StepTiling
-from lorax_server.layout.batch import Lora
+from lorax_server.layout.batch import MAX_SPLITS, PREFILL_ROWS, Lora
 from lorax_server.layout.fp8_weight import BLOCK, Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.tiles import TILE_RANKS
@@ -34,6 +35,8 @@ LONG_INPUTS = 8192  # of a linear such as the MLP's last, whose few programs eac
 CROWDED_REGISTERS = 128  # so that eight programs of two warps fit on an SM
 HEAVY_SHRINKS = {1: (64, 2, 256, 4), 2: (64, 4, 128, 4), 3: (128, 4, 64, 8)}  # slices: rows, strips, depth, warps
 EXPERT_ROW_TILES = (8, 16), (24, 32), (48, 64)  # up to so many pairs for each expert, on average: a tile's rows
+SPECIALISED_KEYS = {64: 128, 128: 128, 256: 64}  # in a tile of `prefill_hopper.py`, by the head's size
+GLUON_VERSION = "3.6."  # of Triton. That kernel's language is experimental, and changes from one version to the next
 SPARE_SHARED_BYTES = 8192  # for barriers, indices and changes of layout
 
 
@@ -75,7 +78,8 @@ class Tuning:
             return tiling._replace(depth=depth)
         if rows > SMALL_ROWS:  # a block's sum needs as many registers again as the total
             return tiling._replace(columns=min(tiling.columns, 128), depth=BLOCK, stages=min(tiling.stages, 4))
-        return tiling._replace(depth=BLOCK, stages=max(min(tiling.stages * depth // BLOCK, 10), 1))
+        own = depth if depth > BLOCK and linear.inputs % depth == 0 else BLOCK
+        return tiling._replace(depth=own, stages=max(min(tiling.stages * depth // own, 10), 1))
 
     def wide_gemm(self, linear: Linear, rows: int, lora: Lora) -> GemmTiling:
         """For inputs in the activations' type."""
@@ -176,6 +180,9 @@ class Tuning:
         size = padded_size(heads)
         if not self.chip.tensor_cores:
             return AttentionTiling(32 if size <= 128 else 16, 16, 1, 8)
+        plain = heads.size in SPECIALISED_KEYS and self.itemsize == 2 and heads.kv_scales is None
+        if plain and self.chip.capability == 90 and triton.__version__.startswith(GLUON_VERSION):
+            return AttentionTiling(PREFILL_ROWS, SPECIALISED_KEYS[size], 2, 4, specialised=True)
         # One program's sums for a head of 512 would not fit in registers, so two programs take half the values each.
         if size > 256 and self.itemsize == 2 and self.room(size) >= 64 + 3 * 32:
             return AttentionTiling(64, 32, 2, 4, value_blocks=2)
@@ -185,13 +192,16 @@ class Tuning:
                 return AttentionTiling(rows, keys, 3, warps)
         return AttentionTiling(16, 16, 2 if self.room(size) >= 5 * 16 else 1, 4)
 
-    def decode_attention(self, heads: Heads) -> AttentionTiling:
+    def decode_attention(self, heads: Heads, rows: int) -> AttentionTiling:
+        """`rows` is the most generated rows that the step may have."""
+        sharing, size = next_power_of_2(heads.queries // heads.kv), padded_size(heads)
         if not self.chip.tensor_cores:
-            return AttentionTiling(next_power_of_2(heads.queries // heads.kv), 16, 1, 4)
-        group = max(next_power_of_2(heads.queries // heads.kv), 16)
-        if (size := padded_size(heads)) > 256 and self.room(size) >= group + 3 * 64:  # few programs, so each is wide
-            return AttentionTiling(group, 64, 2, 8)
-        return AttentionTiling(group, min(64, max(16384 // (size * self.itemsize), 16)), 2, 4)
+            tiling = AttentionTiling(sharing, 16, 1, 4)
+        elif size > 256 and self.room(size) >= max(sharing, 16) + 3 * 64:  # few programs, so each is wide
+            tiling = AttentionTiling(max(sharing, 16), 64, 2, 8)
+        else:
+            tiling = AttentionTiling(max(sharing, 16), min(64, max(16384 // (size * self.itemsize), 16)), 2, 4)
+        return tiling._replace(programs=min(max(4 * rows, 2 * MAX_SPLITS), 512), reduced=16 if rows <= 16 else 4)
 
     def scan(self, heads: DeltaHeads) -> ScanTiling:
         """A stage holds a tile's queries, keys and values, and its two square matrices."""

@@ -89,6 +89,14 @@ def test_sinks_take_their_share_of_the_softmax(ampere, layer):
     assert_matches_the_reference(ampere, gpt_oss_spec(heads=4, kv_heads=2, head_size=32), layer)
 
 
+@pytest.mark.parametrize(
+    ("family", "size", "layer"),
+    [(llama_spec, 128, 1), (gpt_oss_spec, 64, 0), (gpt_oss_spec, 64, 1), (gemma_spec, 128, 0)],
+)
+def test_more_of_the_sizes_that_hopper_specialises_match_the_reference(gpu, family, size, layer):
+    assert_matches_the_reference(gpu, family(heads=4, kv_heads=2, head_size=size), layer)
+
+
 @pytest.mark.parametrize("family", [llama_spec, gemma_spec])
 def test_attention_over_fp8_kv_matches_the_reference(target, family):
     spec = family(heads=2, kv_heads=1, head_size=40)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 NOT_IN_LLAMA = {f"{name}_kernel" for name in ("rescale", "dense", "reorder", "layer_inputs", "mean_squares")}
-NOT_IN_LLAMA |= {"round_inputs_kernel", "hopper_prefill_kernel"}
+NOT_IN_LLAMA |= {"round_inputs_kernel", "prefill_kernel"}
 NOT_IN_LLAMA |= {f"delta_{name}_kernel" for name in ("convolve", "solve", "scan", "finish", "step")}
 NOT_IN_LLAMA |= {f"{name}_kernel" for name in ("route", "sort_pairs", "list_bands", "expert_shrink", "grouped_gemm")}
 NOT_IN_LLAMA |= {"combine_kernel"}

@@ -71,8 +71,10 @@ def reduce_splits_kernel(
     sinks: tl.tensor,
     out: tl.tensor,
     FEATURES: tl.constexpr,
+    UNROLL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The splits are added one after another, so UNROLL changes no bit."""
     BLOCKS: tl.constexpr = cache.PADDED // FEATURES
     release_next(PDL)
     head, d = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * FEATURES + tl.arange(0, FEATURES)
@@ -81,14 +83,17 @@ def reduce_splits_kernel(
         row, first = tl.load(record + GENERATED.row), tl.load(record + GENERATED.first_split)
         count = tl.load(record + GENERATED.splits)
         await_previous(PDL)
-        split = tl.arange(0, MAX_SPLITS)
-        at = (first + split) * cache.QUERIES + head
-        log_mass = tl.load(log_masses + at, split < count, float("-inf"))
-        mean = tl.load(means + at[:, None] * cache.PADDED + d[None, :], (split < count)[:, None], 0.0)
-        weights = tl.exp2(log_mass - tl.max(log_mass))
-        mixed = tl.sum(mean * weights[:, None], 0) / tl.sum(weights)
+        at, every = first * cache.QUERIES + head, tl.arange(0, MAX_SPLITS)
+        top = tl.max(tl.load(log_masses + at + every * cache.QUERIES, every < count, float("-inf")))
+        mixed, mass = tl.zeros((FEATURES,), tl.float32), 0.0
+        for start in range(0, count, UNROLL):
+            for split in tl.static_range(UNROLL):
+                own, live = at + (start + split) * cache.QUERIES, start + split < count
+                weight = tl.exp2(tl.load(log_masses + own, live, float("-inf")) - top)
+                mixed, mass = tl.fma(tl.load(means + own * cache.PADDED + d, live, 0.0), weight, mixed), mass + weight
+        mixed /= mass
         if sinks is not None:
-            mixed *= sink_share(sinks, head, tl.max(log_mass) + tl.log2(tl.sum(weights)))
+            mixed *= sink_share(sinks, head, top + tl.log2(mass))
         store_result(qkv, cache, out, row, head, d, mixed, d < cache.SIZE)
     stay_for_previous(PDL)
 
@@ -108,7 +113,7 @@ def decode(
     log_masses = qkv.new_empty(len(batch.splits), queries, dtype=torch.float32)
     launch(
         split_kv_kernel,
-        (cache.KV.value, min(max(4 * len(batch.generated), tiling.programs), 512)),
+        (cache.KV.value, tiling.programs),
         qkv=qkv,
         cache=cache,
         counts=batch.counts,
@@ -126,7 +131,7 @@ def decode(
     features = min(padded, REDUCED_FEATURES)
     launch(
         reduce_splits_kernel,
-        (queries * padded // features, min(len(batch.generated), 64)),
+        (queries * padded // features, min(len(batch.generated), 128)),
         qkv=qkv,
         cache=cache,
         counts=batch.counts,
@@ -136,5 +141,6 @@ def decode(
         sinks=sinks,
         out=out,
         FEATURES=features,
+        UNROLL=tiling.reduced,
         num_warps=1,
     )

@@ -160,35 +160,21 @@ def weigh(
     BN: gl.constexpr = scores.shape[1]
     if cache.SQUASH != 0:
         scores = tanh(scores * cache.SQUASH)
-    # How far each key lies ahead of each row, were `key` and `position` the same.
-    ahead = gl.arange(0, BN, gl.SliceLayout(0, LAYOUT))[None, :]
-    behind = gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None] + (position - key)
+    # Both count from `key`.
+    own = gl.arange(0, BN, gl.SliceLayout(0, LAYOUT))[None, :]
+    rows = gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None] + (position - key)
     if key + BN - 1 > position:
-        scores = gl.where(ahead <= behind, scores, float("-inf"))
+        scores = gl.where(own <= rows, scores, float("-inf"))
     if cache.WINDOW > 0 and key <= position + HALF - 1 - cache.WINDOW:
-        scores = gl.where(ahead > behind - cache.WINDOW, scores, float("-inf"))
+        scores = gl.where(own > rows - cache.WINDOW, scores, float("-inf"))
     new_top = gl.maximum(top, gl.max(scores, 1) * cache.SCALE)
     weights, decay = gl.exp2(gl.fma(scores, cache.SCALE, -new_top[:, None])), gl.exp2(top - new_top)
     return weights, decay, new_top, gl.fma(mass, decay, gl.sum(weights, 1))
 
 
 @gluon.jit
-def pass_turn(WHICH: gl.constexpr, WAIT: gl.constexpr) -> None:
-    if WAIT:
-        gl.inline_asm_elementwise(
-            "bar.sync 8, 256; // $0" if WHICH == 0 else "bar.sync 9, 256; // $0", "=r", [], gl.int32, False, 1
-        )
-    else:
-        gl.inline_asm_elementwise(
-            "bar.arrive 9, 256; // $0" if WHICH == 0 else "bar.arrive 8, 256; // $0", "=r", [], gl.int32, False, 1
-        )
-
-
-@gluon.jit
-def attend_items(work: Work, cache: Cache, ends: gl.tuple, WHICH: gl.constexpr, MODE: gl.constexpr) -> None:
+def attend_items(work: Work, cache: Cache, ends: gl.tuple, WHICH: gl.constexpr) -> None:
     """For one half of each item's rows."""
-    PINGPONG: gl.constexpr = MODE & 2
-    LATE: gl.constexpr = MODE & 4
     BN: gl.constexpr = work.k.buffers.shape[1]
     DTYPE: gl.constexpr = work.qkv.dtype.element_ty
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BN, 16])
@@ -198,8 +184,6 @@ def attend_items(work: Work, cache: Cache, ends: gl.tuple, WHICH: gl.constexpr, 
     STORED: gl.constexpr = by_rows(cache.SIZE)
     out, sinks, SINKS = ends
     unset, turn = gl.zeros([HALF, BN], gl.float32, SCORES), 0
-    if PINGPONG and WHICH == 1:
-        pass_turn(WHICH, False)
     for item in range(gl.program_id(0), work.items, gl.num_programs(0)):
         tile, start, size, first = place_of(work, cache, item)
         head, position, row = item % cache.QUERIES, start + WHICH * HALF, gl.load(tile + CHUNK.first_row)
@@ -215,14 +199,8 @@ def attend_items(work: Work, cache: Cache, ends: gl.tuple, WHICH: gl.constexpr, 
         operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
         for key in range(first + BN, start + size, BN):
             keys = await_full(work.k, turn + 1).permute((1, 0))
-            if PINGPONG:
-                pass_turn(WHICH, True)
             scoring = warpgroup_mma(query, keys, unset, use_acc=False, is_async=True)
-            if LATE:
-                mixed *= gl.convert_layout(decay, BY_ROW)[:, None]
             mixing = warpgroup_mma(operand, await_full(work.v, turn), mixed, is_async=True)
-            if PINGPONG:
-                pass_turn(WHICH, False)
             scores = warpgroup_mma_wait(1, [scoring])
             signal_read(work.k, turn + 1)
             weights, decay, top, mass = weigh(scores, cache, key, position, top, mass)
@@ -230,13 +208,10 @@ def attend_items(work: Work, cache: Cache, ends: gl.tuple, WHICH: gl.constexpr, 
             await_full(work.v, turn)
             mixed, operand, weights = warpgroup_mma_wait(0, [mixing, operand, weights])
             signal_read(work.v, turn)
-            if not LATE:
-                mixed *= gl.convert_layout(decay, BY_ROW)[:, None]
+            mixed *= gl.convert_layout(decay, BY_ROW)[:, None]
             operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
             turn += 1
         signal_read(work.q, item // gl.num_programs(0))
-        if LATE:
-            mixed *= gl.convert_layout(decay, BY_ROW)[:, None]
         mixing = warpgroup_mma(operand, await_full(work.v, turn), mixed, is_async=True)
         mixed, operand = warpgroup_mma_wait(0, [mixing, operand])
         signal_read(work.v, turn)
@@ -250,8 +225,6 @@ def attend_items(work: Work, cache: Cache, ends: gl.tuple, WHICH: gl.constexpr, 
         d = gl.arange(0, cache.SIZE, gl.SliceLayout(0, STORED))[None, :]
         mixed = gl.convert_layout(mixed if cache.GATES > 0 else mixed.to(DTYPE), STORED)
         store_result(work.qkv, cache, out, row + m, head, d, mixed, m < size)
-    if PINGPONG and WHICH == 0:
-        pass_turn(WHICH, True)
 
 
 @gluon.jit(do_not_specialize=["lane"])
@@ -267,7 +240,6 @@ def hopper_prefill_kernel(
     SINKS: gl.constexpr,
     BN: gl.constexpr,
     STAGES: gl.constexpr,
-    PINGPONG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = qkv.dtype.element_ty
@@ -279,8 +251,8 @@ def hopper_prefill_kernel(
     release_next(PDL)
     gl.warp_specialize(
         [
-            (attend_items, (work, cache, ends, 0, PINGPONG)),
-            (attend_items, (work, cache, ends, 1, PINGPONG)),
+            (attend_items, (work, cache, ends, 0)),
+            (attend_items, (work, cache, ends, 1)),
             (copy_items, (work, cache, tables + lane)),
         ],
         [WARPS, WARPS],
@@ -312,7 +284,6 @@ def hopper_prefill(
         SINKS=sinks is not None,
         BN=tiling.keys,
         STAGES=tiling.stages,
-        PINGPONG=tiling.specialised,
         num_warps=WARPS.value,
         maxnreg=REGISTERS,
     )

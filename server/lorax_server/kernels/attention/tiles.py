@@ -19,15 +19,16 @@ LOG2_E, FP8_MAX = tl.constexpr(math.log2(math.e)), tl.constexpr(fp8_weight.FP8_M
 
 
 class AttentionTiling(NamedTuple):
-    """It orders sums, so it follows the chip and the model but never the batch."""
+    """All but `stages` and `programs` order sums, so they follow the chip and the model but never the batch."""
 
     rows: int
     keys: int  # divides KV_TILE for generated rows
     stages: int
     warps: int
     value_blocks: int = 1  # programs that share a head's values
-    specialised: int = 0  # whether it is for `prefill_hopper.py`
-    programs: int = 64
+    specialised: bool = False  # whether it is for `prefill_hopper.py`
+    programs: int = 0  # of split-KV decode, for each KV head
+    reduced: int = 0  # splits that its reduction loads at a time
 
 
 class Cache(NamedTuple):

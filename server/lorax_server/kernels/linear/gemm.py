@@ -20,10 +20,11 @@ from lorax_server.kernels.linear.dequantise import Code, code_of, load_words, un
 from lorax_server.kernels.linear.fp8 import Scales, scale_products
 from lorax_server.kernels.linear.slices import add_rounded, column_tiles, gate, place_columns
 from lorax_server.kernels.lora.strips import Bands, Walk, dot, expand_bands, find_b, load_b, load_shrunk, tile_bands
-from lorax_server.layout.fp8_weight import BLOCK, Fp8Rows, Fp8Weight
+from lorax_server.layout import fp8_weight
+from lorax_server.layout.fp8_weight import Fp8Rows, Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 
-GROUP = tl.constexpr(16)
+GROUP, BLOCK = tl.constexpr(16), tl.constexpr(fp8_weight.BLOCK)
 
 
 class GemmTiling(NamedTuple):
@@ -78,6 +79,24 @@ def add_last(total: tl.tensor, bias: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add_block(
+    total: tl.tensor,
+    x_tile: tl.tensor,
+    inputs: Rows,
+    weight: tl.tensor,
+    outputs: Rows,
+    scales: Scales,
+    block: tl.tensor,
+    K: tl.constexpr,
+    ROWS_FIRST: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """Adds the scaled product of one block of FP8 inputs."""
+    part = dot(load_tile(weight, outputs, block * BLOCK, K, BLOCK, TMA, True), x_tile, tl.zeros_like(total), ROWS_FIRST)
+    return tl.fma(part, scale_products(scales, block, inputs.places, inputs.end, outputs.places, ROWS_FIRST), total)
+
+
+@triton.jit
 def base_gemm(
     x: tl.tensor,
     inputs: Rows,
@@ -108,16 +127,13 @@ def base_gemm(
     live = own.places < own.end
     total, second = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
     if scales is not None and scales.BLOCKED:
-        for block in tl.range(0, K // BK, num_stages=STAGES):
-            x_tile, zeros = load_tile(x, inputs, block * BK, K, BK, X_TMA, True), tl.zeros(SHAPE, tl.float32)
-            part = dot(load_tile(weight, own, block * BK, K, BK, TMA, True), x_tile, zeros, ROWS_FIRST)
-            total = tl.fma(
-                part, scale_products(scales, block, inputs.places, inputs.end, own.places, ROWS_FIRST), total
-            )
-            if GATED:
-                part = dot(load_tile(weight, next_, block * BK, K, BK, TMA, True), x_tile, zeros, ROWS_FIRST)
-                factors = scale_products(scales, block, inputs.places, inputs.end, next_.places, ROWS_FIRST)
-                second = tl.fma(part, factors, second)
+        for first_block in tl.range(0, K // BLOCK, BK // BLOCK, num_stages=STAGES):
+            for step in tl.static_range(BK // BLOCK):
+                block = first_block + step
+                x_tile = load_tile(x, inputs, block * BLOCK, K, BLOCK, X_TMA, True)
+                total = add_block(total, x_tile, inputs, weight, own, scales, block, K, ROWS_FIRST, TMA)
+                if GATED:
+                    second = add_block(second, x_tile, inputs, weight, next_, scales, block, K, ROWS_FIRST, TMA)
     elif code is None:
         for k in tl.range(0, K, BK, num_stages=STAGES):
             x_tile = load_tile(x, inputs, k, K, BK, X_TMA, K % BK == 0)
@@ -255,11 +271,12 @@ def gemm(
     out: Tensor | None = None,
 ) -> Tensor:
     """With `bands` it must directly follow their shrink; with `terms`, of a linear that is not gated, their expand."""
-    weight, code, scales = linear.weight, None, None
+    weight, code, scales, loaded = linear.weight, None, None, tiling.depth
     if isinstance(weight, Packed):
         code, weight = code_of(weight, dtype, launch.chip), weight.codes
     if isinstance(x, Fp8Rows):
-        assert isinstance(weight, Fp8Weight) and (tiling.depth == BLOCK or not weight.blocked)
+        assert isinstance(weight, Fp8Weight)
+        loaded = fp8_weight.BLOCK if weight.blocked else tiling.depth
         scales = Scales(x.scales, weight.scales, *constants(len(weight), weight.blocked))
         x, weight = x.codes, weight.codes
     assert isinstance(weight, Tensor)
@@ -268,8 +285,8 @@ def gemm(
     launch(
         gemm_kernel,
         (cdiv(rows, tiling.rows) * column_tiles(linear.output_widths, tiling.columns),),
-        x=TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]) if tiling.tma else x,
-        weight=TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]) if tiling.tma else weight,
+        x=TensorDescriptor.from_tensor(x, [tiling.rows, loaded]) if tiling.tma else x,
+        weight=TensorDescriptor.from_tensor(weight, [tiling.columns, loaded]) if tiling.tma else weight,
         code=code,
         scales=scales,
         bias=linear.bias,
