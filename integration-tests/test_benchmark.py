@@ -125,6 +125,10 @@ def test_a_mixture_is_measured_with_a_floor_of_the_experts_that_a_step_reads(wor
     assert info["experts"] == {"count": 8, "top_k": 2, "bytes_each": weights * 17 // 32}
     floors = {name: row["floor"]["bytes"] - info["weight_bytes"] for name, row in results["table"]["none"].items()}
     assert floors["decode32"] - 8 * floors["decode1"] == pytest.approx((6 - 8 * 0.75**8) * weights * 17 / 32, abs=1)
+    none, adapted = (results["table"][mix]["decode1"]["floor"]["bytes"] for mix in ("none", "1xr16"))
+    saved = load_file(work / "tiny-gpt-oss/adapters/r16-0/adapter_model.safetensors")
+    read = sum(4 * tensor.numel() * (2 / 8 if ".experts." in name else 1) for name, tensor in saved.items())
+    assert read <= adapted - none < read + info["page_bytes"]
     [routing] = (it for it in results["targets"] if it["name"].startswith("Distinct experts"))
     assert 0.8 < routing["measured"] < 1.1
 

@@ -27,7 +27,7 @@ from .processes import child, launcher_of
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Over two blocks long, so that KV which an old version left in the prefix cache would be found.
 PROMPT = "the small boat left harbour before dawn and its crew counted nets while gulls circled over cold water"
-ADAPTER_PAGES, SMALL_POOL_PAGES, PAGE_BYTES = 16, 56, 24_576
+ADAPTER_PAGES, SMALL_POOL_PAGES, PAGE_BYTES = 9, 44, 24_576
 PATIENCE = 120
 
 
@@ -88,7 +88,7 @@ def roomy(cases, home):
 @pytest.fixture(scope="module")
 def small(cases, home):
     """Its pool holds two adapters and a little KV, its disk cache two adapters, and its host none."""
-    sizes = ["--pool-memory", SMALL_POOL_PAGES * PAGE_BYTES, "--host-cache-size", 0, "--disk-cache-size", "1MB"]
+    sizes = ["--pool-memory", SMALL_POOL_PAGES * PAGE_BYTES, "--host-cache-size", 0, "--disk-cache-size", "500KB"]
     with replica(cases, home, "small", *sizes) as server:
         assert server.http.get("/info").json()["page_bytes"] == PAGE_BYTES
         yield server
@@ -207,7 +207,7 @@ def test_a_request_preempted_while_its_adapter_is_overwritten_and_evicted_finish
     before = counters()
     with ThreadPoolExecutor(2) as pool:
         with paused(small, "shard"):
-            # The older request comes to need 46 of the 56 pages, so the other must give up its KV and its adapter.
+            # The older request comes to need 39 of the 44 pages, so the other must give up its KV and its adapter.
             pool.submit(ask, small, "other", 440)
             wait_for(lambda: small.metric("lorax_batch_current_size") == 1, PATIENCE)
             preempted = pool.submit(ask, small, "policy", 260)

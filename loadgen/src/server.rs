@@ -57,6 +57,15 @@ pub struct Floor {
     pub ms: Option<f64>,
 }
 
+/// An adapter, as `/adapters` lists it.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct AdapterSize {
+    bytes: u64,
+    /// The part that is read only for the experts that a step chooses.
+    #[serde(default)]
+    expert_bytes: u64,
+}
+
 impl Server {
     pub async fn discover(endpoint: &Endpoint, model: Option<String>) -> Result<Self> {
         let info = endpoint.get("/info").await?.unwrap_or_default();
@@ -81,7 +90,7 @@ impl Server {
         })
     }
 
-    pub fn floor(&self, decode: &Workload, adapters: &[u64]) -> Option<Floor> {
+    pub fn floor(&self, decode: &Workload, adapters: &[AdapterSize]) -> Option<Floor> {
         let (requests, mut expert_bytes, mut adapter_share) = (f64::from(decode.requests), 0.0, 1.0);
         if let Some(experts) = self.experts {
             let read = f64::from(experts.count) * experts.share(requests);
@@ -91,7 +100,8 @@ impl Server {
         let mean_context = u64::from(decode.prompt_tokens + decode.new_tokens / 2);
         let weights = self.weight_bytes? + expert_bytes.round() as u64;
         let base = weights + u64::from(decode.requests) * mean_context * self.kv_bytes_per_token?;
-        let bytes = base + (adapters.iter().sum::<u64>() as f64 * adapter_share).round() as u64;
+        let read = |adapter: &AdapterSize| adapter.bytes as f64 - adapter.expert_bytes as f64 * (1.0 - adapter_share);
+        let bytes = base + adapters.iter().map(read).sum::<f64>().round() as u64;
         let bandwidth = BANDWIDTHS.iter().find(|(name, _)| Some(*name) == self.device_name.as_deref());
         Some(Floor {
             bytes,
@@ -102,14 +112,14 @@ impl Server {
 }
 
 /// The bytes of each distinct adapter among `models`, if the server lists them all.
-pub async fn adapter_bytes(endpoint: &Endpoint, models: &[&str]) -> Result<Option<Vec<u64>>> {
+pub async fn adapter_bytes(endpoint: &Endpoint, models: &[&str]) -> Result<Option<Vec<AdapterSize>>> {
     let listing = endpoint.get("/adapters").await?.unwrap_or_default();
     let Some(adapters) = listing["adapters"].as_array() else { return Ok(None) };
     let mut versions = HashSet::new();
     let bytes = models.iter().filter_map(|&model| {
         let Some(adapter) = adapters.iter().find(|adapter| adapter["id"] == model) else { return Some(None) };
         // Two names for the same content are one adapter in memory.
-        versions.insert(adapter["version"].as_str().unwrap_or(model)).then(|| adapter["bytes"].as_u64())
+        versions.insert(adapter["version"].as_str().unwrap_or(model)).then(|| AdapterSize::deserialize(adapter).ok())
     });
     Ok(bytes.collect())
 }

@@ -277,14 +277,18 @@ async fn the_floor_counts_weights_kv_and_each_distinct_adapter_once() {
 async fn the_floor_of_a_mixture_counts_the_experts_that_a_step_reads() {
     let experts = json!({"count": 16, "top_k": 8, "bytes_each": 1000});
     let info = json!({"model_id": "moe", "weight_bytes": 9000, "kv_bytes_per_token": 0, "experts": experts});
-    let adapters = json!({"adapters": [{"id": "a", "bytes": 1600}, {"id": "b", "bytes": 1600}]});
+    let adapters = json!({"adapters": [
+        {"id": "a", "bytes": 1600, "expert_bytes": 1600},
+        {"id": "b", "bytes": 1700, "expert_bytes": 1600},
+        {"id": "attention", "bytes": 1600},
+    ]});
     let routes =
         Router::new().route("/info", get(async || Json(info))).route("/adapters", get(async || Json(adapters)));
     let fake = Fake::serving(routes).await;
     let flags = "--workloads decode --batch-sizes 4 --prompt-tokens 18 --new-tokens 4 --repeats 1";
-    let report = fake.bench(&format!("{flags} --mix a --mix a,b")).await.unwrap();
+    let report = fake.bench(&format!("{flags} --mix a --mix a,b --mix attention")).await.unwrap();
     // Four tokens choose 15 of the 16 experts, and two choose 12.
-    for (row, bytes) in [16_000, 16_000 + 1500, 16_000 + 2 * 1200].into_iter().enumerate() {
+    for (row, bytes) in [16_000, 16_000 + 1500, 16_000 + 2 * 1200 + 100, 16_000 + 1600].into_iter().enumerate() {
         assert_eq!(report["rows"][row]["floor"]["bytes"], bytes);
     }
 }

@@ -245,6 +245,7 @@ class Adapter(BaseModel):
     tier: Literal["device", "host", "disk"]  # the fastest that holds it
     base_model_name: str | None = None  # what its config names, which need not be the model that is served
     merged: bool = False  # then `id` joins its parts' ids, and is no `adapter_id`
+    expert_bytes: int | None = None  # of `bytes`, what a step reads only for the experts that it chooses
 
 
 class PushedAdapter(BaseModel):

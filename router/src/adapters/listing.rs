@@ -16,6 +16,8 @@ pub struct Listed {
     pub version: String,
     pub rank: u32,
     pub bytes: u64,
+    /// `None` if it has none, or has not been read since the start.
+    pub expert_bytes: Option<u64>,
     pub base_model_name: Option<String>,
     /// `None` is the disk.
     pub tier: Option<Tier>,
@@ -39,6 +41,8 @@ impl Adapters {
             version: version.hash.clone(),
             rank: version.rank,
             bytes: self.pool_bytes(version),
+            expert_bytes: Some((version.expert_pages * self.shard.page_bytes as f64).round() as u64)
+                .filter(|&it| it > 0),
             base_model_name: version.base_model_name.clone(),
             tier: tiers.get(&version.adapter.handle).copied(),
             is_merge: reference.is_merge(),
@@ -64,8 +68,16 @@ impl Adapters {
         for record in records.into_values().filter(|record| caller.may_use(&record.name)) {
             let live = self.store.as_ref().and_then(|store| by_folder.remove(&store.folder_of(&record)));
             let Record { name, version, rank, bytes, base_model_name, .. } = record;
-            let unread =
-                Listed { name: name.clone(), version, rank, bytes, base_model_name, tier: None, is_merge: false };
+            let unread = Listed {
+                name: name.clone(),
+                version,
+                rank,
+                bytes,
+                expert_bytes: None,
+                base_model_name,
+                tier: None,
+                is_merge: false,
+            };
             entries.insert((name, "", None), live.unwrap_or(unread));
         }
         Ok(entries.into_values().collect())

@@ -17,6 +17,8 @@ pub struct Version {
     pub hash: String,
     pub adapter: Adapter,
     pub rank: u32,
+    /// Those of its pages that a step reads only if it chooses their expert.
+    pub expert_pages: f64,
     /// The token ids that it can read and write: the base's, unless it was resized.
     pub vocab_size: u32,
     /// Its own tokenizer, chat template and generation config, which lie inside the packed adapter.
@@ -117,6 +119,7 @@ impl Versions {
             hash: resolved.version.clone(),
             adapter: Adapter { handle: AdapterHandle(self.handles_issued), pages: resolved.pages },
             rank: resolved.rank,
+            expert_pages: resolved.expert_pages,
             vocab_size: resolved.vocab_size,
             text_files: resolved.text_files.clone(),
             head: Arc::new(resolved.head.clone().unwrap_or_default()),

@@ -143,6 +143,17 @@ async fn a_stalled_hub_holds_up_no_local_adapter_no_known_one_and_no_other_tenan
 }
 
 #[tokio::test]
+async fn new_local_adapters_start_a_few_at_a_time_and_stalled_ones_hold_up_the_next_only_briefly() {
+    let harness = with_keys().await;
+    harness.loader.stalled.send_replace(true);
+    let ids: Vec<_> = (0..5).map(|number| harness.write(&format!("slow-{number}"), "L")).collect();
+    let began = std::time::Instant::now();
+    let _crowd: Vec<_> = ids.iter().map(|id| send(&harness, FLOODER, "a", json!({"adapter_id": id}))).collect();
+    until("all have started", async || harness.loader.stalled.receiver_count() == 5).await;
+    assert!(began.elapsed().as_millis() >= 400, "the fifth did not wait for a turn to lapse");
+}
+
+#[tokio::test]
 async fn merges_take_turns_hold_up_no_first_load_and_stop_when_their_clients_leave() {
     let harness = with_keys().await;
     harness.loader.stalled.send_replace(true);

@@ -29,6 +29,7 @@ class CachedAdapter:
     text_files: tuple[TextFile, ...]
     base_model_name: str | None
     head: Head
+    expert_pages: float
 
     @classmethod
     def read(cls, version: str, path: Path, now_at: Path | None = None) -> "CachedAdapter":
@@ -43,6 +44,7 @@ class CachedAdapter:
                 tuple(packed.text_files),
                 packed.base_model_name,
                 packed.head,
+                directory.expert_pages,
             )
 
 

@@ -20,7 +20,17 @@ from lorax_server.adapters.workers import in_order
 from lorax_server.errors import UserError
 from lorax_server.layout import extras
 from lorax_server.layout.batch import MAX_EXTRAS_INTS, max_adapter_bands
-from lorax_server.layout.tiles import TILE_ELEMENTS, TILE_RANKS, TILE_WIDTH, strip_count, strip_tiles
+from lorax_server.layout.tiles import (
+    MODULE_STRIPS,
+    QUARTER_RANKS,
+    TILE_ELEMENTS,
+    TILE_RANKS,
+    TILE_WIDTH,
+    WHOLE_STRIP,
+    shared_ranks,
+    strip_count,
+    strip_tiles,
+)
 from lorax_server.model.sharding import Sharding
 from lorax_server.model.spec import ModelSpec
 
@@ -36,12 +46,12 @@ class NotFinite(Exception):  # noqa: N818
 class Directory:
     """Finds things in an adapter's pages."""
 
-    # [modules, 3] of A's first tile, B's first tile and strip count, with a count of 0 where a module is not targeted
-    strips: NDArray[np.int32]
+    strips: NDArray[np.int32]  # [modules, ints] of MODULE_STRIPS, with a count of 0 where a module is not targeted
     record: NDArray[np.int32]  # of `extras.py`; empty if it has no extras
     extras_page: int
     rank: int
     vocab: int
+    expert_pages: float  # filled by factors that are read only when their expert is chosen
 
 
 class Pages(NamedTuple):
@@ -67,7 +77,15 @@ class Copy(NamedTuple):
     scale: float
 
 
-Views = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+@dataclass
+class SharedStrips:
+    """A strip of A and one for each B, of which several modules take some rows."""
+
+    tiles: list[int]
+    used: int = 0  # rows
+
+
+Views = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 class Layout:
@@ -94,10 +112,13 @@ class ShardLayout:
         self._strips: list[Copy] = []
         self._arrays: list[Copy] = []
         self._ids: list[Copy] = []
+        self._shared: dict[tuple[int, ...], SharedStrips] = {}  # the latest, by a share's ranks and the strips' tiles
         strips = self._place_strips()
+        self._expert_elements = 0
         self._extras_page = self.elements // spec.pages.page_elements
         record = self._place_extras()
-        self.directory = Directory(strips, record, self._extras_page, adapter.rank, adapter.vocab)
+        expert_pages = self._expert_elements / spec.pages.page_elements
+        self.directory = Directory(strips, record, self._extras_page, adapter.rank, adapter.vocab, expert_pages)
 
     def _take(self, copies: list[Copy], source: Tensor, elements: int, scale: float = 1.0) -> int:
         copies.append(Copy(lambda: source, self.elements, self.elements + elements, scale))
@@ -105,23 +126,53 @@ class ShardLayout:
         return copies[-1].start
 
     def _place_strips(self) -> NDArray[np.int32]:
-        def place(factor: Tensor, scale: float = 1.0) -> int:
-            elements = strip_count(len(factor)) * strip_tiles(factor.shape[1]) * TILE_ELEMENTS
-            return self._take(self._strips, factor, elements, scale) // TILE_ELEMENTS
-
-        directory = np.zeros((len(self._spec.modules), 3), np.int32)
-        factors = self._adapter.factors
+        directory, factors = np.zeros(len(self._spec.modules), MODULE_STRIPS), self._adapter.factors
         for path, slices in self._spec.linears.items():
-            pair, shared_a = factors.get(path), None
-            bs = pair.b.split([it.outputs for it in slices.values()]) if pair else ()
+            pair, widths, fused = factors.get(path), [it.outputs for it in slices.values()], {}
+            bs = () if not pair else pair.b.split(widths) if len(widths) > 1 else (pair.b,)
             for index, (module, projection) in enumerate(slices.items()):
                 if own := factors.get(projection.alias or ""):  # a merge may have both spellings
                     own = _summed([own, *([replace(pair, b=bs[index])] if pair else [])])
-                    directory[module] = place(own.a), place(own.b.T, own.scale), strip_count(own.rank)
+                    directory[[module]] = self._place_factors(own.a, [own.b], own.scale)
                 elif pair:
-                    shared_a = place(pair.a) if shared_a is None else shared_a  # for all the slices of a fused module
-                    directory[module] = shared_a, place(bs[index].T, pair.scale), strip_count(pair.rank)
-        return directory
+                    fused[module] = bs[index]
+            if pair and fused:
+                directory[list(fused)] = self._place_factors(pair.a, list(fused.values()), pair.scale)
+        for (share, *widths), shared in self._shared.items():
+            for row in range(shared.used, TILE_RANKS, share):
+                for tile, tiles in zip(shared.tiles, widths, strict=True):
+                    self._fill_rows(tile, row, torch.zeros(1).expand(share, tiles * TILE_WIDTH), 1.0)
+        self._strips.sort(key=lambda copy: copy.start)
+        return directory.view(np.int32).reshape(len(directory), -1)
+
+    def _place_factors(self, a: Tensor, bs: list[Tensor], scale: float) -> NDArray[np.void]:
+        """MODULE_STRIPS for each B. The slices of a fused module have the same A."""
+        rank, factors, scales = a.shape[0], [a, *(b.T for b in bs)], [1.0, *[scale] * len(bs)]
+        widths, count, share = [strip_tiles(it.shape[1]) for it in factors], strip_count(rank), shared_ranks(rank)
+        own = count - bool(share)
+        first = [self._reserve(own * tiles) for tiles in widths]
+        last, quarters = [tile + (own - 1) * tiles for tile, tiles in zip(first, widths, strict=True)], WHOLE_STRIP
+        for tile, factor, times in zip(first, factors, scales, strict=True) if own else ():
+            self._fill_rows(tile, 0, _rows(factor, 0, own * TILE_RANKS), times)
+        if share:
+            shared = self._shared.get(key := (share, *widths))
+            if shared is None or shared.used == TILE_RANKS:
+                shared = self._shared[key] = SharedStrips([self._reserve(tiles) for tiles in widths])
+            for tile, factor, times in zip(shared.tiles, factors, scales, strict=True):
+                self._fill_rows(tile, shared.used, _rows(factor, own * TILE_RANKS, share), times)
+            last, quarters = shared.tiles, (1 << share // QUARTER_RANKS) - 1 << shared.used // QUARTER_RANKS
+            shared.used += share
+        entries = [(count, (first[0], first[n]), (last[0], last[n]), quarters) for n in range(1, len(factors))]
+        return np.array(entries, MODULE_STRIPS)
+
+    def _reserve(self, tiles: int) -> int:
+        self.elements += tiles * TILE_ELEMENTS
+        return self.elements // TILE_ELEMENTS - tiles
+
+    def _fill_rows(self, tile: int, row: int, factor: Tensor, scale: float) -> None:
+        """`factor` is `[ranks, features]`, of whole strips or of the rows of one from `row` on."""
+        end = tile + strip_count(factor.shape[0]) * strip_tiles(factor.shape[1])
+        self._strips.append(Copy(lambda: factor, tile * TILE_ELEMENTS + row * TILE_WIDTH, end * TILE_ELEMENTS, scale))
 
     def _line(self, element: int) -> int:
         return (element - self._extras_page * self._spec.pages.page_elements) // extras.LINE
@@ -139,6 +190,7 @@ class ShardLayout:
                 read = partial(lambda some: stack[some].transpose(1, rank_axis), slice(start, end))
                 self._arrays.append(Copy(read, first + start * each, first + end * each, scale))
             self.elements += count * each
+            self._expert_elements += count * each * (count > 1)
             return self._line(first), each // extras.LINE * (count > 1)
 
         fields = np.full(len(factors), -1, extras.EXPERT_FACTORS)
@@ -171,10 +223,9 @@ class ShardLayout:
             if pair := adapter.factors.get(path):
                 by_feature, by_token = (pair.a, pair.b.T) if at == extras.HEAD else (pair.b.T, pair.a)
                 pair = _no_deeper_than_wide(Factors(by_feature, by_token.T, pair.scale))
-                padding = (0, 0, 0, -pair.rank % TILE_RANKS)
-                record[at + extras.RANK] = strip_count(pair.rank) * TILE_RANKS
-                record[at + extras.BY_FEATURE] = self._place_array(F.pad(pair.a, padding))
-                record[at + extras.BY_TOKEN] = self._place_array(F.pad(self._by_token(pair.b.T), padding), pair.scale)
+                record[at + extras.RANK] = pair.rank
+                record[at + extras.BY_FEATURE] = self._place_array(pair.a)
+                record[at + extras.BY_TOKEN] = self._place_array(self._by_token(pair.b.T), pair.scale)
             if rows := adapter.rows.get(path):
                 shared = own_rows and own_rows[0][1] is rows  # as a tied head's are
                 record[at + extras.ROWS] = record[extras.ROWS] if shared else self._place_array(rows.values)
@@ -194,14 +245,15 @@ class ShardLayout:
         @torch.no_grad()
         def fill(run: list[tuple[Copy, Views]]) -> int:
             for copy, views in run:
-                _copy(*views(copy.read(), elements[copy.start :]), copy.scale)
+                _copy(*views(copy.read(), elements, copy.start), copy.scale)
             if not is_finite(elements[run[0][0].start : run[-1][0].end]):
                 raise NotFinite
             return run[-1][0].end
 
         copies: list[tuple[Copy, Views]] = [(it, _strip_views) for it in self._strips]
         copies += [(it, _array_views) for it in self._arrays]
-        runs = [list(run) for _, run in groupby(copies, lambda pair: pair[0].start // RUN_ELEMENTS)]
+        run_tiles = -(-RUN_ELEMENTS // TILE_ELEMENTS)  # so that all that share a strip are in one run
+        runs = [list(run) for _, run in groupby(copies, lambda pair: pair[0].start // TILE_ELEMENTS // run_tiles)]
         yield from in_order(fill, runs, min(PACKERS, len(runs)))
         for read, start, *_ in self._ids:
             ids = read()
@@ -218,7 +270,8 @@ def expert_bands(directory: Directory, spec: ModelSpec) -> int:
 
 
 def _check_fits_a_step(directory: Directory, pages: int, spec: ModelSpec) -> None:
-    if max(directory.strips[:, 2].max(), expert_bands(directory, spec)) > (most := max_adapter_bands(spec.pages)):
+    bands = max(directory.strips.view(MODULE_STRIPS)["count"].max(), expert_bands(directory, spec))
+    if bands > (most := max_adapter_bands(spec.pages)):
         raise UserError(f"it has rank {directory.rank:,}; use one of rank {most * TILE_RANKS:,} at most")
     if pages - directory.extras_page + len(directory.record) > MAX_EXTRAS_INTS:
         raise UserError("its experts and vocabulary layers take too many of this model's pages; merge it into its base")
@@ -236,16 +289,22 @@ def _no_deeper_than_wide(pair: Factors) -> Factors:
     return pair if pair.rank <= inputs else Factors(torch.eye(inputs), pair.b.float() @ pair.a.float(), pair.scale)
 
 
-def _strip_views(factor: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-    """`factor`, which is `[rank, features]`, and its place at the start of `out`, both as `[strips, tiles, 16, 64]`."""
+def _rows(factor: Tensor, first: int, count: int) -> Tensor:
+    """At most `count` of its rows. Even a view of them all would cost a turn at the GIL."""
+    return factor if first == 0 and count >= factor.shape[0] else factor[first : first + count]
+
+
+def _strip_views(factor: Tensor, out: Tensor, start: int) -> tuple[Tensor, Tensor]:
+    """`factor`, which is `[rank, features]`, and its place in `out`, both as `[strips, tiles, ranks, 64]`."""
     rank, features = factor.shape
-    if rank % TILE_RANKS or features % TILE_WIDTH:
-        factor = F.pad(factor, (0, -features % TILE_WIDTH, 0, -rank % TILE_RANKS))
-    shape = strip_count(rank), strip_tiles(features), TILE_RANKS, TILE_WIDTH
-    down, across = factor.stride()
+    ranks = shared_ranks(rank) or TILE_RANKS
+    if rank % ranks or features % TILE_WIDTH:
+        factor = F.pad(factor, (0, -features % TILE_WIDTH, 0, -rank % ranks))
+    shape, (down, across) = (strip_count(rank), strip_tiles(features), ranks, TILE_WIDTH), factor.stride()
+    strides = shape[1] * TILE_ELEMENTS, TILE_ELEMENTS, TILE_WIDTH, 1
     return (
-        factor.as_strided(shape, (TILE_RANKS * down, TILE_WIDTH * across, down, across)),
-        out.as_strided(shape, (shape[1] * TILE_ELEMENTS, TILE_ELEMENTS, TILE_WIDTH, 1)),
+        factor.as_strided(shape, (ranks * down, TILE_WIDTH * across, down, across)),
+        out.as_strided(shape, strides, int(out.storage_offset()) + start),
     )
 
 
@@ -253,9 +312,9 @@ def _array_lines(array: Tensor) -> int:
     return array.shape[:-1].numel() * extras.lines(array.shape[-1])
 
 
-def _array_views(array: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+def _array_views(array: Tensor, out: Tensor, start: int) -> tuple[Tensor, Tensor]:
     *rows, features = array.shape
-    padded = out[: _array_lines(array) * extras.LINE].view(*rows, -1)
+    padded = out[start : start + _array_lines(array) * extras.LINE].view(*rows, -1)
     padded[..., features:] = 0
     return array, padded[..., :features]
 

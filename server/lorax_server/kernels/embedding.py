@@ -80,10 +80,12 @@ def embed_kernel(
             field(extras, record, EMBEDDING + BY_FEATURE),
             field(extras, record, EMBEDDING + BY_TOKEN),
         )
-        for first in range(0, field(extras, record, EMBEDDING + RANK) if FIRST == 0 else 0, RANKS):
+        ranks = field(extras, record, EMBEDDING + RANK)
+        for first in range(0, ranks if FIRST == 0 else 0, RANKS):
             for rank in tl.static_range(RANKS):
-                a = load_row(extras, record, by_token + (first + rank) * TOKEN_LINES, token, record > 0)
-                b = load_row(extras, record, by_feature + (first + rank) * LINES, column, live)
+                present = first + rank < ranks
+                a = load_row(extras, record, by_token + (first + rank) * TOKEN_LINES, token, present)
+                b = load_row(extras, record, by_feature + (first + rank) * LINES, column, live & present)
                 x += a.to(tl.float32) * b.to(tl.float32)
         x = adjusted(extras, record, SITE, x, column, live)
     x *= SCALE

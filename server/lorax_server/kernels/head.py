@@ -137,9 +137,9 @@ def own_terms_kernel(
         for band in range(0, rank, RANKS):
             r = band + tl.arange(0, RANKS)
             b = load_row(
-                extras, record, by_token + r[:, None] * LINES, column, (column < LINES * LINE) & (r >= 0)[:, None]
+                extras, record, by_token + r[:, None] * LINES, column, (column < LINES * LINE) & (r < rank)[:, None]
             )
-            inputs = tl.load(shrunk + member[:, None] * DEPTH + r[None, :], same[:, None], 0.0)
+            inputs = tl.load(shrunk + member[:, None] * DEPTH + r[None, :], same[:, None] & (r < rank)[None, :], 0.0)
             term = tl.dot(inputs, b, term, input_precision="ieee")
         at, live = logits + member[:, None] * COLUMNS + column, same[:, None] & (column < COLUMNS)
         tl.store(at, adjusted(extras, record, SITE, tl.load(at, live) + term, column, column < COLUMNS), live)

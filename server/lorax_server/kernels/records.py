@@ -22,4 +22,5 @@ def offsets(kind: np.dtype[np.void]) -> Any:
 
 COUNTS, ROW, ROW_ADAPTER, CHUNK = map(offsets, (batch.COUNTS, batch.ROW, batch.ROW_ADAPTER, batch.CHUNK))
 SPLIT, GENERATED, PLACE, STRIPS = map(offsets, (batch.SPLIT, batch.GENERATED, batch.PLACE, batch.STRIPS))
+A_PLACE = offsets(batch.A_PLACE)
 SCAN, SCAN_TILE, RUN = map(offsets, (batch.SCAN, batch.SCAN_TILE, batch.RUN))

@@ -71,7 +71,9 @@ SCAN_TILE: Final = record("scan", "offset")
 RUN: Final = record("first_row", "rows", "certain_rows", "state")
 # A strip's first tile, and the first tile of the page that it runs into. Both are -1 for a strip that a band lacks.
 PLACE: Final = record("start", "next_page")
-STRIPS: Final = np.dtype([("a", PLACE), ("b", PLACE)])
+# A's second field is `page << 4 | quarters`: the number of that page, and the module's own rows (`tiles.py`).
+A_PLACE: Final = record("start", "page_and_quarters")
+STRIPS: Final = np.dtype([("a", A_PLACE), ("b", PLACE)])
 
 ARRAYS: Final = {
     "counts": COUNTS,
@@ -141,7 +143,7 @@ class Batch:
     runs: Tensor
     # [1 + bands, modules] of STRIPS. Entry 0 is the maximum of the others, so it says what no band targets.
     strips: Tensor
-    tables: Tensor  # the memory of `strips`, flat: page lists follow the bands in use, and extras follow those
+    tables: Tensor  # the memory of `strips`, flat: page lists follow the bands in use, and extras come last
 
     @cached_property
     def host(self) -> dict[str, Records]:

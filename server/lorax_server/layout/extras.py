@@ -31,7 +31,7 @@ VECTORS: Final = 12
 ROW_COUNT: Final = 0  # not a line: how many tokens have a row of their own
 ROW_IDS: Final = 1  # those tokens, in rising order
 ROWS: Final = 2  # [ROW_COUNT, hidden]
-RANK: Final = 3  # not a line: a multiple of 16, and no more than the hidden size rounded up to one
+RANK: Final = 3  # not a line: no more than the hidden size
 BY_FEATURE: Final = 4  # [RANK, hidden]: the head's A, or the embedding's B transposed
 BY_TOKEN: Final = 5  # [RANK, vocab + SPARE_COLUMNS]: the other factor
 

@@ -22,7 +22,7 @@ from lorax_server.layout.batch import (
     ints_in,
     sparse_buckets,
 )
-from lorax_server.layout.tiles import TILE_WIDTH
+from lorax_server.layout.tiles import MODULE_STRIPS, QUARTERS, TILE_WIDTH, WHOLE_STRIP
 
 Ints = NDArray[np.int64]
 Strips = NDArray[np.int32]  # one adapter's rows of `Batch.strips`: [bands, modules, ints]
@@ -170,16 +170,17 @@ class Chunks:
 def locate_strips(directory: NDArray[np.int32], widths: Ints, pages: Sequence[int], page_tiles: int) -> Strips:
     """Where an adapter's strips are once it lies in `pages`.
 
-    directory: [modules, 3] of A's first tile, B's first tile and strip count, counted from the adapter's start
+    directory: [modules, ints] of MODULE_STRIPS
     widths:    [modules, 2] of inputs and outputs
     """
-    band = np.arange(directory[:, 2].max(initial=0))[:, None, None]
-    present = band < directory[:, 2:]
-    tile = np.where(present, directory[:, :2] + band * -(-widths // TILE_WIDTH), 0)
-    page_starts = np.array([*pages, pages[-1]]) * page_tiles
-    page, place = np.divmod(tile, page_tiles)
-    pairs = np.stack([page_starts[page] + place, page_starts[page + 1]], -1)
-    return np.where(present, pairs.reshape(*tile.shape[:2], ints_in(STRIPS)), -1).astype(np.int32)
+    modules = directory.view(MODULE_STRIPS)[:, 0]
+    band, count = np.arange(modules["count"].max(initial=0))[:, None, None], modules["count"][:, None]
+    tile = np.where(band < count - 1, modules["first"] + band * -(-widths // TILE_WIDTH), modules["last"])
+    quarters = np.where(band < count - 1, WHOLE_STRIP, modules["quarters"][:, None])[..., 0]
+    numbers, (page, place) = np.array([*pages, pages[-1]]), np.divmod(tile, page_tiles)
+    start, following = numbers[page] * page_tiles + place, numbers[page + 1]
+    fields = start[..., 0], following[..., 0] << QUARTERS | quarters, start[..., 1], following[..., 1] * page_tiles
+    return np.where(band < count, np.stack(fields, -1), -1).astype(np.int32)
 
 
 def ints(values: Iterable[int]) -> Ints:

@@ -1,5 +1,6 @@
 """Writes a pass's chunks as the records that `batch.py` describes. All on the host, in numpy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from lorax_server.layout.batch import (
     ARRAYS,
     COUNTS,
     KV_TILE,
+    MAX_EXTRAS_INTS,
     MAX_SPLITS,
     PREFILL_ROWS,
     SPLIT_TOKENS,
@@ -18,11 +20,39 @@ from lorax_server.layout.batch import (
     ints_in,
 )
 from lorax_server.layout.pages import MAX_KV_GROUPS, SCAN_ROWS
-from lorax_server.layout.plan import Chunks, Ints, Slots, unroll
+from lorax_server.layout.plan import Chunks, Ints, Resident, Slots, ints, unroll
 
 
-def write_batch(buffer: NDArray[np.int32], layout: BatchLayout, chunks: Chunks, slots: Slots) -> int:
-    """Fills `buffer`, and returns how much of it the device needs."""
+class KeptExtras:
+    """Keeps adapters' extras at the end of the device's buffer from pass to pass.
+
+    They list an adapter's pages, so with LoRA on experts they can be longer than all the rest of a decode step.
+    """
+
+    def __init__(self, largest: BatchLayout) -> None:
+        self.room = range(largest.size - MAX_EXTRAS_INTS, largest.size)
+        self.end = self.room.start
+        # By the array's identity, which is new with every upload. Holding the array keeps that from being reused.
+        self.kept: dict[int, tuple[int, NDArray[np.int32]]] = {}
+
+    def write(self, buffer: NDArray[np.int32], residents: Sequence[Resident]) -> tuple[Ints, slice]:
+        """Returns where each one's extras start, and what it wrote, which must reach the device before the pass."""
+        arrays = [resident.extras for resident in residents]
+        if self.end + sum(len(array) for array in arrays if id(array) not in self.kept) > self.room.stop:
+            self.end, self.kept = self.room.start, {}  # passes run in order, so the earlier ones have read theirs
+        first = self.end
+        for array in arrays:
+            if len(array) and id(array) not in self.kept:
+                self.kept[id(array)] = self.end, array
+                buffer[self.end : self.end + len(array)] = array
+                self.end += len(array)
+        return ints(self.kept[id(array)][0] if len(array) else 0 for array in arrays), slice(first, self.end)
+
+
+def write_batch(
+    buffer: NDArray[np.int32], layout: BatchLayout, chunks: Chunks, slots: Slots, kept_extras: Ints | None = None
+) -> int:
+    """Fills `buffer`, and returns how much of it the device needs. Without `kept_extras`, that includes the extras."""
     writer = Writer(buffer, layout, chunks, slots)
     writer.strips()
     page_lists = writer.page_lists()
@@ -31,7 +61,7 @@ def write_batch(buffer: NDArray[np.int32], layout: BatchLayout, chunks: Chunks, 
     writer.splits(page_lists)
     if layout.limits.pages.state:
         writer.recurrent()
-    writer.row_adapters()
+    writer.row_adapters(kept_extras)
     return layout.tables + writer.used
 
 
@@ -106,11 +136,12 @@ class Writer:
         padding.view(np.int32)[:] = 0
         padding["padding"] = 1
 
-    def row_adapters(self) -> None:
+    def row_adapters(self, kept_extras: Ints | None) -> None:
         extras = np.zeros(len(self.bands), np.int64)
         for index, resident in enumerate(self.chunks.residents):
             if len(resident.extras):
-                extras[index] = self.layout.tables + self.append(resident.extras) + resident.record_at
+                start = self.layout.tables + self.append(resident.extras) if kept_extras is None else kept_extras[index]
+                extras[index] = start + resident.record_at
         adapter = self.chunks.adapters[self.chunk]
         own, end_band = self.bands[adapter], self.bands.cumsum()[adapter]
         end_cell = own.cumsum()

@@ -59,6 +59,7 @@ def _answer(packed: CachedAdapter, read_from: list[Located]) -> pb.ResolvedAdapt
         version=packed.version,
         packed_path=str(packed.path),
         pages=packed.pages,
+        expert_pages=packed.expert_pages,
         rank=packed.rank,
         vocab_size=packed.vocab,
         text_files=[pb.TextFile(**file._asdict()) for file in packed.text_files],

@@ -214,7 +214,7 @@ class Merge(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[ResolveRequest, _Mapping]]] = ..., weights: _Optional[_Iterable[float]] = ..., strategy: _Optional[str] = ..., density: _Optional[float] = ..., majority_sign_method: _Optional[str] = ...) -> None: ...
 
 class ResolvedAdapter(_message.Message):
-    __slots__ = ("version", "packed_path", "pages", "rank", "stamps", "reuse_seconds", "vocab_size", "text_files", "base_model_name", "head")
+    __slots__ = ("version", "packed_path", "pages", "rank", "stamps", "reuse_seconds", "vocab_size", "text_files", "base_model_name", "head", "expert_pages")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PACKED_PATH_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -225,6 +225,7 @@ class ResolvedAdapter(_message.Message):
     TEXT_FILES_FIELD_NUMBER: _ClassVar[int]
     BASE_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_PAGES_FIELD_NUMBER: _ClassVar[int]
     version: str
     packed_path: str
     pages: int
@@ -235,7 +236,8 @@ class ResolvedAdapter(_message.Message):
     text_files: _containers.RepeatedCompositeFieldContainer[TextFile]
     base_model_name: str
     head: Head
-    def __init__(self, version: _Optional[str] = ..., packed_path: _Optional[str] = ..., pages: _Optional[int] = ..., rank: _Optional[int] = ..., stamps: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., reuse_seconds: _Optional[float] = ..., vocab_size: _Optional[int] = ..., text_files: _Optional[_Iterable[_Union[TextFile, _Mapping]]] = ..., base_model_name: _Optional[str] = ..., head: _Optional[_Union[Head, _Mapping]] = ...) -> None: ...
+    expert_pages: float
+    def __init__(self, version: _Optional[str] = ..., packed_path: _Optional[str] = ..., pages: _Optional[int] = ..., rank: _Optional[int] = ..., stamps: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., reuse_seconds: _Optional[float] = ..., vocab_size: _Optional[int] = ..., text_files: _Optional[_Iterable[_Union[TextFile, _Mapping]]] = ..., base_model_name: _Optional[str] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., expert_pages: _Optional[float] = ...) -> None: ...
 
 class TextFile(_message.Message):
     __slots__ = ("name", "offset", "length", "checksum", "hash")

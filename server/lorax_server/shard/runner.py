@@ -17,7 +17,7 @@ from lorax_server.layout.batch import BatchLayout, Limits, Records, Shape, align
 from lorax_server.layout.extras import SPARE_COLUMNS
 from lorax_server.layout.plan import Chunks, Slots
 from lorax_server.layout.pooling import Pooled, max_outputs
-from lorax_server.layout.writer import write_batch
+from lorax_server.layout.writer import KeptExtras, write_batch
 from lorax_server.model.decoder import Decoder, State
 from lorax_server.sampling import reference
 from lorax_server.sampling.choices import Asked, NewRows
@@ -72,6 +72,7 @@ class Runner(ABC):
         # All zero, it describes a batch that touches page 0 only and draws nothing, which is what warm-up runs.
         self.buffer = state.last_tokens.new_zeros(self.draw_ints + self.layout(limits.rows).size)
         self.batch_buffer = self.buffer[self.draw_ints :]
+        self.extras = KeptExtras(self.layout(limits.rows))
         self.totals = state.hidden.new_empty(limits.slots, decoder.spec.hidden, dtype=torch.float32)  # pooled so far
         self.outputs = self.totals.new_empty(max_outputs(limits, decoder.spec.hidden))
         self.mailboxes: SimpleQueue[Mailbox] = SimpleQueue()
@@ -136,7 +137,9 @@ class Runner(ABC):
         """
         mailbox, forward = self.mailboxes.get(), chunks.shape(slots, self.row_buckets)
         inputs, sampled = mailbox.inputs.numpy(), len(asked.draws)
-        used = self.draw_ints + write_batch(inputs[self.draw_ints :], self.layout(forward.rows), chunks, slots)
+        batch = inputs[self.draw_ints :]
+        extras, new_extras = self.extras.write(batch, chunks.residents)
+        used = self.draw_ints + write_batch(batch, self.layout(forward.rows), chunks, slots, extras)
         rows = self.write_draws(inputs, asked.draws)
         alternatives = bool(asked.alternatives.any())
 
@@ -149,6 +152,8 @@ class Runner(ABC):
 
         with self.on_device():
             self.buffer[:used].copy_(mailbox.inputs[:used], non_blocking=True)
+            if new_extras.stop > new_extras.start:
+                self.batch_buffer[new_extras].copy_(mailbox.inputs[self.draw_ints :][new_extras], non_blocking=True)
             previous, began = self.ended, self.record_event()
             self.run(forward)
             pieces = self.pool(pooled) if pooled else []

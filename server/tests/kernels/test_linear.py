@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lorax_server.adapters.adapter import Factors
 from lorax_server.kernels.gpu import gemm_shape
 from lorax_server.kernels.launch import build_stubs
 from lorax_server.kernels.linear import dequantise
@@ -159,6 +160,21 @@ def test_shrink_gives_the_same_bits_split_or_not(target, monkeypatch):
         monkeypatch.setattr(kernels.tuning, "shrink", lambda *_, split=split: tiling._replace(split=split))
         results.append(kernels.linear(x, linear, world.pool, batch))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(("rank", "rows", "lora"), [(8, 2, Lora.FEW), (3, 2, Lora.MANY), (24, 70, Lora.MANY)])
+def test_a_shared_strip_gives_the_bits_of_one_that_is_padded_with_zeros(target, rank, rows, lora):
+    world, kernels = target.world(AWKWARD)
+    shared, extra = world.add_adapter(rank), -rank % 16
+    pairs = world.adapters[shared].factors.items()
+    factors = {path: Factors(F.pad(it.a, (0, 0, 0, extra)), F.pad(it.b, (0, extra)), it.scale) for path, it in pairs}
+    padded = world.upload(replace(world.adapters[shared], factors=factors))
+    for layer in world.weights.layers:  # one has the first rows of the strips, and one has later ones
+        linear, results = layer.ffn.out, []
+        x = world.randn(rows, linear.inputs)
+        for adapter in (shared, padded):
+            results.append(kernels.linear(x, linear, world.pool, world.batch([(0, 0, rows, adapter)], lora=lora)))
+        assert torch.equal(*results)
 
 
 def test_a_module_that_no_adapter_targets_is_the_base_models(target):

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from lorax_server.layout.batch import KV_TILE, MAX_SPLITS, Lora, buckets, forward_shapes
+from lorax_server.layout.batch import KV_TILE, MAX_EXTRAS_INTS, MAX_SPLITS, BatchLayout, Lora, buckets, forward_shapes
 from lorax_server.layout.pages import PageLayout, StateShape
-from lorax_server.layout.writer import split_tokens
+from lorax_server.layout.plan import Resident
+from lorax_server.layout.writer import KeptExtras, split_tokens
 
 from .specs import llama_spec, qwen_spec
 from .world import World
@@ -100,3 +101,28 @@ def test_a_long_request_holds_little_more_than_its_windows_and_full_layers_need(
 def test_qwens_state_takes_little_more_than_its_matrices():
     pages = PageLayout.of([(None, 2048)] * 8, StateShape(24 * 32, 128 * 128, 3 * 384), 16 * 12288)
     assert 1 < pages.state_pages(torch.bfloat16).count * pages.page_elements * 2 / (24 * 32 * 128 * 128 * 4) < 1.05
+
+
+def test_an_adapters_extras_are_sent_once_and_stay_right_however_adapters_come_and_go():
+    world, random = World(llama_spec(), torch.float32, "cpu"), np.random.default_rng(0)
+    layout = BatchLayout(world.limits.rows, world.limits)
+    kept, device = KeptExtras(layout), np.zeros(layout.size, np.int32)
+
+    def uploaded():
+        extras = random.integers(1 << 20, size=random.integers(1, MAX_EXTRAS_INTS // 3), dtype=np.int32)
+        return Resident(world.residents[0].strips, 8, extras)
+
+    def sent(residents):
+        host = np.full(layout.size, -1, np.int32)
+        starts, new = kept.write(host, residents)
+        device[new] = host[new]
+        for start, resident in zip(starts, residents, strict=True):
+            assert np.array_equal(device[start : start + len(resident.extras)], resident.extras)
+        return new.stop - new.start
+
+    adapters = [uploaded() for _ in range(5)]
+    for _ in range(40):
+        adapters[random.integers(5)] = uploaded()
+        step = [world.residents[0], *(adapters[index] for index in random.permutation(5)[:3])]
+        sent(step)
+        assert sent(step) == 0

@@ -86,9 +86,11 @@ class World:
         experts = {
             path: self.expert_factors(it, expert_ranks, shared) for path, it in spec.experts.items() if expert_ranks
         }
-        self.adapters.append(Adapter(factors, vocab, pairs, rows, experts=experts))
+        return self.upload(Adapter(factors, vocab, pairs, rows, experts=experts))
 
-        packed = Layout(spec, self.adapters[-1]).pack(self.dtype)
+    def upload(self, adapter):
+        self.adapters.append(adapter)
+        spec, packed = self.spec, Layout(self.spec, adapter).pack(self.dtype)
         pieces = packed.finish().split(spec.pages.page_elements)
         pages = self.take(len(pieces))
         for page, piece in zip(pages, pieces, strict=True):

@@ -76,23 +76,25 @@ def read_factors(path, spec, dtype=torch.float32) -> dict[tuple[int, int], tuple
         data = bytearray(packed.pages * packed.page_bytes)
         for page in range(packed.pages):
             packed.read_page(page, memoryview(data)[page * packed.page_bytes :])
-        directory = packed.directory.strips.reshape(len(spec.layers), -1, 3).tolist()
-    tiles = torch.frombuffer(data, dtype=dtype).view(-1, 1024)
-    factors = {}
-    for layer, row in enumerate(directory):
-        for index, (a_tile, b_tile, strips) in enumerate(row):
-            across, down = (
-                -(-spec.layers[0].projections[index].inputs // 64),
-                -(-spec.layers[0].projections[index].outputs // 64),
-            )
-            if strips:
-                a = [[tiles[a_tile + s * across + t].view(16, 64) for t in range(across)] for s in range(strips)]
-                b = [[tiles[b_tile + s * down + t].view(16, 64).T for t in range(down)] for s in range(strips)]
-                factors[layer, index] = (
-                    torch.cat([torch.cat(strip, 1) for strip in a], 0),
-                    torch.cat([torch.cat(strip, 0) for strip in b], 1),
-                )
-    return factors
+        directory = packed.directory.strips.reshape(len(spec.layers), -1, 6).tolist()
+    tiles = torch.frombuffer(data, dtype=dtype).view(-1, 16, 64)
+
+    def factor(count, first, last, quarters, features):
+        across = -(-features // 64)
+        starts = [*range(first, first + (count - 1) * across, across), last]
+        *whole, shared = (torch.cat(list(tiles[start : start + across]), 1) for start in starts)
+        own = shared[[row for row in range(16) if quarters >> row // 4 & 1]]
+        return torch.cat([*whole, own, own.new_zeros(16 - len(own), across * 64)])
+
+    return {
+        (layer, index): (
+            factor(count, a, last_a, quarters, it.inputs),
+            factor(count, b, last_b, quarters, it.outputs).T,
+        )
+        for layer, row in enumerate(directory)
+        for index, (count, a, b, last_a, last_b, quarters) in enumerate(row)
+        if count and (it := spec.layers[0].projections[index])
+    }
 
 
 @dataclass

@@ -9,13 +9,14 @@ from lorax_server.adapters.adapter import Adapter, Factors, Rows
 from lorax_server.adapters.packed_file import FORMAT, DamagedFileError, PackedAdapter
 from lorax_server.adapters.packing import Layout
 from lorax_server.errors import UserError
+from lorax_server.model.config import read_spec
 from lorax_server.model.layers import Projection
 from lorax_server.model.sharding import Sharding
 from lorax_server.shard.residents import resident_in
 
 from ..kernels.specs import llama_spec, with_mixers
 from ..packed_files import write_packed_file as write_packed_adapter
-from .support import read_factors
+from .support import base_files, read_factors, write_files
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -63,12 +64,25 @@ def test_pages_hold_zero_padded_factors_with_the_scale_rounded_into_b_once(spec,
         assert torch.equal(b, expected_b)
 
 
-def test_a_packed_adapter_takes_no_more_pages_than_its_tiles_fill(spec, path):
-    tiles = sum(-(-f.rank // 16) * (-(-f.a.shape[1] // 64) - (-len(f.b) // 64)) for f in random_factors(spec).values())
-    with PackedAdapter(path) as packed:
-        assert (packed.directory.rank, packed.data_bytes) == (130, tiles * 4096)
-        assert (packed.pages - 1) * spec.pages.page_tiles < tiles <= packed.pages * spec.pages.page_tiles
-    assert list(path.parent.iterdir()) == [path]
+@pytest.mark.parametrize(("rank", "stored"), [(3, 4), (4, 4), (8, 8), (12, 16), (16, 16), (20, 20), (24, 24), (40, 40)])
+def test_modules_share_the_strips_that_they_would_leave_half_empty(tmp_path, rank, stored):
+    spec = read_spec(write_files(tmp_path / "base", base_files(num_hidden_layers=4)))
+    projections = spec.layers[0].projections
+    factors = {
+        (layer, index): Factors(torch.randn(rank, it.inputs), torch.randn(it.outputs, rank), 1 + layer)
+        for layer in range(4)
+        for index, it in enumerate(projections)
+    }
+    write_packed_file(tmp_path / "packed", spec, factors, torch.float32)
+    features = 4 * sum(-(-width // 64) * 64 for it in projections for width in (it.inputs, it.outputs))
+    with PackedAdapter(tmp_path / "packed") as packed:
+        assert (packed.directory.rank, packed.data_bytes) == (rank, stored * features * 4)
+        assert packed.pages == -(-packed.data_bytes // packed.page_bytes)
+    found = read_factors(tmp_path / "packed", spec)
+    for module, pair in factors.items():
+        a, b = found[module]
+        assert torch.equal(a[:rank, : pair.a.shape[1]], pair.a)
+        assert torch.equal(b[: len(pair.b), :rank], pair.b * pair.scale)
 
 
 @pytest.mark.parametrize("offset", [0, 8, 12, 15, 16, 19, 20, 24, 200, 5000, -1])
@@ -161,4 +175,4 @@ def test_the_bytes_of_a_packed_adapter_change_only_with_its_format_number(spec, 
         "text": {"chat_template.jinja": b"{{ messages }}"},
     }
     write_packed_file(tmp_path / "packed", spec, {(1, 4): factors}, torch.float32, **extras)
-    assert (FORMAT, zlib.crc32((tmp_path / "packed").read_bytes())) == (7, 3881762971)
+    assert (FORMAT, zlib.crc32((tmp_path / "packed").read_bytes())) == (8, 1417581576)

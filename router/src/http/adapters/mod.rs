@@ -46,6 +46,9 @@ struct AdapterEntry {
     rank: u32,
     /// The room that it takes in the pool.
     bytes: u64,
+    /// The part of `bytes` that a step reads only for the experts that it chooses. Given once the adapter has been used.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expert_bytes: Option<u64>,
     tier: AdapterTier,
     /// The base model that its config names, if any. One that names another is served all the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -94,13 +97,13 @@ async fn list(State(app): State<Arc<App>>, Extension(caller): Extension<Caller>)
     let tiers: HashMap<_, _> =
         service.engine.adapters().await.iter().filter_map(|it| Some((it.handle, it.tier?))).collect();
     let listed = blocking::run(move || service.adapters.list(&caller, &tiers)).await?;
-    let entry = |Listed { name, version, rank, bytes, base_model_name, tier, is_merge }| {
+    let entry = |Listed { name, version, rank, bytes, expert_bytes, base_model_name, tier, is_merge }| {
         let tier = match tier {
             Some(Tier::Device) => AdapterTier::Device,
             Some(Tier::Host) => AdapterTier::Host,
             None => AdapterTier::Disk,
         };
-        AdapterEntry { id: name, version, rank, bytes, tier, base_model_name, merged: is_merge }
+        AdapterEntry { id: name, version, rank, bytes, expert_bytes, tier, base_model_name, merged: is_merge }
     };
     Ok(Json(AdapterList { adapters: listed.into_iter().map(entry).collect() }))
 }

@@ -16,14 +16,15 @@ from lorax_server.kernels.constants import cdiv, next_power_of_2
 from lorax_server.kernels.launch import Launcher, await_previous, release_next
 from lorax_server.kernels.lora.strips import (
     RANKS,
-    A,
     Bands,
     any_strip,
     band_range,
     dot,
-    find_strips,
+    find_a,
     load_strips,
     own_bands,
+    own_quarters,
+    own_ranks,
 )
 from lorax_server.kernels.records import ROW_ADAPTER
 from lorax_server.layout.tiles import TILE_RANKS
@@ -81,7 +82,8 @@ def shrink_kernel(
         group, split = item // SPLITS, item % SPLITS
         strip = group * STRIPS + lane // RANKS
         band, slice_ = first + strip // SLICES, strip % SLICES
-        strips = find_strips(bands, band, end, slice_, A)
+        strips, each = find_a(bands, band, end, slice_), group * STRIPS + tl.arange(0, STRIPS)
+        quarters = own_quarters(bands, first + each // SLICES, end, each % SLICES)
 
         total, chunk = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
         for offset in tl.range(0, K if SPLITS == 1 else CHUNK, BK, num_stages=STAGES):
@@ -97,8 +99,9 @@ def shrink_kernel(
         own = (tl.expand_dims(own_first, ROW_AXIS) <= band) & (band < tl.expand_dims(own_end, ROW_AXIS))
         cell = tl.expand_dims(slice_ * bands.CELLS, 1 - ROW_AXIS) + tl.expand_dims(own_cell, ROW_AXIS) + band
         rank = tl.expand_dims(lane % RANKS, 1 - ROW_AXIS)
+        kept = own_ranks(quarters, tl.expand_dims(lane, 1 - ROW_AXIS))
         if SPLITS == 1:
-            tl.store(bands.shrunk + cell * RANKS + rank, total + chunk, own)
+            tl.store(bands.shrunk + cell * RANKS + rank, tl.where(kept, total + chunk, 0.0), own)
         else:
             sums = partials + cell * (SPLITS * RANKS) + rank
             tl.store(sums + split * RANKS, chunk, own)
@@ -106,7 +109,7 @@ def shrink_kernel(
             if tl.atomic_add(tickets + group, 1, sem="acq_rel") == SPLITS - 1:
                 for other in tl.static_range(SPLITS):
                     total += tl.load(sums + other * RANKS, own, 0.0, cache_modifier=".cg")
-                tl.store(bands.shrunk + cell * RANKS + rank, total, own)
+                tl.store(bands.shrunk + cell * RANKS + rank, tl.where(kept, total, 0.0), own)
                 tl.store(tickets + group, 0)
 
 

@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorax_server.kernels.records import PLACE, ROW_ADAPTER, STRIPS
+from lorax_server.kernels.records import A_PLACE, PLACE, ROW_ADAPTER, STRIPS
 from lorax_server.layout import tiles
 
 RANKS = tl.constexpr(tiles.TILE_RANKS)
 WIDTH = tl.constexpr(tiles.TILE_WIDTH)
+QUARTERS, QUARTER_RANKS, WHOLE_STRIP = map(tl.constexpr, (tiles.QUARTERS, tiles.QUARTER_RANKS, tiles.WHOLE_STRIP))
 A, B = tl.constexpr(STRIPS.a), tl.constexpr(STRIPS.b)
 
 
@@ -57,7 +58,7 @@ def own_bands(bands: Bands, row: tl.tensor, rows: tl.tensor) -> tl.tuple:
 @triton.jit
 def any_strip(bands: Bands, slice_: tl.tensor) -> tl.tensor:
     """Points at a number that is -1 if no band of the step targets the slice."""
-    return bands.strips + slice_ * STRIPS.ints + A + PLACE.start
+    return bands.strips + slice_ * STRIPS.ints + A + A_PLACE.start
 
 
 @triton.jit
@@ -71,21 +72,49 @@ def tile_bands(
 
 
 @triton.jit
-def find_strips(bands: Bands, band: tl.tensor, end: tl.tensor, slice_: tl.tensor, FACTOR: tl.constexpr) -> tl.tuple:
-    """Where each band's strip starts, and the page that it runs into; -1 from `end` on and where there is none."""
-    entry = bands.strips + (1 + band) * bands.STRIDE + slice_ * STRIPS.ints + FACTOR
-    return tl.load(entry + PLACE.start, band < end, -1), tl.load(entry + PLACE.next_page, band < end, -1)
+def strips_entry(bands: Bands, band: tl.tensor, slice_: tl.tensor) -> tl.tensor:
+    return bands.strips + (1 + band) * bands.STRIDE + slice_ * STRIPS.ints
+
+
+@triton.jit
+def find_a(bands: Bands, band: tl.tensor, end: tl.tensor, slice_: tl.tensor) -> tl.tuple:
+    """Where each band's strip starts, and the page that it runs into. It starts at -1 from `end` on, or if absent.
+
+    A strip may hold other modules' ranks too, so products with it must pass through `own_quarters` and `own_ranks`.
+    """
+    entry = strips_entry(bands, band, slice_) + A
+    start, page = (
+        tl.load(entry + A_PLACE.start, band < end, -1),
+        tl.load(entry + A_PLACE.page_and_quarters, band < end, -1),
+    )
+    return start, (page >> QUARTERS) * bands.PAGE_TILES
+
+
+@triton.jit
+def own_quarters(bands: Bands, band: tl.tensor, end: tl.tensor, slice_: tl.tensor) -> tl.tensor:
+    """The quarters of a few strips of A, end to end in one number. A flag for each rank would take many registers."""
+    tl.static_assert(band.shape[0] * QUARTERS <= 32)
+    fields = tl.load(strips_entry(bands, band, slice_) + A + A_PLACE.page_and_quarters, band < end, 0)
+    return tl.sum((fields & WHOLE_STRIP) << (tl.arange(0, band.shape[0]) * QUARTERS))
+
+
+@triton.jit
+def own_ranks(quarters: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """Whether each of those strips' rows is their modules' own."""
+    return (quarters >> (lane // QUARTER_RANKS)) & 1 != 0
 
 
 @triton.jit
 def find_b(bands: Bands, slice_: tl.tensor, band: tl.tensor, end: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """`find_strips` for each rank of the COUNT bands from `band` on."""
-    return find_strips(bands, band + tl.arange(0, COUNT * RANKS) // RANKS, end, slice_, B)
+    """As `find_a`, for each rank of the COUNT bands from `band` on."""
+    which = band + tl.arange(0, COUNT * RANKS) // RANKS
+    entry = strips_entry(bands, which, slice_) + B
+    return tl.load(entry + PLACE.start, which < end, -1), tl.load(entry + PLACE.next_page, which < end, -1)
 
 
 @triton.jit
 def load_strips(bands: Bands, strips: tl.tuple, feature: tl.tensor, features: tl.tensor) -> tl.tensor:
-    """[ranks, features], given what `find_strips` says of each rank; zero where there is no strip."""
+    """[ranks, features], given what `find_a` or `find_b` says of each rank; zero where there is no strip."""
     start, next_page, feature = strips[0][:, None], strips[1][:, None], feature[None, :]
     room, tile = bands.PAGE_TILES - start % bands.PAGE_TILES, feature // WIDTH
     tile += tl.where(tile < room, start, next_page - room)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorax_server.kernels.interface import Linear
 from lorax_server.kernels.reference.kernels import ReferenceKernels
-from lorax_server.kernels.reference.lora import host_bands, tiles_of
+from lorax_server.kernels.reference.lora import host_bands, tiles_of, unpack_a
 from lorax_server.layout.batch import Batch, Records
 from lorax_server.layout.pages import Pool
 from lorax_server.layout.tiles import TILE_RANKS, TILE_WIDTH
@@ -25,6 +25,7 @@ class Cells(NamedTuple):
 
     rows: Tensor  # [cells]
     a_tiles: Tensor  # [cells * input tiles]
+    foreign: Tensor  # [cells * 16], true for the rows of a strip that are another module's
     # These are in the order of the output's tiles.
     b_cells: Tensor  # the cell of each tile of B
     b_lines: Tensor  # the 16 lines of each of those
@@ -58,6 +59,7 @@ class CpuKernels(ReferenceKernels):
             a = pool.pages.view(-1, TILE_RANKS, TILE_WIDTH).index_select(0, cells.a_tiles)
             a *= x.index_select(0, cells.rows).view(-1, 1, TILE_WIDTH)
             shrunk = a.view(count, -1, TILE_RANKS, TILE_WIDTH).sum(1).sum(2)
+            shrunk.view(-1).masked_fill_(cells.foreign, 0)
             lines, weights = pool.pages.view(-1, TILE_WIDTH), shrunk.index_select(0, cells.b_cells).view(-1)
             y += F.embedding_bag(cells.b_lines, lines, cells.starts, mode="sum", per_sample_weights=weights).view_as(y)
 
@@ -89,5 +91,6 @@ def find_cells(linear: Linear, pool: Pool, row_adapters: Records, strips: Record
     b_tiles = tiles_of(pool, places["b"], max(linear.widths))[cell, tile][order]
     b_lines = b_tiles[:, None] * TILE_RANKS + np.arange(TILE_RANKS)
     starts = output[order].searchsorted(np.arange(len(row_adapters) * widths.sum())) * TILE_RANKS
-    arrays = rows, tiles_of(pool, places["a"], linear.inputs), cell[order], b_lines, starts
+    a, foreign = unpack_a(pool, places["a"])
+    arrays = rows, tiles_of(pool, a, linear.inputs), foreign, cell[order], b_lines, starts
     return Cells(*(torch.from_numpy(array.ravel()) for array in arrays))

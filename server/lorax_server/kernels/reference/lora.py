@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorax_server.kernels.interface import Linear
-from lorax_server.layout.batch import STRIPS, Batch, Records
+from lorax_server.layout.batch import PLACE, STRIPS, Batch, Records
 from lorax_server.layout.pages import Pool
-from lorax_server.layout.tiles import TILE_RANKS, TILE_WIDTH, strip_tiles
+from lorax_server.layout.tiles import QUARTER_RANKS, QUARTERS, TILE_RANKS, TILE_WIDTH, strip_tiles
 
 LORA_ROWS = 64  # taken at a time: each of them is multiplied by the bands of all
 
@@ -37,9 +37,17 @@ def add_rows_lora(y: Tensor, x: Tensor, linear: Linear, pool: Pool, rows: Record
         bands = low + np.flatnonzero(strips[low:high, module]["a"]["start"] >= 0)
         if len(bands):
             places, band = strips[bands, module], bands.repeat(TILE_RANKS)
-            others = torch.from_numpy((band < first) | (band >= end)).to(x.device)
-            shrunk = F.linear(x, gather_strips(pool, places["a"], x.shape[1])).masked_fill_(others, 0)
+            a, foreign = unpack_a(pool, places["a"])
+            others = torch.from_numpy((band < first) | (band >= end) | foreign.ravel()).to(x.device)
+            shrunk = F.linear(x, gather_strips(pool, a, x.shape[1])).masked_fill_(others, 0)
             outputs += shrunk @ gather_strips(pool, places["b"], outputs.shape[1])
+
+
+def unpack_a(pool: Pool, places: Records) -> tuple[Records, NDArray[np.bool_]]:
+    """Strips of A as `PLACE`s, and `[strips, 16]` of whether a row is another module's."""
+    page, quarters = np.divmod(places["page_and_quarters"], 1 << QUARTERS)
+    unpacked = np.stack([places["start"], page * pool.layout.page_tiles], 1).view(PLACE)[:, 0]
+    return unpacked, (quarters[:, None] >> np.arange(TILE_RANKS) // QUARTER_RANKS) % 2 == 0
 
 
 def gather_strips(pool: Pool, places: Records, features: int) -> Tensor:
