@@ -56,13 +56,19 @@ def exit_on_sigterm() -> None:
 
 
 class Server:
-    """Ready once constructed. Its flags are the defaults, but for where things are and `flags`."""
+    """Ready once constructed. Its flags are the defaults, but for where things are and `flags`.
 
-    def __init__(self, workspace: Workspace, flags: Sequence[str], log: Path, timeout: int) -> None:
+    Speculation is off unless it is asked for, since random weights fall into loops, which flatter any drafter.
+    """
+
+    def __init__(
+        self, workspace: Workspace, flags: Sequence[str], log: Path, timeout: int, speculation: bool = False
+    ) -> None:
         self.workspace, self.log, self.timeout = workspace, log, timeout
         command = [str(launcher_path()), "--model-id", workspace.model_id, "--hostname", "127.0.0.1", "--port", "0"]
         command += ["--adapter-root", str(workspace.adapter_root), "--cache-dir", str(workspace.root / "cache")]
         command += ["--quantize", workspace.shape.quantize] if workspace.shape.quantize else []
+        flags = flags if speculation else ["--speculative-tokens", "0", *flags]
         keys = ("API_KEY", "VLLM_API_KEY", "ADMIN_KEY")
         environment = {name: value for name, value in os.environ.items() if name not in keys}
         print(f"Starting the server with {' '.join(flags) or 'default flags'}; its log is {log}", flush=True)

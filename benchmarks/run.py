@@ -26,7 +26,7 @@ from table import REFERENCE, WORKLOADS, Table
 
 # These need a certain device or shape.
 BY_NAME_ONLY = ["peft", "small-card", "quantised", "window", "accuracy", "resume", "long-requests"]
-BY_NAME_ONLY += ["never-seen", "routing", "small-card-adapters", "speed-up"]
+BY_NAME_ONLY += ["never-seen", "routing", "small-card-adapters", "speed-up", "extraction"]
 
 
 @dataclass

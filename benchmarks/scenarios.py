@@ -19,6 +19,7 @@ from caches import INTRUDING, WATCHED, chat, resume, window
 from client import BenchmarkError, Completion, Event, Streams
 from endurance import crowd, memory, warnings
 from experts import EIGHT, routing, small_card_adapters
+from extraction import extraction
 from large_models import long_requests, quantised, small_card, speed_up
 from launch import Server, step_ms
 from new_adapters import new_adapters, unseen_copies
@@ -27,6 +28,7 @@ from reference import EVERY_MIX, RANK_16, RANK_256, Adapter
 from result import Result
 from session import Session
 from shapes import Shape
+from speculation import ADAPTERS, speculation
 from starting import cold_start, startup
 from thinking import thinking
 
@@ -296,6 +298,8 @@ SCENARIOS = {
     "push": Scenario(push, versions),
     "overload": Scenario(overload),
     "zipf": Scenario(zipf, lambda run: many_adapters(run.shape)),
+    "speculation": Scenario(speculation, lambda _: ADAPTERS),
+    "extraction": Scenario(extraction),
     "resume": Scenario(resume, lambda _: [WATCHED, INTRUDING]),
     "long-requests": Scenario(long_requests),
     "small-card": Scenario(small_card),

@@ -16,6 +16,8 @@ UNSEEN_PREFIX = "unseen-"
 PROBE_SECONDS = 15
 MOST_FAILURES = 2
 
+Setup = tuple[tuple[str, ...], bool]  # a server's flags, and whether it speculates
+
 
 @dataclass
 class Session:
@@ -25,26 +27,26 @@ class Session:
     repeats: int
     timeout: int
     started: list[Server] = field(default_factory=list)
-    _flags: tuple[str, ...] | None = None  # of the last server, if it is running
-    _failures: dict[tuple[str, ...], int] = field(default_factory=dict)
+    _setup: Setup | None = None  # of the last server, if it is running
+    _failures: dict[Setup, int] = field(default_factory=dict)
     _run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
 
     @property
     def shape(self) -> Shape:
         return self.workspace.shape
 
-    def server(self, *flags: str) -> Server:
-        if self._flags != flags:
-            if self._failures.get(flags, 0) >= MOST_FAILURES:
+    def server(self, *flags: str, speculation: bool = False) -> Server:
+        if self._setup != (setup := (flags, speculation)):
+            if self._failures.get(setup, 0) >= MOST_FAILURES:
                 raise BenchmarkError("skipped, because its server keeps failing")
             self.stop()
             log = self.out / f"server-{len(self.started) + 1}.log"
             try:
-                self.started.append(Server(self.workspace, [*flags, *self.extra_flags], log, self.timeout))
+                self.started.append(Server(self.workspace, [*flags, *self.extra_flags], log, self.timeout, speculation))
             except BenchmarkError:
-                self._failures[flags] = MOST_FAILURES
+                self._failures[setup] = MOST_FAILURES
                 raise
-            self._flags = flags
+            self._setup = setup
         return self.started[-1]
 
     def small_server(self) -> Server:
@@ -54,20 +56,20 @@ class Session:
         return self.server("--pool-memory", pool, "--host-cache-size", host, "--disk-cache-size", disk, *updates)
 
     def stop(self) -> None:
-        if self._flags is not None:
-            self._flags = None
+        if self._setup is not None:
+            self._setup = None
             self.started[-1].stop()
 
     def recover(self) -> None:
         """After a failure: drops a server that no longer answers, so that the next measurement gets a new one."""
-        if self._flags is None:
+        if self._setup is None:
             return
         server = self.started[-1]
         try:
             Client(server.client.host, server.client.port, PROBE_SECONDS).first_token(self.request(None, 8, 2))
         except (BenchmarkError, HTTPException, OSError):
             print(f"The server no longer answers. {server.log_tail()}", flush=True)
-            self._failures[self._flags] = self._failures.get(self._flags, 0) + 1
+            self._failures[self._setup] = self._failures.get(self._setup, 0) + 1
             self.stop()
 
     def request(self, adapter: Adapter | None, prompt_tokens: int, new_tokens: int) -> Completion:

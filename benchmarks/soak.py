@@ -5,6 +5,9 @@ once, on a server with a small pool, while some clients leave early. On a GPU ev
 to the bit; on a CPU logprobs may differ by 1e-4. The exit status is 1 on any difference or error, or if the load was
 too gentle to count.
 
+With `--speculation` the answers alone, which have none, are compared with those of a server that speculates. It gets
+them as predictions: right, wrong, wrong in places, and wrong from halfway.
+
 `--record` saves the requests and their answers alone, and `--against` holds another build to them.
 """
 
@@ -25,6 +28,7 @@ from typing import Any
 from client import BenchmarkError, Completion, Streams, Token
 from launch import Server, exit_on_sigterm, launcher_path
 from reference import Workspace
+from speculation import predicting, replaced
 from thinking import endless_list
 
 CPU_TOLERANCE = 1e-4
@@ -33,6 +37,10 @@ COUNTERS = {
     "preemptions": "lorax_preemptions_total",
     "prefix hit tokens": "lorax_prefix_hit_tokens_total",
     "adapters evicted from the device": 'lorax_adapter_evictions_total{tier="device"}',
+}
+DRAFT_COUNTERS = {
+    "drafts accepted": "lorax_adapter_accepted_draft_tokens_total",
+    "drafts rejected": "lorax_adapter_rejected_draft_tokens_total",
 }
 FILTERS: list[dict[str, Any]] = [
     {},
@@ -136,6 +144,19 @@ def draw_visits(requests: list[Completion], rounds: int, rng: random.Random) -> 
     return [visit for _, visit in sorted(placed, key=lambda pair: pair[0])]
 
 
+def with_drafts(requests: list[Completion], answers: list[list[Token]], rng: random.Random) -> list[Completion]:
+    """Each request five times: with four predictions, and with none, to draft from what its adapter wrote before."""
+    variants = []
+    for request, answer in zip(requests, answers, strict=True):
+        tokens, places = [token.id for token in answer], list(range(len(answer)))
+        for wrong in ([], places, rng.sample(places, len(places) // 4), places[len(places) // 2 :]):
+            # Without a salt, the history would put a wrong prediction right.
+            salt = {"cache_salt": f"{rng.getrandbits(128):032x}"} if wrong else {}
+            variants.append(predicting(replace(request, sampling=request.sampling | salt), replaced(tokens, wrong)))
+        variants.append(request)
+    return variants
+
+
 def ask(server: Server, request: Completion, leave_after: int | None = None) -> list[Token]:
     with closing(server.client.stream(request)) as events:
         return [event.token for event in islice(events, leave_after)]
@@ -154,7 +175,8 @@ def difference(alone: list[Token], later: list[Token], tolerance: float) -> str 
 
 def describe(index: int, request: Completion) -> str:
     adapter = Path(request.adapter or "base").name
-    return f"request {index} ({adapter}, {len(request.prompt)} prompt tokens, {request.sampling or 'greedy'})"
+    sampling = {name: value for name, value in request.sampling.items() if name != "prediction"}
+    return f"request {index} ({adapter}, {len(request.prompt)} prompt tokens, {sampling or 'greedy'})"
 
 
 def step_tokens(flags: list[str], server: Server) -> int:
@@ -292,6 +314,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--record", type=Path, metavar="FILE", help="save the requests and their answers alone")
     parser.add_argument("--against", type=Path, metavar="FILE", help="take a record's requests, and expect its answers")
     parser.add_argument("--alone", action="store_true", help="stop once each request has run alone")
+    about = "under load, speculate; each round then sends every request with five kinds of draft"
+    parser.add_argument("--speculation", action="store_true", help=about)
     parser.add_argument("flags", nargs="*", help="after --, more flags for both servers")
     options = parser.parse_args()
     if options.alone and not (options.record or options.against):
@@ -305,6 +329,26 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def compare_in_company(
+    options: argparse.Namespace,
+    server: Server,
+    requests: list[Completion],
+    answers: list[list[Token]],
+    findings: Findings,
+) -> float:
+    """Returns the mean number of requests in a step."""
+    once = [Visit(index, None, 0) for index in range(len(requests))]
+    with company(server, options.concurrency - 1, random.Random(options.seed)).running() as streams:
+        before = server.metrics()
+        compare(server, requests, answers, once, CLIENTS_IN_COMPANY, findings)
+        batch = mean_batch(before, server.metrics())
+        try:
+            streams.advance(1)
+        except BenchmarkError as error:
+            findings.errors.append(str(error))
+    return batch
 
 
 def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[str, Any]:
@@ -323,27 +367,27 @@ def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[s
             compare_with_record(requests, recorded, answers, findings)
         if options.alone:
             return asdict(findings) | {"device": server.info["device_name"]}
-        once = [Visit(index, None, 0) for index in range(len(requests))]
-        with company(server, options.concurrency - 1, random.Random(options.seed)).running() as streams:
-            before = server.metrics()
-            compare(server, requests, answers, once, CLIENTS_IN_COMPANY, findings)
-            batches = {"in company": mean_batch(before, server.metrics())}
-            try:
-                streams.advance(1)
-            except BenchmarkError as error:
-                findings.errors.append(str(error))
+        batches = {}
+        if not options.speculation:  # full steps have no room for drafts
+            batches["in company"] = compare_in_company(options, server, requests, answers, findings)
         flags = [*small_memory(options, server, requests), "--poison-freed-pages", *options.flags]
     finally:
         server.stop()
 
+    counted, one_by_one = COUNTERS, []
+    if options.speculation:
+        requests, answers = with_drafts(requests, answers, rng), [answer for answer in answers for _ in range(5)]
+        # A request alone gets the longest drafts. The stride meets every kind of draft with every kind of sampling.
+        counted, one_by_one = COUNTERS | DRAFT_COUNTERS, [Visit(index, None, 0) for index in range(0, len(requests), 3)]
     visits = draw_visits(requests, options.rounds, rng)
-    server = Server(workspace, flags, out / "soak-loaded.log", options.timeout)
+    server = Server(workspace, flags, out / "soak-loaded.log", options.timeout, options.speculation)
     try:
+        compare(server, requests, answers, one_by_one, 1, findings)
         before = server.metrics()
         compare(server, requests, answers, visits, options.concurrency, findings)
         try:
             metrics = server.metrics()
-            counters = {name: metrics[series] for name, series in COUNTERS.items()}
+            counters = {name: metrics[series] for name, series in counted.items()}
             batches["with a small pool"] = mean_batch(before, metrics)
         except (BenchmarkError, HTTPException, OSError) as error:
             counters = {}
@@ -357,8 +401,9 @@ def soak(options: argparse.Namespace, workspace: Workspace, out: Path) -> dict[s
 
 def describe_load(report: dict[str, Any], concurrency: int) -> bool:
     """Prints it, and returns whether it was hard enough to count."""
-    missing = [name for name, count in report["counters"].items() if not count]
-    thin = report["requests_in_a_step"]["in company"] <= concurrency - 1
+    counters = report["counters"]
+    missing = [name for name in counters.keys() & DRAFT_COUNTERS.keys() or counters if not counters[name]]
+    thin = report["requests_in_a_step"].get("in company", concurrency) <= concurrency - 1
     print(f"{report['sent']} requests under load, of which {report['left_early']} left early.")
     print(", ".join(f"{count:,.0f} {name}" for name, count in report["counters"].items()) + ".")
     means = ", ".join(f"{mean:.1f} {phase}" for phase, mean in report["requests_in_a_step"].items())

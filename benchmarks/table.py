@@ -167,7 +167,7 @@ class Table:
         workloads = [workload for workload in WORKLOADS if any(workload in rows for rows in self.rows.values())]
         titles = [WORKLOADS[workload] for workload in workloads]
         lines = [[mix, *(self.cell(mix, workload) for workload in workloads)] for mix in self.rows]
-        tables = [markdown([f"{self.workspace.shape.name}, {device}", *titles], lines)]
+        tables = [markdown([f"{self.workspace.shape.name}, {device}, speculation off", *titles], lines)]
 
         gaps = {mix: {w: row["full_batch_gap_ms"] for w, row in rows.items()} for mix, rows in self.rows.items()}
         if decodes := [workload for workload in workloads if "decode" in workload]:

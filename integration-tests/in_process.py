@@ -8,7 +8,7 @@ import threading
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -83,6 +83,7 @@ class Driver:
         self.free, self.holders = deque(), Counter()
         self.freed_window_blocks = self.hit_tokens = 0
         self.alternatives = 0  # to ask for with each token
+        self.accepted = self.rejected = 0
         self.prefixes = {}  # by case: the blocks and the snapshot from which its prompt can resume
         self.release(self.hold(range(info.device_pages)))
         self.handles = {name: handle for handle, name in enumerate(packed)}
@@ -166,7 +167,7 @@ class Driver:
                 self.release(request.held.pop((number, block)))
                 self.freed_window_blocks += 1
 
-    def step(self, requests, chunk_tokens, cache_prefixes):
+    def step(self, requests, chunk_tokens, cache_prefixes, drafts_of):
         """A chunk of each request that the step has room for."""
         step, sampling = pb.Step(), []
         for request in requests:
@@ -174,38 +175,58 @@ class Driver:
             if not request.seated:
                 request.position = self.prefix_end(case) if case.name in self.prefixes else 0
             start, end = request.position, min(request.position + chunk_tokens, len(text))
-            if len(step.tokens) + end - start > self.info.max_step_tokens:
+            drafts = drafts_of(request) if request.decoding and end == len(text) else []
+            if len(step.tokens) + end - start + len(drafts) > self.info.max_step_tokens:
                 continue
             if not request.seated:
                 self.admit(step, request)
-            self.reserve(step, request, end)
+            self.reserve(step, request, end + len(drafts))
             if cache_prefixes and start < self.prefix_end(case) <= end:
                 self.cache_prefix(step, request)
             step.chunk_slots.append(request.slot)
             step.chunk_starts.append(start)
-            step.chunk_lengths.append(end - start)
+            step.chunk_lengths.append(end - start + len(drafts))
+            step.chunk_drafts.append(len(drafts))
             step.chunk_samples.append(end == len(text))
-            step.tokens.extend([-1] if request.decoding else text[start:end])
+            step.tokens.extend(
+                ([*text[start : end - 1], -1] if request.decoding and end == len(text) else text[start:end]) + drafts
+            )
             request.position, request.decoding = end, end == len(text)
-            sampling += [request] * request.decoding
+            sampling += [(request, len(drafts))] * request.decoding
         result = self.ask(step=step).step
         alternatives = zip(result.alternative_tokens, result.alternative_logprobs, strict=True)
-        for request, token, logprob in zip(sampling, result.tokens, result.logprobs, strict=True):
+        sampled, has_state = [], any(group.kind == STATE for _, group in self.groups)
+        for (request, drafted), accepted in zip_longest(sampling, result.accepted, fillvalue=0):
+            sampled += [request] * (1 + accepted)
+            request.position += 0 if has_state else accepted
+            self.accepted, self.rejected = self.accepted + accepted, self.rejected + drafted - accepted
+        for request, token, logprob in zip(sampled, result.tokens, result.logprobs, strict=True):
             request.tokens.append(token)
             request.logprobs.append(logprob)
             request.alternatives.append(dict(islice(alternatives, self.alternatives)))
         for request in requests:
             self.free_behind_windows(request)
 
-    def run(self, requests, new_tokens, chunk_tokens=None, cache_prefixes=False):
+    def run(self, requests, new_tokens, chunk_tokens=None, cache_prefixes=False, drafts_of=lambda _: []):
         """Steps until each has `new_tokens`, and takes its pages away. Running it again resumes it, as if preempted."""
         grid = self.info.chunk_grid
         chunk_tokens = math.ceil((chunk_tokens or self.info.max_step_tokens) / grid) * grid
         while running := [request for request in requests if len(request.tokens) < new_tokens]:
-            self.step(running, chunk_tokens, cache_prefixes)
+            self.step(running, chunk_tokens, cache_prefixes, drafts_of)
         for request in requests:
             self.release([page for pages in request.held.values() for page in pages])
             request.held, request.seated, request.decoding = {}, False, False
+        return requests
+
+    def speculate(self, cases, new_tokens):
+        """Drafts the right answers, but for every fifth token, which is another one in each slot."""
+
+        def drafts_of(request):
+            places = range(len(request.tokens), new_tokens - 1)[:4]
+            return [request.case.tokens[at] ^ ((at + request.slot) % 5 == 0) for at in places]
+
+        requests = self.run(self.requests(cases), new_tokens, drafts_of=drafts_of)
+        assert self.accepted and self.rejected
         return requests
 
     def forget_prefixes(self):

@@ -39,6 +39,10 @@ def test_all_cases_at_once_match_peft(shards):
     shards.assert_match_peft(lambda driver: driver.run(driver.requests(shards.cases), NEW_TOKENS))
 
 
+def test_drafts_change_no_answer(shards):
+    shards.assert_match_peft(lambda driver: driver.speculate(shards.cases, NEW_TOKENS))
+
+
 def test_tiny_chunks_change_no_answer(shards):
     shards.assert_match_peft(lambda driver: driver.run(driver.requests(shards.cases), 3, TINY_CHUNK))
     assert min(len(case.prompt_ids) for case in shards.cases) > max(TINY_CHUNK, shards.info.chunk_grid)

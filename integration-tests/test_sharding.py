@@ -34,7 +34,7 @@ def test_the_cases_of_each_base_match_peft_on_several_shards(cases, tmp_path, mo
             driver.run([request], 1, cache_prefixes=True)
             exchanges.add(own.exchanges)
         assert len(exchanges) == 1, "an adapter needs more exchanges between shards than the base does"
-        return driver.run(requests, 4)
+        return driver.run(requests, 2) + driver.speculate(shards.cases, 6)
 
     shards.assert_match_peft(script)
 

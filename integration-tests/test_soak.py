@@ -90,3 +90,12 @@ def test_a_wrong_page_id_is_caught_and_so_is_an_answer_unlike_the_record(passing
     changed, *under_load = report["differences"]
     assert changed.startswith("request 7 ") and "against the record: logprob 0 of token 2" in changed
     assert under_load and all("under load" in text for text in under_load) and not report["errors"], done.stdout
+
+
+def test_speculation_changes_no_answer(work, tmp_path):
+    done, report = soak(
+        work, tmp_path, "--speculation", "--requests", "9", "--rounds", "1", LORAX_PYTHON=forking_python()
+    )
+    assert done.returncode == 0, done.stdout
+    assert report["differences"] == report["errors"] == []
+    assert report["counters"]["drafts accepted"] > 100 and report["counters"]["drafts rejected"] > 10

@@ -104,6 +104,9 @@ struct Limits {
     /// An upper bound on the tokens of KV that running requests hold [default: the whole pool]
     #[arg(long, value_name = "N", value_parser = lengths::at_least::<2>)]
     max_batch_total_tokens: Option<Length>,
+    /// The most tokens that are drafted for a request in a step, which never changes an answer. 0 turns speculation off
+    #[arg(long, value_name = "N", default_value_t = 15)]
+    speculative_tokens: u32,
     /// The most text in a list of prompts that must be tokenised to see if it fits
     #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = values::size)]
     max_prompt_list_size: u64,
@@ -134,7 +137,7 @@ struct Memory {
     /// Where the disk cache is. Several servers may share it [default: lorax in XDG_CACHE_HOME or ~/.cache]
     #[arg(long, value_name = "DIR", value_parser = NonEmpty::new())]
     cache_dir: Option<String>,
-    /// Reuse the KV of prompts that start alike and have the same adapter
+    /// Reuse the KV of prompts that start alike and have the same adapter, and draft from its earlier outputs
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     #[arg(default_value = "true", num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
     prefix_caching: bool,
@@ -258,6 +261,7 @@ impl Flags {
             max_best_of: limits.max_best_of as usize,
             max_kv_tokens: limits.max_batch_total_tokens.flatten(),
             prefix_caching: memory.prefix_caching,
+            speculative_tokens: limits.speculative_tokens,
             otlp_endpoint: self.server.otlp_endpoint.clone(),
             poison_freed_pages: memory.poison_freed_pages,
             default_adapter: adapters.default_among(&preloaded_adapters),

@@ -74,8 +74,8 @@ const NOTICED: &[Group] = &[
         reason: "shards find each other through a private file",
     },
     Group {
-        flags: &[ValueBut("speculative-tokens", &["0"]), Value("speculation-max-batch-size")],
-        reason: "there is no speculative decoding",
+        flags: &[Value("speculation-max-batch-size")],
+        reason: "drafts get shorter as the batch grows, down to none",
     },
     Group { flags: &[Switch("merge-adapter-weights")], reason: "`--adapter-id` is served like any other adapter" },
     Group { flags: &[Switch("trust-remote-code")], reason: "a model's own code is never run" },

@@ -29,7 +29,10 @@ pub const NOTICED: &[Group] = &[
         flags: &[Value("distributed-executor-backend"), Switch("enable-expert-parallel")],
         reason: "shards are processes on this machine, and use tensor parallelism",
     },
-    Group { flags: &[Value("speculative-config")], reason: "no tokens are drafted" },
+    Group {
+        flags: &[Value("speculative-config")],
+        reason: "drafts need no model or method, and `--speculative-tokens` caps them",
+    },
     Group {
         flags: &[Value("weight-transfer-config")],
         reason: "a trainer's adapter is loaded by its path or pushed, and whole weights are not taken",

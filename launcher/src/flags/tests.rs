@@ -77,7 +77,7 @@ fn limits_and_sizes_reach_the_process_that_enforces_them() {
     let config = config(
         "--max-num-seqs 3 --max-batch-prefill-tokens 64 --max-total-tokens 99 --max-batch-total-tokens 500 \
          --pool-memory 512MiB --host-cache-size 4GB --disk-cache-size 1.5gib --prefix-caching false \
-         --adapter-root /a --adapter-root /b --max-best-of 5",
+         --adapter-root /a --adapter-root /b --max-best-of 5 --speculative-tokens 3",
     );
     let start = config.start_request(&Default::default(), &Default::default());
     assert_eq!((start.max_running_requests, start.max_step_tokens), (Some(3), Some(64)));
@@ -86,7 +86,7 @@ fn limits_and_sizes_reach_the_process_that_enforces_them() {
     let configure = config.configure_request(&Default::default(), &Default::default());
     assert_eq!(configure.disk_cache_bytes, Some(3 << 29));
     assert_eq!(configure.adapter_roots, ["/a", "/b"]);
-    assert_eq!(config.router.max_best_of, 5);
+    assert_eq!((config.router.max_best_of, config.router.speculative_tokens), (5, 3));
     assert_eq!((config.router.max_kv_tokens, config.router.prefix_caching), (Some(500), false));
 }
 

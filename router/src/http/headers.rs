@@ -34,7 +34,7 @@ pub fn add_totals(headers: &mut HeaderMap, prompt_tokens: usize, finish: &Finish
     for (name, count) in [
         ("x-prompt-tokens", prompt_tokens),
         ("x-generated-tokens", generated),
-        ("x-skipped-tokens", 0),
+        ("x-skipped-tokens", finish.drafts.accepted as usize),
         ("x-total-tokens", prompt_tokens + generated),
     ] {
         headers.insert(name, count.into());

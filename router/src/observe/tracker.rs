@@ -133,6 +133,7 @@ fn observe(progress: &Progress, arrived: Instant, requests: &mut Requests) {
     let Some(Times { queued, started, last_token, .. }) = progress.times else { return };
     let inference = (last_token - started).as_secs_f64();
     requests.choices += progress.choices;
+    requests.accepted_drafts += progress.accepted_drafts;
     requests.total.observe((last_token - arrived).as_secs_f64());
     requests.validation.observe((queued - arrived).as_secs_f64());
     requests.queue.observe((started - queued).as_secs_f64());

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use lorax_scheduler::Drafts;
+
 use crate::adapters::{BASE_MODEL, Reference};
 use crate::stats::Histogram;
 use crate::stats::histogram::{GAPS, WAITS};
@@ -49,6 +51,7 @@ pub struct Series {
     pub failures: u64,
     pub prompt_tokens: u64,
     pub generated_tokens: u64,
+    pub drafts: Drafts,
     pub queue: Histogram,
     pub first_token: Histogram,
     pub between_tokens: Histogram,
@@ -61,6 +64,7 @@ impl Default for Series {
             failures: 0,
             prompt_tokens: 0,
             generated_tokens: 0,
+            drafts: Drafts::default(),
             queue: Histogram::new(&WAITS),
             first_token: Histogram::new(&WAITS),
             between_tokens: Histogram::new(&GAPS),

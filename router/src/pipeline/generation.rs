@@ -36,8 +36,8 @@ pub struct Token {
     pub prompt_scores: Option<Vec<Scored>>,
     /// How many of the prompt's tokens were found in the prefix cache.
     pub cached_tokens: usize,
-    /// Whether it is an accepted draft, or else how many drafts it refutes.
-    pub drafts: Drafts,
+    /// Whether it was drafted, and so took no step of its own.
+    pub drafted: bool,
 }
 
 impl Token {
@@ -69,6 +69,8 @@ pub struct Finish {
     pub has_whole_calls: bool,
     pub reasoning_tokens: usize,
     pub generated_tokens: usize,
+    /// Of the whole output.
+    pub drafts: Drafts,
     pub times: Times,
 }
 
@@ -99,6 +101,7 @@ pub struct Generation {
     /// Until the first token takes them.
     prompt_scores: Option<Vec<Scored>>,
     generated: Vec<u32>,
+    drafts: Drafts,
     /// Tokens received since the run last started. Behind `generated` while a restart catches up: it generates
     /// the same tokens again, which are checked and not sent twice.
     received: usize,
@@ -117,6 +120,7 @@ impl Generation {
             prompt_scores: None,
             cached_tokens: 0,
             generated: Vec::new(),
+            drafts: Drafts::default(),
             received: 0,
             service,
             request,
@@ -173,10 +177,11 @@ impl Generation {
         }
         match &self.request.log {
             Some(log) if self.generated.is_empty() => log.first_token(&self.request, &self.times),
-            Some(log) => log.later_token(self.times.last_token, at),
+            Some(log) => log.later_token(self.times.last_token, drafts, at),
             None => {}
         }
         self.times.last_token = at;
+        self.drafts += drafts;
         let Read { special, piece, text, stopped } = match &scored {
             Some(scored) => self.read(scored.token, reason),
             None => Read { special: false, piece: String::new(), text: String::new(), stopped: false },
@@ -189,6 +194,7 @@ impl Generation {
             has_whole_calls: self.structure.has_whole_calls(),
             reasoning_tokens: self.structure.reasoning_tokens(),
             generated_tokens: self.generated.len(),
+            drafts: self.drafts,
             times: self.times,
         });
         Token {
@@ -202,7 +208,7 @@ impl Generation {
             finish,
             prompt_scores: self.prompt_scores.take(),
             cached_tokens: self.cached_tokens,
-            drafts,
+            drafted: drafts.accepted > 0,
         }
     }
 

@@ -75,7 +75,7 @@ impl Service {
         base.announce();
 
         let adapters = Adapters::new(settings.clone(), loader, info.clone(), store);
-        let engine = Engine::spawn(scheduler_config(&settings, &info), shards, cost_model.clone());
+        let engine = Engine::spawn(scheduler_config(&settings, &info, &cost_model), shards, cost_model.clone());
         let (retiring, watched) = (engine.clone(), engine.clone());
         let tidy = adapters.clone().keep_tidy(move |adapter| retiring.retire(adapter));
         tokio::spawn(async move { watched.unless_ended(tidy.map(Ok)).await });
@@ -154,10 +154,11 @@ impl Service {
     }
 }
 
-fn scheduler_config(settings: &Settings, info: &pb::ShardInfo) -> Config {
+fn scheduler_config(settings: &Settings, info: &pb::ShardInfo, cost_model: &CostModel) -> Config {
     Config {
         max_concurrent_requests: u32::try_from(settings.max_concurrent_requests).unwrap_or(u32::MAX),
         prefix_cache: settings.prefix_caching,
+        speculation: cost_model.speculation(settings.speculative_tokens),
         max_kv_tokens: settings.max_kv_tokens,
         report_freed_pages: settings.poison_freed_pages,
         ..crate::engine::shard_limits(info)

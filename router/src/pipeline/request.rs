@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lorax_scheduler::CacheSalt;
+use lorax_scheduler::{CacheSalt, Prediction};
 
 use super::request_log::RequestLog;
 use crate::adapters::Lease;
@@ -31,6 +31,7 @@ pub struct Request {
     pub pooling: Option<pb::Pooling>,
     pub sampling: Sampling,
     pub grammar: Option<Arc<Grammar>>,
+    pub predicted: Option<Predicted>,
     /// How the output divides into reasoning, content and calls. `None` leaves it raw.
     pub expect: Option<Arc<Expect>>,
     /// Asks for the prompt's logprobs, with this many alternatives for each token.
@@ -65,6 +66,7 @@ impl Request {
             pooling: None,
             sampling: Sampling::default(),
             grammar: None,
+            predicted: None,
             expect: None,
             prompt_logprobs: None,
             cache_salt: None,
@@ -85,6 +87,13 @@ impl Request {
     pub fn with_seed(&self, seed: u64) -> Self {
         Self { sampling: Sampling { seed, ..self.sampling.clone() }, ..self.clone() }
     }
+}
+
+/// What the caller expects the output to be, and the memory that this takes.
+#[derive(Clone)]
+pub struct Predicted {
+    pub prediction: Arc<Prediction>,
+    pub _charge: Arc<Charge>,
 }
 
 pub enum Prompt {

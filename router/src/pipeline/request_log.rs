@@ -3,6 +3,8 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
+use lorax_scheduler::Drafts;
+
 use super::adapter_series::{AdapterTable, Series, adapter_label};
 use super::generation::Times;
 use super::request::Request;
@@ -30,6 +32,7 @@ pub struct Progress {
     pub choices: u64,
     pub prompt_tokens: u64,
     pub generated_tokens: u64,
+    pub accepted_drafts: u64,
 }
 
 impl RequestLog {
@@ -55,6 +58,7 @@ impl RequestLog {
                 choices: 0,
                 prompt_tokens: 0,
                 generated_tokens: 0,
+                accepted_drafts: 0,
             }
         });
     }
@@ -71,8 +75,12 @@ impl RequestLog {
         });
     }
 
-    pub fn later_token(&self, previous: Instant, at: Instant) {
-        self.advance(at, 1, |_, series| series.between_tokens.observe((at - previous).as_secs_f64()));
+    pub fn later_token(&self, previous: Instant, drafts: Drafts, at: Instant) {
+        self.advance(at, 1, |progress, series| {
+            progress.accepted_drafts += drafts.accepted;
+            series.drafts += drafts;
+            series.between_tokens.observe((at - previous).as_secs_f64());
+        });
     }
 
     fn advance(&self, at: Instant, tokens: u64, note: impl FnOnce(&mut Progress, &mut Series)) {

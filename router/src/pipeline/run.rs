@@ -25,7 +25,6 @@ pub enum Progress {
         at: Instant,
     },
     PromptRead {
-        #[expect(dead_code, reason = "no route pools yet")]
         pooled: Vec<f32>,
         at: Instant,
     },
@@ -98,7 +97,7 @@ fn submit(service: &Service, request: &Request) -> Ticket {
             sampling: request.sampling.clone(),
             grammar: request.grammar.clone(),
             prompt_logprobs,
-            prediction: None,
+            prediction: request.predicted.as_ref().map(|predicted| predicted.prediction.clone()),
         }),
     };
     let submission = Submission {

@@ -55,6 +55,8 @@ pub struct Settings {
     /// An upper bound on the tokens of KV that requests hold. `None`: the whole pool.
     pub max_kv_tokens: Option<u32>,
     pub prefix_caching: bool,
+    /// The most tokens that are drafted for a request in a step.
+    pub speculative_tokens: u32,
     /// Has the shard fill freed pages with NaN, so that tests see a stale read.
     pub poison_freed_pages: bool,
 
@@ -107,6 +109,7 @@ impl Settings {
             client_timeout: CLIENT_TIMEOUT,
             max_kv_tokens: None,
             prefix_caching: true,
+            speculative_tokens: 15,
             poison_freed_pages: false,
             default_adapter: None,
             preloaded_adapters: Vec::new(),

@@ -91,7 +91,9 @@ async fn an_answer_has_openais_shape_and_one_bos() {
     let expected = json!({
         "id": null, "created": null, "object": "chat.completion", "model": "org/Q", "choices": [choice(0), choice(1)],
         "usage": {"prompt_tokens": 5, "completion_tokens": 8, "total_tokens": 13,
-                  "prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0}},
+                  "prompt_tokens_details": {"cached_tokens": 0},
+                  "completion_tokens_details":
+                      {"reasoning_tokens": 0, "accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}},
         "prompt_token_ids": [BOS, b'*', 0xc3, 0xa9, EOS],
     });
     assert_eq!(answer, expected);

@@ -30,7 +30,8 @@ async fn a_completion_has_openais_envelope_and_the_adapter_in_model() {
             "prompt_token_ids": [BOS, 42, 98],
         }],
         "usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5,
-                  "prompt_tokens_details": {"cached_tokens": 0}},
+                  "prompt_tokens_details": {"cached_tokens": 0},
+                  "completion_tokens_details": {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}},
     });
     assert_eq!(reply.body, expected);
 }
@@ -62,7 +63,8 @@ async fn choices_are_ordered_by_prompt_then_sample_and_samples_have_their_own_se
     assert_eq!(
         reply.body["usage"],
         json!({"prompt_tokens": 4, "completion_tokens": 8, "total_tokens": 12,
-               "prompt_tokens_details": {"cached_tokens": 0}})
+               "prompt_tokens_details": {"cached_tokens": 0},
+               "completion_tokens_details": {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}})
     );
     let seeds: Vec<_> =
         harness.shard.admissions().iter().map(|admission| admission.sampling.as_ref().unwrap().seed).collect();

@@ -39,7 +39,8 @@ async fn no_new_tokens_scores_the_prompt_alone() {
             {"tokens": ["b"], "token_logprobs": [null], "top_logprobs": [null], "text_offset": [0]}},
     ]);
     let usage = json!({"prompt_tokens": 3, "completion_tokens": 0, "total_tokens": 3,
-                       "prompt_tokens_details": {"cached_tokens": 0}});
+                       "prompt_tokens_details": {"cached_tokens": 0},
+                       "completion_tokens_details": {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}});
     assert_eq!((&reply.body["choices"], &reply.body["usage"]), (&expected, &usage));
 
     (body["stream"], body["stream_options"]) = (true.into(), json!({"include_usage": true}));

@@ -22,6 +22,7 @@ mod pieces;
 mod pooling;
 mod pushing;
 mod reasoning;
+mod speculation;
 mod state_dir;
 mod templates;
 mod tenants;

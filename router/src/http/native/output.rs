@@ -56,7 +56,7 @@ impl Output {
         let finish = finish_of(&samples[0].1);
         let mut sequences: Vec<_> = samples.into_iter().map(|(sample, tokens)| self.sequence(sample, tokens)).collect();
         let Sequence { generated_text, course } = sequences.remove(0);
-        let skipped_tokens = course.tokens.iter().filter(|token| token.skipped).count();
+        let skipped_tokens = finish.drafts.accepted;
         let details =
             Details { course, prompt_tokens: self.prompt.len(), skipped_tokens, best_of_sequences: sequences };
         (Whole { generated_text, details: self.details.then_some(details) }, finish)
@@ -91,14 +91,14 @@ impl Output {
     }
 
     fn token(&self, token: Token) -> GeneratedToken {
-        let Token { id, logprob, special, piece, text, alternatives, drafts, .. } = token;
+        let Token { id, logprob, special, piece, text, alternatives, drafted, .. } = token;
         let alternative = |(id, logprob)| {
             let text = String::from_utf8_lossy(&self.tokenizer.spelling(id)).into_owned();
             AlternativeToken { id, text, logprob }
         };
         let alternative_tokens = self.alternatives.then(|| alternatives.into_iter().map(alternative).collect());
         let text = if special { piece } else { text };
-        GeneratedToken { id, text, logprob, special, skipped: drafts.accepted > 0, alternative_tokens }
+        GeneratedToken { id, text, logprob, special, skipped: drafted, alternative_tokens }
     }
 }
 
@@ -136,8 +136,8 @@ struct Details {
     #[serde(flatten)]
     course: Course,
     prompt_tokens: usize,
-    /// Tokens gained by speculation: always 0.
-    skipped_tokens: usize,
+    /// Tokens that were drafted, and so took no step of their own.
+    skipped_tokens: u64,
     /// The samples that lost, the best first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     best_of_sequences: Vec<Sequence>,
@@ -185,7 +185,7 @@ struct GeneratedToken {
     /// After penalties, temperature and filters.
     logprob: f32,
     special: bool,
-    /// Gained by speculation: always false.
+    /// Whether it was drafted, and so took no step of its own.
     skipped: bool,
     /// The likeliest tokens in its place, likeliest first. Those that a filter removed are left out.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -6,7 +6,7 @@ use lorax_scheduler::CacheSalt;
 use serde_json::{Value, json};
 
 pub use super::leftovers::refuse_leftovers;
-use super::{bad_words, constraint};
+use super::{bad_words, constraint, prediction};
 use crate::adapters::AdapterChoice;
 use crate::error::Result;
 use crate::http::choices::MAX_N;
@@ -34,6 +34,7 @@ pub struct Common {
     pub is_rollout: bool,
     pub bad_words: Vec<String>,
     pub constraint: Option<Constraint>,
+    pub prediction: Option<prediction::Content>,
     pub stop: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub stop_text: StopText,
@@ -80,6 +81,7 @@ impl Common {
         let about = "In logprobs, name tokens like `token_id:7`. The logprobs are then processed ones by default.";
         common.shape.id_labels = fields.flag("return_tokens_as_token_ids", about)?;
         common.is_rollout = common.shape.id_labels;
+        common.prediction = prediction::parse(fields)?;
         Ok(common)
     }
 
@@ -97,6 +99,7 @@ impl Common {
             is_rollout: false,
             bad_words: bad_words::parse(fields)?,
             constraint: constraint::parse(fields)?,
+            prediction: None,
             stop: stop(fields)?,
             stop_tokens: stop_tokens(fields)?,
             stop_text: if keeps_stop { StopText::Keep } else { StopText::Drop },

@@ -8,7 +8,7 @@ use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use lorax_scheduler::Scored;
+use lorax_scheduler::{Drafts, Scored};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -73,6 +73,7 @@ pub struct Envelope<W> {
     /// Of each prompt's first sample. The others find that one's blocks in the cache.
     cached_tokens: usize,
     reasoning_tokens: usize,
+    drafts: Drafts,
     /// These two are kept until they have been sent.
     prompt_ids: Option<Arc<[u32]>>,
     prompt_scores: Option<Vec<Scored>>,
@@ -95,6 +96,7 @@ impl<W: Writer> Envelope<W> {
             completion_tokens: 0,
             cached_tokens: 0,
             reasoning_tokens: 0,
+            drafts: Drafts::default(),
             open: HashMap::new(),
             prompt_scores: None,
             model: job.model.clone(),
@@ -123,7 +125,7 @@ impl<W: Writer> Envelope<W> {
             if token.finish.is_some() && index.is_multiple_of(best_of) {
                 self.cached_tokens += token.cached_tokens;
             }
-            self.reasoning_tokens += token.finish.map_or(0, |finish| finish.reasoning_tokens);
+            self.count_details(&token);
             let prompt = index / best_of;
             let (samples, ended) = running.entry(prompt).or_insert_with(|| (vec![Vec::new(); best_of], 0));
             *ended += usize::from(token.finish.is_some());
@@ -142,6 +144,13 @@ impl<W: Writer> Envelope<W> {
             Json(self.body(W::OBJECT, &choices, Some(usage))).into_response()
         };
         Ok(call::write(logprobs + usage.total_tokens / TOKENS_PER_ENTRY, respond).await)
+    }
+
+    fn count_details(&mut self, token: &Token) {
+        if let Some(finish) = &token.finish {
+            self.reasoning_tokens += finish.reasoning_tokens;
+            self.drafts += finish.drafts;
+        }
     }
 
     /// Every sample has the same.
@@ -177,12 +186,12 @@ impl<W: Writer> Envelope<W> {
 
     fn chunk(&mut self, index: usize, mut token: Token) -> Event {
         self.take_prompt_scores(index, &mut token);
+        self.count_details(&token);
         let (prompt, is_last) = (&self.prompts[index / self.n], token.finish.is_some());
         let (writer, count) = self.open.entry(index).or_insert_with(|| ((self.new_writer)(index, prompt), 0));
         let generated = usize::from(!token.is_placeholder());
         *count += generated;
         self.completion_tokens += generated;
-        self.reasoning_tokens += token.finish.map_or(0, |finish| finish.reasoning_tokens);
         if is_last && index.is_multiple_of(self.n) {
             self.cached_tokens += token.cached_tokens;
         }
@@ -203,8 +212,11 @@ impl<W: Writer> Envelope<W> {
 
     fn usage(&self) -> Usage {
         let prompt_tokens = self.prompts.iter().map(|prompt| prompt.len()).sum();
-        let details = CompletionTokensDetails { reasoning_tokens: self.reasoning_tokens };
-        let completion_tokens_details = W::COUNTS_REASONING.then_some(details);
+        let completion_tokens_details = Some(CompletionTokensDetails {
+            reasoning_tokens: W::COUNTS_REASONING.then_some(self.reasoning_tokens),
+            accepted_prediction_tokens: self.drafts.accepted,
+            rejected_prediction_tokens: self.drafts.rejected,
+        });
         Usage { completion_tokens_details, ..Usage::new(prompt_tokens, self.cached_tokens, self.completion_tokens) }
     }
 
@@ -255,14 +267,20 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptTokensDetails,
-    /// In chat, for the whole answer.
+    /// For the whole answer, so not in the chunk of a token.
     #[serde(skip_serializing_if = "Option::is_none")]
     completion_tokens_details: Option<CompletionTokensDetails>,
 }
 
 #[derive(Clone, Copy, Serialize, JsonSchema)]
 struct CompletionTokensDetails {
-    reasoning_tokens: usize,
+    /// In chat.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_tokens: Option<usize>,
+    /// Tokens that were drafted, from `prediction` or from any other source.
+    accepted_prediction_tokens: u64,
+    /// Drafts that ran in vain. They are not part of `completion_tokens`.
+    rejected_prediction_tokens: u64,
 }
 
 #[derive(Clone, Copy, Serialize, JsonSchema)]

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use axum::http::HeaderMap;
 use axum::response::IntoResponse;
 
-use super::bad_words;
 use super::common::{Common, Shape, Truncate};
 use super::envelope::{Envelope, Writer};
+use super::{bad_words, prediction};
 use crate::adapters::{AdapterChoice, BASE_MODEL, Lease};
 use crate::engine::Sampling;
 use crate::error::{Error, Result};
@@ -67,6 +67,7 @@ impl Common {
             },
             prompt_logprobs: self.shape.prompt_logprobs,
             priority: self.priority,
+            predicted: prediction::encode(&call, &text, self.prediction).await?,
             grammar: service.grammar(call.caller.tenant, adapter.as_ref(), &text, source).await?,
             end_tokens: own_end_tokens.chain(self.stop_tokens).collect(),
             drop_end_token: self.stop_text == StopText::Drop,

@@ -13,6 +13,7 @@ mod foreign;
 mod generate;
 mod job;
 mod leftovers;
+mod prediction;
 mod prompt_logprobs;
 mod responses;
 

@@ -18,6 +18,8 @@ pub fn write(table: &AdapterTable, page: &mut Page) {
     };
     counter("lorax_adapter_prompt_tokens_total", "Prompt tokens, cached ones included.", |it| it.prompt_tokens);
     counter("lorax_adapter_generated_tokens_total", "Tokens generated.", |it| it.generated_tokens);
+    counter("lorax_adapter_accepted_draft_tokens_total", "Generated tokens that were drafts.", |it| it.drafts.accepted);
+    counter("lorax_adapter_rejected_draft_tokens_total", "Drafts that ran in vain.", |it| it.drafts.rejected);
     let mut histogram = |metric, help, field: fn(&Series) -> &Histogram| {
         page.histogram(metric, help);
         for (name, series) in &all {

@@ -55,6 +55,7 @@ pub struct Requests {
     pub by_outcome: [u64; 1 + Outcome::FAILURES.len()],
     /// The rest count successes.
     pub choices: u64,
+    pub accepted_drafts: u64,
     pub embedded: u64,
     pub classified: u64,
     pub total: Histogram,
@@ -73,6 +74,7 @@ impl Requests {
             received: 0,
             by_outcome: Default::default(),
             choices: 0,
+            accepted_drafts: 0,
             embedded: 0,
             classified: 0,
             total: Histogram::default(),
@@ -110,6 +112,6 @@ impl Requests {
             page.histogram(name, help).observations(&[], histogram);
         }
         page.summary("lorax_request_input_count", "Choices or texts in a call.", self.choices, successes);
-        page.summary("lorax_request_skipped_tokens", "Tokens gained by speculation.", 0, successes);
+        page.summary("lorax_request_skipped_tokens", "Tokens gained by speculation.", self.accepted_drafts, successes);
     }
 }

@@ -7,7 +7,9 @@ mod shard;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use lorax_router::{AttachError, Backend, Server, Settings, connect_loader, connect_shard, pb, prepare_state_dir};
+use lorax_router::{
+    AttachError, Backend, CostModel, Server, Settings, connect_loader, connect_shard, pb, prepare_state_dir,
+};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 use tokio::net::{TcpListener, UnixListener};
@@ -35,6 +37,8 @@ pub struct Harness {
     pub shard: FakeShard,
     pub loader: FakeLoader,
     pub info: pb::ShardInfo,
+    /// The default was never timed, so nothing is drafted.
+    pub cost_model: CostModel,
     pub pipeline_tag: Option<String>,
     pub client: reqwest::Client,
 }
@@ -85,6 +89,7 @@ impl Harness {
             client: reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap(),
             folder,
             info,
+            cost_model: CostModel::default(),
             pipeline_tag: None,
         };
         harness.write("tokenizer.json", &byte_tokenizer().to_string());
@@ -114,7 +119,7 @@ impl Harness {
             },
             device: pb::Device { kind: "cpu".to_owned(), name: "Fake".to_owned(), ..Default::default() },
             info: self.info.clone(),
-            cost_model: Default::default(),
+            cost_model: self.cost_model.clone(),
             shards: vec![connect_shard(&shard_socket).await.unwrap()],
             loader: connect_loader(&loader_socket).await.unwrap(),
         };

@@ -178,7 +178,15 @@ impl State {
                 let values = pool(pooling, step.chunk_starts[chunk]..end, slot.admission.prompt_tokens, token);
                 result.pooled.push(values.into_iter().flat_map(f32::to_le_bytes).collect());
             }
-            if step.chunk_samples[chunk] {
+            let first_draft = end - step.chunk_drafts.get(chunk).unwrap_or(&0);
+            for end in (first_draft..=end).filter(|_| step.chunk_samples[chunk]) {
+                if end == first_draft {
+                    result.accepted.push(0);
+                } else if self.kv[&place(end - 1)] == slot.sampled {
+                    *result.accepted.last_mut().unwrap() += 1;
+                } else {
+                    break;
+                }
                 let prompt = slot.admission.prompt_tokens;
                 let skip = u32::from(prompt > 1 && self.kv[&place(0)] == BOS);
                 let token = self.kv[&place(skip + (end - prompt) % (prompt - skip))];
