@@ -34,6 +34,7 @@ from thinking import thinking
 
 NARROW = [Adapter("qv-0", 16, ("q_proj", "v_proj")), Adapter("k-0", 48, ("k_proj",))]
 FOOTPRINTS = [RANK_16[0], RANK_256, *NARROW, Adapter("down-0", 32, ("down_proj",))]
+FOOTPRINTS += [Adapter(f"r{rank}-0", rank) for rank in (4, 8, 24)]
 EXPERT_FOOTPRINTS = [Adapter("r4-0", 4), Adapter("r8-0", 8), RANK_16[0]]
 STREAM_TOKENS = 7000  # more than a background stream ever gets to
 OVERLAP_TOKENS = 48  # enough that the first stream of a batch is still running when the last one begins
