@@ -91,8 +91,10 @@ def new_state(setup: Setup, pages: int) -> State:
 def cpu_runner(setup: Setup, weights: Weights) -> Runner:
     kernels = CpuKernels()
     runner = CpuRunner(Decoder(weights, kernels), new_state(setup, memory.cpu_pool_pages(setup)), setup.limits)
-    kernels.deterministic = self_test(runner) and setup.limits.dtype == torch.float32
-    if setup.limits.dtype != torch.float32:
+    kernels.deterministic = self_test(runner) and setup.limits.dtype == torch.float32 and not setup.request.fp8_kv
+    if setup.request.fp8_kv:  # rounding turns a difference in the last bit into a whole step of FP8
+        setup.notice("with FP8 KV on a CPU, an answer may vary with the load; remove `--kv-cache-dtype` if it must not")
+    elif setup.limits.dtype != torch.float32:
         setup.notice("in 16 bits on a CPU, an answer may vary with the load; pass `--dtype float32` if it must not")
     elif not kernels.deterministic:
         setup.notice("torch rounds differently in small and large steps, so an answer may vary a little with the load")
