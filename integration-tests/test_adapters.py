@@ -95,7 +95,9 @@ def test_all_cases_in_one_batch_answer_as_they_do_alone(roomy, alone, cases, dev
     core, steps_before = served(cases), roomy.metric("lorax_steps_total")
     answers = all_at_once(lambda case: ask(roomy, case, LONG), core)
 
-    assert LONG <= roomy.metric("lorax_steps_total") - steps_before < LONG * len(core) / 2, "steps were not shared"
+    steps = roomy.metric("lorax_steps_total") - steps_before
+    undrafted = [LONG - answer["details"]["skipped_tokens"] for answer in answers]
+    assert max(undrafted) <= steps < sum(undrafted) / 2, "steps were not shared"
     for case, answer in zip(core, answers, strict=True):
         assert_matches_peft(answer, case, device)
     for case, answer in zip(core, answers, strict=True):

@@ -19,7 +19,7 @@ from .harness import OFFLINE, serve
 from .in_process import Shards
 from .routing import explain
 from .test_adapters import PEFT_TOLERANCE, all_at_once, ask, assert_matches_peft, assert_same_as_alone, served
-from .test_families import HYBRID_TOLERANCE, SLOTS, crowd_out, on_gpu
+from .test_families import CROWDABLE, HYBRID_TOLERANCE, crowd_out, on_gpu
 from .tiny_models import BASES, EXACT, EXPERT_BASES, TEXT, auto_class, edit_tensors
 
 ALTERNATIVES = 5
@@ -120,7 +120,7 @@ def fill_the_pool(server):
 def test_a_server_with_a_small_pool_matches_peft_alone_and_under_load(cases, tmp_path, base, device, count):
     chosen, new_tokens = served(cases, base), 200 if device != "cpu" and count == 1 else 40
     flags = ["--pool-memory", "8MiB" if device == "cpu" else "4MiB", "--host-cache-size", "1MiB"]
-    flags += ["--max-batch-prefill-tokens", "64", "--max-num-seqs", SLOTS]
+    flags += ["--max-batch-prefill-tokens", "64", *CROWDABLE]
     flags += ["--allow-adapter-updates", "--state-dir", tmp_path / "state"]
     flags += ["--num-shard", count, "--collectives", "gloo"] if count > 1 else []
     options = {"max_new_tokens": new_tokens, "ignore_eos_token": True, "return_k_alternatives": ALTERNATIVES}

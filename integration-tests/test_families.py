@@ -20,6 +20,8 @@ OTHER_BASES = [name for name in BASES if name != "llama"]  # test_adapters.py ha
 SCHEDULED = ("qwen3_5", "gemma4-small")
 TINY_CHUNK = 7  # rounded up to the chunk grid
 SLOTS = 8
+# With drafts, the streams that fill the slots would end before anything could preempt them.
+CROWDABLE = ["--max-num-seqs", SLOTS, "--speculative-tokens", 0]
 # The hybrid bases are deeper, and have longer prompts. transformers' own bfloat16 moves their logprobs by up to 0.33,
 # and its float16 by up to 0.07.
 HYBRID_TOLERANCE = PEFT_TOLERANCE | {"cuda": 0.5, "float16": 0.1}
@@ -136,7 +138,7 @@ def test_a_server_matches_peft_and_answers_under_load_as_alone(cases, tmp_path, 
     chosen = served(cases, base)
     new_tokens = 200 if device != "cpu" and count == 1 else 40  # only graphs make steps quick
     flags = ["--pool-memory", "32MiB", "--host-cache-size", "0"]
-    flags += ["--max-batch-prefill-tokens", "64", "--max-num-seqs", SLOTS]
+    flags += ["--max-batch-prefill-tokens", "64", *CROWDABLE]
     flags += ["--num-shard", count, "--collectives", "gloo"] if count > 1 else []
     options = {"max_new_tokens": new_tokens, "ignore_eos_token": True, "return_k_alternatives": 5}
     with serve(cases.base(base), tmp_path, *flags, device=device, cwd=cases.folder, env=OFFLINE) as server:

@@ -26,6 +26,7 @@ def faults(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(cases, faults):
     flags = ["--adapter-root", cases.folder, "--adapter-root", faults, "--hang-timeout", "5"]
+    flags += ["--speculative-tokens", "0"]  # so that each token is a step that can be slowed
     flags += ["--pool-memory", "128MiB", "--host-cache-size", "64MiB"]
     flags += ["--allow-adapter-updates", "--state-dir", faults / "state"]
     python = python_running("faulty_python.py", faults)

@@ -89,7 +89,8 @@ def roomy(cases, home):
 def small(cases, home):
     """Its pool holds two adapters and a little KV, its disk cache two adapters, and its host none."""
     sizes = ["--pool-memory", SMALL_POOL_PAGES * PAGE_BYTES, "--host-cache-size", 0, "--disk-cache-size", "500KB"]
-    with replica(cases, home, "small", *sizes) as server:
+    # With drafts, a request could end before the one beside it has outgrown the pool.
+    with replica(cases, home, "small", *sizes, "--speculative-tokens", 0) as server:
         assert server.http.get("/info").json()["page_bytes"] == PAGE_BYTES
         yield server
 

@@ -19,7 +19,7 @@ from lorax_server.sampling.trial import try_grammars
 
 # A `forget` overtakes only a call that the router has just cancelled, and few calls run at once.
 EARLY_FORGETS = 1024
-MAX_FORCED_SPELLINGS = 24  # a text has about one token for each of its beginnings
+MAX_BEGINNINGS = 24  # of one token, that are tokens too
 Made = TypeVar("Made")
 
 
@@ -106,17 +106,26 @@ class Parse:
                 self.allowed[:] = 0
                 self.allowed[forced // 32] = 1 << forced % 32
 
-    def forced_token(self, vocabulary: Vocabulary) -> int | None:
-        """The longest token that may come next, if all the others spell a beginning of it."""
-        if np.count_nonzero(self.allowed) > MAX_FORCED_SPELLINGS:
-            return None
+    def forced_tokens(self, vocabulary: Vocabulary, most: int) -> list[int]:
+        """The longest tokens that spell the text which must come next."""
+        parse, forced, is_certain = self, list[int](), True
+        with suppress(GrammarError):
+            while len(forced) < most and (beginnings := parse.beginnings(vocabulary)):
+                parse, is_certain = parse if forced else self.copy(), len(beginnings) == 1
+                forced.append(beginnings[-1])
+                parse.advance(forced[-1:])
+        # The last may reach past that text, as `":"` does where a space could follow the colon.
+        return forced if is_certain else forced[:-1]
+
+    def beginnings(self, vocabulary: Vocabulary) -> list[int]:
+        """The tokens that may come next, shortest first, if all spell a beginning of the longest. Otherwise none."""
+        if np.count_nonzero(self.allowed) > MAX_BEGINNINGS:
+            return []
         words = np.flatnonzero(self.allowed)
         bits = np.flatnonzero(np.unpackbits(self.allowed[words].view(np.uint8), bitorder="little"))
-        tokens: list[int] = (words[bits // 32] * 32 + bits % 32).tolist()
+        tokens: list[int] = sorted((words[bits // 32] * 32 + bits % 32).tolist(), key=vocabulary.spelling)
         spellings = [vocabulary.spelling(token) for token in tokens]
-        longest = max(spellings, key=len, default=b"")
-        is_forced = longest and all(spelling and longest.startswith(spelling) for spelling in spellings)
-        return tokens[spellings.index(longest)] if is_forced else None
+        return tokens if all(spelling and spellings[-1].startswith(spelling) for spelling in spellings) else []
 
 
 class Guide:
@@ -134,13 +143,8 @@ class Guide:
 
     def follow(self, tokens: Sequence[int], look_ahead: int = 0) -> list[int]:
         """Returns up to `look_ahead` tokens that spell what the grammar forces next."""
-        forced: list[int] = []
-        if look_ahead and (parse := self.advance(tokens)):
-            with suppress(GrammarError):
-                while len(forced) < look_ahead and (token := parse.forced_token(self.grammar.vocabulary)) is not None:
-                    parse = parse if forced else parse.copy()
-                    forced.append(token)
-                    parse.advance([token])
+        parse = self.advance(tokens) if look_ahead else None
+        forced = parse.forced_tokens(self.grammar.vocabulary, look_ahead) if parse else []
         self.news.put(None if look_ahead else tokens)
         return forced
 

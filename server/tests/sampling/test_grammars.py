@@ -250,3 +250,21 @@ def test_python_runs_on_while_a_tokenizers_tables_are_built(monkeypatch):
         builder.join(0.001)  # gives up the GIL, so a builder that held it could lose it only once or twice
         count += 1
     assert counts[0] > 5
+
+
+@pytest.mark.parametrize(
+    ("choices", "forced"),
+    [
+        (["name!1", "name!2"], [b"name", b"!"]),
+        (["-name", "-nb"], [b"-"]),
+        (["-name", "-nab"], [b"-"]),
+        (["a", "b"], []),
+    ],
+)
+def test_forced_text_is_drafted_in_its_longest_tokens_and_none_reaches_past_it(choices, forced):
+    grammars = Grammars()
+    grammars.add_vocabulary(vocabulary(SPELLINGS))
+    grammars.add_grammar(pb.Grammar(handle=1, json_schema=json.dumps({"enum": choices})))
+    guide = Guide(grammars[1], [])
+    guide.write(np.zeros((1, 12), np.uint32))
+    assert [SPELLINGS[token] for token in guide.follow([ord('"')], look_ahead=2)] == forced
