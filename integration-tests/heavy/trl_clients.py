@@ -21,6 +21,14 @@ print("TRL's largest gap to our logprobs at each step:", gaps)
 assert len(gaps) == 3 and max(gaps) < CLOSE
 assert steps[0]["grad_norm"] > 0, "the later steps must sample from an adapter that has moved"
 
+# TRL itself would only warn that its ratios are biased.
+try:
+    trainer.vllm_generation.vllm_client.generate([[1, 2]], top_p=0.9, max_tokens=1, logprobs=0)
+except Exception as error:
+    assert "`top_p` would bias" in str(error), error
+else:
+    raise AssertionError("a filter was taken in silence")
+
 
 @torch.no_grad()
 def gap(turn, temperature=TEMPERATURE):

@@ -43,6 +43,27 @@ async fn each_client_gets_the_kind_of_logprobs_that_the_server_reports() {
 }
 
 #[tokio::test]
+async fn a_trainer_gets_no_filter_that_it_cannot_correct_for() {
+    let mut harness = Harness::unattached(|_, _| {}).await;
+    harness.write("generation_config.json", r#"{"do_sample": true, "top_k": 20, "min_p": 0.1}"#);
+    harness.attach().await.unwrap();
+    let trl = json!({"prompt": "a", "logprobs": 0, "return_tokens_as_token_ids": true, "top_p": 1.0});
+    let skyrl = json!({"prompt": "a", "logprobs": true, "return_token_ids": true});
+    for (body, filters) in [(&trl, (0, 0.0)), (&skyrl, (0, 0.0)), (&json!({"prompt": "a"}), (20, 0.1))] {
+        harness.post(COMPLETIONS, body.clone()).await.text();
+        let sampling = harness.shard.admissions().pop().unwrap().sampling.unwrap();
+        assert_eq!((sampling.top_k, sampling.min_p), filters, "{body}");
+    }
+    for (name, value) in [("top_k", 5.0), ("top_p", 0.9), ("min_p", 0.1)] {
+        let mut body = trl.clone();
+        body[name] = value.into();
+        harness.post(COMPLETIONS, body.clone()).await.assert_error(400, &format!("`{name}` would bias"));
+        body["logprobs_mode"] = "processed_logprobs".into();
+        assert!(!gets_raw(&harness, COMPLETIONS, &body).await);
+    }
+}
+
+#[tokio::test]
 async fn tokens_are_named_by_id_and_a_prompt_is_scored() {
     let harness = Harness::ready().await;
     let body = json!({"prompt": "a", "max_tokens": 1, "temperature": 0, "echo": true, "logprobs": 0,
