@@ -20,6 +20,7 @@ from client import BenchmarkError, Completion, Event, Streams
 from endurance import crowd, memory, warnings
 from experts import EIGHT, routing, small_card_adapters
 from extraction import extraction
+from jobs import batch_file, classifiers, job_adapters
 from large_models import long_requests, quantised, small_card, speed_up
 from launch import Server, step_ms
 from new_adapters import new_adapters, unseen_copies
@@ -291,6 +292,8 @@ SCENARIOS = {
     "footprint": Scenario(footprint, footprints),
     "peft": Scenario(peft, lambda _: RANK_16[:8]),
     "crowd": Scenario(crowd),
+    "classifiers": Scenario(classifiers, job_adapters),
+    "batch": Scenario(batch_file, job_adapters),
     "memory": Scenario(memory),
     "accuracy": Scenario(accuracy, lambda _: RANK_16[:1]),
     "startup": Scenario(startup),
