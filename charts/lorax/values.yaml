@@ -178,7 +178,7 @@ gateway:
   # So are the routes that act on one replica, such as /pause: the gateway could send /resume to another.
   pathPrefixes:
     [/generate, /generate_stream, /invocations, /tokenize, /detokenize, /v1, /adapters, /info, /health, /docs, /api-doc,
-     /inference, /load_lora_adapter, /server_info, /version]
+     /inference, /load_lora_adapter, /server_info, /version, /embed, /classify, /classify_batch]
   picker:
     image: ghcr.io/llm-d/llm-d-router-endpoint-picker:v0.10.0
     # FailOpen sends requests to any replica while the picker is down.

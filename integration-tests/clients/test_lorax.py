@@ -124,7 +124,7 @@ def test_a_full_server_raises_overloaded(call, full):
                 call(method, "the boat", max_new_tokens=1)
 
 
-@pytest.mark.parametrize("method", ["embed", "classify"])
-def test_other_tasks_are_refused_by_name(call, method):
-    with pytest.raises((errors.ValidationError, errors.NotFoundError), match=method):
+@pytest.mark.parametrize(("method", "words"), [("embed", "not made for embeddings"), ("classify", "no classifier")])
+def test_a_task_that_the_base_lacks_is_refused_by_name(call, method, words):
+    with pytest.raises(errors.ValidationError, match=words):
         call(method, "the boat")

@@ -9,6 +9,7 @@ from pathlib import Path
 import schemathesis
 
 ADAPTER = Path(os.environ["FUZZ_ADAPTER"])
+POOLING_ROUTES = {"/v1/embeddings", "/embed", "/classify", "/classify_batch"}
 FILES = {"config": "adapter_config.json", "weights": "adapter_model.safetensors"}
 
 
@@ -17,11 +18,12 @@ def before_call(context, case, kwargs):
     if not isinstance(case.body, dict):
         return
     body = case.body = copy.deepcopy(case.body)  # cases may share parts
-    if "inputs" in body and isinstance(body.setdefault("parameters", {}), dict):
+    generates = case.path not in POOLING_ROUTES
+    if generates and "inputs" in body and isinstance(body.setdefault("parameters", {}), dict):
         body["parameters"].setdefault("max_new_tokens", 3)
-    if "input" in body:
+    if generates and "input" in body:
         body.setdefault("max_output_tokens", 3)
-    if "messages" in body:
+    if generates and "messages" in body:
         body.setdefault("max_tokens", 3)
 
     # A random adapter is refused at the door, so most are swapped for one that exists.

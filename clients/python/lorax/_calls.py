@@ -9,14 +9,14 @@ from urllib.parse import quote
 
 import httpx
 
-from lorax import _chat, _push
+from lorax import _chat, _pooling, _push
 from lorax.errors import LoraxError, UnknownError, ValidationError, parse_error
 from lorax.types import (
     Adapter,
-    BatchRequest,
     ChatMessage,
     ChatResponse,
     ChatStreamResponse,
+    Classification,
     ClassifyResponse,
     EmbedResponse,
     MergedAdapters,
@@ -77,7 +77,7 @@ def _excerpt(content: bytes) -> str:
     return content[:300].decode(errors="replace").strip()
 
 
-def _json(request: Request | BatchRequest) -> bytes:
+def _json(request: Request) -> bytes:
     # Leaving defaults out keeps our newer fields away from servers that lack them.
     return json.dumps(request.model_dump(by_alias=True, exclude_defaults=True)).encode()
 
@@ -227,20 +227,68 @@ def chat_stream(
     return Call("POST", "/v1/chat/completions", _chat.Stream().read, _chat.body(locals(), stream=True))
 
 
-def embed(self: object, inputs: str) -> Call[EmbedResponse]:
-    """Embed a text, on a server that has an embedding model."""
-    return Call("POST", "/embed", lambda payload, _: EmbedResponse(**payload), _json(Request(inputs=inputs)))
+def embed(
+    self: object,
+    inputs: str,
+    adapter_id: str | None = None,
+    *,
+    adapter_source: str | None = None,
+    api_token: str | None = None,
+    dimensions: int | None = None,
+    prompt_name: str | None = None,
+) -> Call[EmbedResponse]:
+    """Embed a text, with the base model unless `adapter_id` names an adapter.
+
+    `prompt_name` is one of the model's sentence-transformers prompts, such as "query".
+    """
+    return Call("POST", "/embed", lambda payload, _: EmbedResponse(**payload), _pooling.native_body(locals()))
 
 
-def classify(self: object, inputs: str) -> Call[ClassifyResponse]:
-    """Find a text's entities, on a server that has a classifier."""
-    body = _json(Request(inputs=inputs))
+def embed_many(
+    self: object,
+    texts: Sequence[str],
+    adapter_id: str | None = None,
+    *,
+    dimensions: int | None = None,
+    prompt_name: str | None = None,
+    **fields: Any,
+) -> Call[list[list[float]]]:
+    """Like `embed`, for several texts. This is the server's `/v1/embeddings`, and `fields` may be any other of its."""
+    body = _pooling.openai_body(locals())
+    return Call("POST", "/v1/embeddings", lambda payload, _: [it["embedding"] for it in payload["data"]], body)
+
+
+def classify_texts(
+    self: object, texts: Sequence[str], adapter_id: str | None = None, **fields: Any
+) -> Call[list[Classification]]:
+    """Give each text a label, with a SEQ_CLS adapter. `fields` may be any other of the server's `/classify`."""
+    body = _pooling.openai_body(locals())
+    return Call("POST", "/classify", lambda payload, _: [Classification(**it) for it in payload["data"]], body)
+
+
+def classify(
+    self: object,
+    inputs: str,
+    adapter_id: str | None = None,
+    *,
+    adapter_source: str | None = None,
+    api_token: str | None = None,
+) -> Call[ClassifyResponse]:
+    """Find a text's entities, with a TOKEN_CLS adapter."""
+    body = _pooling.native_body(locals())
     return Call("POST", "/classify", lambda payload, _: ClassifyResponse(entities=payload), body)
 
 
-def classify_batch(self: object, inputs: list[str]) -> Call[list[ClassifyResponse]]:
+def classify_batch(
+    self: object,
+    inputs: list[str],
+    adapter_id: str | None = None,
+    *,
+    adapter_source: str | None = None,
+    api_token: str | None = None,
+) -> Call[list[ClassifyResponse]]:
     """Like `classify`, for several texts."""
-    body = _json(BatchRequest(inputs=inputs))
+    body = _pooling.native_body(locals())
     return Call("POST", "/classify_batch", lambda payload, _: [ClassifyResponse(entities=it) for it in payload], body)
 
 

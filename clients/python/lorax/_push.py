@@ -33,6 +33,13 @@ TEXT_FILES: Final = (
     "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
 )
+EMBEDDER_FILES: Final = (
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+CLASSIFIERS: Final = ("SEQ_CLS", "TOKEN_CLS")  # their labels are in the model's config.json
 
 
 def files(adapter: Source, config: Config | None, peft_name: str | None) -> Mapping[str, bytes | Path]:
@@ -56,8 +63,17 @@ def _of_folder(folder: Path) -> Mapping[str, bytes | Path]:
     for file in (config, weights):
         if not file.is_file():
             raise ValidationError(f"there is no {file}; give a folder that PEFT's `save_pretrained` wrote")
-    own = {name: folder / name for name in TEXT_FILES if (folder / name).is_file()}
+    names = *TEXT_FILES, *(["config.json"] if _is_classifier(config) else EMBEDDER_FILES)
+    own = {name: folder / name for name in names if (folder / name).is_file()}
     return {"config": config, "weights": _converted(pickled) if weights is pickled else weights, **own}
+
+
+def _is_classifier(config: Path) -> bool:
+    """False for a broken file, which the server reports."""
+    try:
+        return json.loads(config.read_bytes())["task_type"] in CLASSIFIERS
+    except (ValueError, LookupError, TypeError):
+        return False
 
 
 def _converted(pickled: Path) -> bytes:
@@ -88,7 +104,8 @@ def _of_model(model: Any, peft_name: str | None) -> Mapping[str, bytes]:
 
     config = model.peft_config[peft_name].to_dict() | {"inference_mode": True}
     tensors = get_peft_model_state_dict(model, adapter_name=peft_name)
-    return {"config": _config_json(config), "weights": _safetensors(tensors)}
+    labels = {"config.json": model.config.to_json_string().encode()} if config["task_type"] in CLASSIFIERS else {}
+    return {"config": _config_json(config), "weights": _safetensors(tensors), **labels}
 
 
 def _config_json(config: Config) -> bytes:

@@ -203,6 +203,8 @@ class Client(_Settings):
     push_adapter = _blocking(_calls.push_adapter)
     delete_adapter = _blocking(_calls.delete_adapter)
     embed = _blocking(_calls.embed)
+    embed_many = _blocking(_calls.embed_many)
+    classify_texts = _blocking(_calls.classify_texts)
     classify = _blocking(_calls.classify)
     classify_batch = _blocking(_calls.classify_batch)
 
@@ -365,6 +367,8 @@ class AsyncClient(_Settings):
     push_adapter = _awaitable(_calls.push_adapter)
     delete_adapter = _awaitable(_calls.delete_adapter)
     embed = _awaitable(_calls.embed)
+    embed_many = _awaitable(_calls.embed_many)
+    classify_texts = _awaitable(_calls.classify_texts)
     classify = _awaitable(_calls.classify)
     classify_batch = _awaitable(_calls.classify_batch)
 

@@ -266,3 +266,8 @@ class EmbedResponse(BaseModel):
 
 class ClassifyResponse(BaseModel):
     entities: list[dict[str, Any]] | None
+
+
+class Classification(BaseModel):
+    label: str
+    probs: list[float]  # for each of the classifier's labels: its probability, or a regression's value

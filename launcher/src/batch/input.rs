@@ -13,8 +13,17 @@ use super::digest;
 
 /// A little more than the largest body that the server takes. No more of a line is read.
 const MAX_LINE_BYTES: u64 = 17 << 20;
-/// Only routes that generate, so that a file from someone else cannot change the server's adapters.
-const ROUTES: [&str; 4] = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"];
+/// Only routes that run the model, so that a file from someone else cannot change the server's adapters.
+const ROUTES: [&str; 8] = [
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/classify",
+    "/classify_batch",
+    "/embed",
+];
 const ADAPTER_FIELDS: [&str; 4] = ["model", "adapter_id", "adapter_source", "merged_adapters"];
 
 pub struct Input {
@@ -134,14 +143,7 @@ impl<'a> Request<'a> {
         }
         let url = text("url").unwrap_or_default();
         let Some(route) = ROUTES.into_iter().find(|route| *route == url) else {
-            let cause = match url.rsplit('/').next() {
-                Some("embeddings" | "embed") => "embeddings are not supported, since this server only generates text; ",
-                Some("classify" | "classify_batch" | "score" | "rerank") => {
-                    "classifiers are not supported, since this server only generates text; "
-                }
-                _ => "",
-            };
-            return fault("invalid_url", format!("{cause}`url` must be one of {}", ROUTES.join(", ")));
+            return fault("invalid_url", format!("`url` must be one of {}", ROUTES.join(", ")));
         };
         let parsed = line.get("body").and_then(|&body| Some((body, serde_json::from_str::<Object>(body.get()).ok()?)));
         let Some((body, fields)) = parsed else {
@@ -150,6 +152,9 @@ impl<'a> Request<'a> {
         if fields.get("stream").is_some_and(|stream| stream.get() == "true") {
             return fault("invalid_body", "a batch cannot hold a stream; leave out `stream`");
         }
+        // LoRAX's routes have these in `parameters`.
+        let parameters = fields.get("parameters").and_then(|it| serde_json::from_str::<Object>(it.get()).ok());
+        let fields = parameters.unwrap_or(fields);
         let adapter = ADAPTER_FIELDS.map(|name| fields.get(name).map_or_else(String::new, |value| canonical(value)));
         Ok(Self { route, body, adapter: digest(adapter.join("\n").as_bytes())[0] })
     }

@@ -95,11 +95,11 @@ pub const REFUSED: &[Group] = &[
     },
     Group {
         flags: &[
-            ValueBut("task", &["auto", "generate"]),
-            ValueBut("runner", &["auto", "generate"]),
-            ValueBut("convert", &["auto", "none"]),
+            ValueBut("task", &["auto", "generate", "embed", "embedding", "classify"]),
+            ValueBut("runner", &["auto", "generate", "pooling"]),
+            ValueBut("convert", &["auto", "none", "embed", "classify"]),
         ],
-        reason: "this server only generates text; remove it",
+        reason: "this server generates, embeds and classifies, as each model's files allow; remove it",
     },
     Group { flags: &[Switch("return-tokens-as-token-ids")], reason: "ask for token ids in each request instead" },
     Group {

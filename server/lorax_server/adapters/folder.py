@@ -19,6 +19,7 @@ from lorax_server.errors import UserError
 from lorax_server.model.files import EMBEDDER_FILES, MODEL_CONFIG, TEXT_FILES, refuse_lfs_pointer
 
 MAX_JSON_BYTES: Final = 256 << 20
+MAX_PEEK_BYTES: Final = 4 << 20  # of a config that is parsed before its load has been given memory
 JSON_EXPANSION: Final = 8  # parsed, a tokenizer takes about this many times its file's size
 HASH_CHUNK_BYTES: Final = 1 << 20  # versions depend on it, so it must never change
 
@@ -107,15 +108,23 @@ class Folder:
         self.recorded_version = recorded_version
         names = needed_files(lambda name: os.path.lexists(path / name), lambda: os.listdir(path))
         self.weights_name = names[1]
-        self._targets = {name: follow(path / name) for name in names}
+        self._targets: dict[str, Path] = {}
         self.stamps: dict[str, Stamp] = {}
-        for name, target in self._targets.items():
-            with _reading(name):
-                status = target.stat()
-            if not stat.S_ISREG(status.st_mode):
-                raise UserError(f"{name} is not a regular file; save the adapter again")
-            self.stamps[name] = Stamp.of(path / name, status)
+        for name in names:
+            if name != MODEL_CONFIG or self._is_classifier():
+                self._add(name, path / name, follow(path / name))
         self.settled = all(stamp.is_settled() for stamp in self.stamps.values())
+
+    def _add(self, name: str, path: Path, target: Path) -> None:
+        with _reading(name):
+            status = target.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise UserError(f"{name} is not a regular file; save the adapter again")
+        self._targets[name], self.stamps[name] = target, Stamp.of(path, status)
+
+    def _is_classifier(self) -> bool:
+        """Only then is config.json read. Some trainers save or link the base's beside any adapter."""
+        return self.stamps[CONFIG].size <= MAX_PEEK_BYTES and is_classifier(self._read_text_file(CONFIG))
 
     @property
     def weights_bytes(self) -> int:
@@ -134,9 +143,9 @@ class Folder:
         """
         config = self._read_text_file(CONFIG)
         text = {name: self._read_text_file(name) for name in TEXT_FILES if name in self.stamps}
-        # Some trainers save the base's config.json with any adapter, where it must not change the version.
-        of_head = (MODEL_CONFIG,) if MODEL_CONFIG in self.stamps and is_classifier(config) else EMBEDDER_FILES
-        head_files = {name: self._read_text_file(name) for name in of_head if name in self.stamps}
+        head_files = {
+            name: self._read_text_file(name) for name in (MODEL_CONFIG, *EMBEDDER_FILES) if name in self.stamps
+        }
         weights = allocate(self.weights_bytes)
         with self._open(self.weights_name) as descriptor:
 
