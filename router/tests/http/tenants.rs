@@ -82,6 +82,11 @@ impl Tenants {
                 "/v1/chat/completions",
                 json!({"model": id, "messages": [{"role": "user", "content": "a"}]}),
             ),
+            self.post("a", "/v1/embeddings", json!({"input": "a", "model": id})),
+            self.post("a", "/classify", json!({"input": "a", "model": id})),
+            self.post("a", "/embed", native("a", json!({"adapter_id": id}))),
+            self.post("a", "/classify", native("a", json!({"adapter_id": id}))),
+            self.post("a", "/classify_batch", json!({"inputs": ["a"], "parameters": {"adapter_id": id}})),
             self.post("a", "/tokenize", json!({"prompt": "a", "model": id})),
             self.post("a", "/detokenize", json!({"tokens": [1], "model": id})),
             self.load("a", "alice/copy", id),
@@ -117,7 +122,7 @@ async fn another_tenants_adapter_looks_like_one_that_does_not_exist_by_every_rou
     let calls = tenants.harness.loader.calls().len();
     let missing = tenants.answers_about("nobody").await;
     let statuses: Vec<_> = missing.iter().map(|(status, _)| *status).collect();
-    assert_eq!(statuses, [424, 424, 424, 404, 404, 404, 404, 404, 404, 403, 403, 403, 403]);
+    assert_eq!(statuses, [424, 424, 424, 404, 404, 404, 404, 424, 424, 424, 404, 404, 404, 404, 403, 403, 403, 403]);
     let stored_path = models["root"].as_str().unwrap();
     for id in ["bob/pushed", "bob/flagged", "org/F", "bob/H", &folder, stored_path, "alice/../bob/H"] {
         assert_eq!(tenants.answers_about(id).await, missing, "{id}");

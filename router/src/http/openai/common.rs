@@ -27,8 +27,6 @@ pub struct Common {
     pub adapter: AdapterChoice,
     pub n: usize,
     pub sampling: SamplingOptions,
-    /// Whether what `sampling` leaves out follows `generation_config.json`.
-    pub takes_model_defaults: bool,
     pub logprobs_mode: Option<LogprobsMode>,
     /// The request has a form that trainers send, so by default its logprobs are those of the sampler.
     pub is_rollout: bool,
@@ -94,7 +92,6 @@ impl Common {
             adapter: AdapterChoice::default(),
             n: fields.whole("n", 1..=MAX_N, "Choices for each prompt. 1 by default.")?.unwrap_or(1) as usize,
             sampling: sampling(fields)?,
-            takes_model_defaults: true,
             logprobs_mode: fields.take("logprobs_mode", mode)?,
             is_rollout: false,
             bad_words: bad_words::parse(fields)?,

@@ -62,8 +62,7 @@ fn parse(mut fields: Fields) -> Result<Body> {
     let logprobs = params.whole("logprobs", 0..=Sampling::MAX_ALTERNATIVES, about)?;
     let mut common = Common::parse_sampling(&mut params)?.parse_request(&mut fields)?;
     common.shape.prompt_logprobs = prompt_logprobs::parse(&mut params)?;
-    // A trainer computes its own logprobs with no filter or penalty but those that it sent.
-    (common.is_rollout, common.takes_model_defaults) = (true, false);
+    common.is_rollout = true;
     fields.refuse_unsupported(UNSUPPORTED)?;
     refuse_misplaced(&fields, &params, "inside")?;
     refuse_misplaced(&params, &fields, "beside")?;

@@ -57,7 +57,8 @@ impl Common {
         let own_end_tokens = text.end_tokens.iter().copied().filter(|_| !self.ignore_eos);
         let is_seeded = self.sampling.seed.is_some();
         let source = self.constraint.map(Source::raw).transpose()?;
-        let defaults = if self.takes_model_defaults { text.generation } else { GenerationDefaults::default() };
+        // A trainer computes its own logprobs with no filter or penalty but those that it sent.
+        let defaults = if self.is_rollout { GenerationDefaults::default() } else { text.generation };
         let logprobs_mode = self.logprobs_mode.unwrap_or(settings.default_logprobs_mode(self.is_rollout));
         let request = Request {
             sampling: Sampling {

@@ -11,6 +11,7 @@ use crate::adapters::AdapterChoice;
 use crate::error::{Error, Result};
 use crate::fairness::Party;
 use crate::http::call::{Answer, Call};
+use crate::http::choices::window;
 use crate::http::failure::Api;
 use crate::http::schema::fields::{Fields, refuse_unknown};
 use crate::pb::head::Kind;
@@ -60,7 +61,10 @@ pub async fn answer(call: Call, Body { texts, is_list, adapter, options }: Body)
     let tokens = job.encoder(None).all(texts.iter().cloned().map(Prompt::Text).collect(), |_| Ok(())).await?;
     let (texts, size) = (Arc::new(texts), tokens.iter().map(|tokens| tokens.len()).sum::<usize>());
     let text_bytes: usize = texts.iter().map(|input| input.text.len()).sum();
-    let _kept = job.call.memory.charge(text_bytes + size * size_of::<Span>())?;
+    // The scheduler gathers a text's outputs over its chunks, where nothing else counts them.
+    let longest = tokens.iter().map(|tokens| tokens.len()).max().unwrap_or(0);
+    let outputs = size.min(longest * window(&job.call.service)) * classifier.labels.len() * size_of::<f32>();
+    let _kept = job.call.memory.charge(text_bytes + size * size_of::<Span>() + outputs)?;
 
     // Only now is it known that no text is too long to tokenise whole.
     let (tokenizer, inputs) = (job.request.text.tokenizer.clone(), texts.clone());

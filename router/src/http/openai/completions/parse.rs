@@ -40,8 +40,6 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
     let mut common = Common::parse(&mut fields)?;
     // SkyRL's form. OpenAI's own `logprobs` is a number on this route.
     common.is_rollout |= is_switch && common.shape.token_ids;
-    // A trainer computes its own logprobs with no filter or penalty but those that it sent.
-    common.takes_model_defaults = !common.is_rollout;
     if logprobs.is_some() {
         refuse_filtered_rollout(&common)?;
     }
