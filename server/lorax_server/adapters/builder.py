@@ -39,8 +39,8 @@ MAX_SCRATCH_BYTES: Final = 512 << 20
 def adapter_in(folder: Folder, content: Content, base: Base) -> Adapter:
     """Its tensors may be views of `content`."""
     config = parse_config(content.config)
-    tensors = parse_weights(folder.weights_name, content.weights)
-    tensors, head = split_head(tensors, config, content.text | content.head_files, base)
+    saved = parse_weights(folder.weights_name, content.weights)
+    tensors, head = split_head(saved, config, content.text | content.head_files, base)
     text = own_text(content.text, base, with_suffix=bool(head.described.WhichOneof("kind")))
     adapter = fit(tensors, config, text, base, head)
     return replace(adapter, base_model_name=config.base_model_name)

@@ -18,6 +18,7 @@ from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
 from lorax_server.model.files import EMBEDDER_FILES, MODEL_CONFIG, TEXT_FILES, refuse_lfs_pointer
 
+HEAD_FILES: Final[tuple[str, ...]] = (MODEL_CONFIG, *EMBEDDER_FILES)
 MAX_JSON_BYTES: Final = 256 << 20
 MAX_PEEK_BYTES: Final = 4 << 20  # of a config that is parsed before its load has been given memory
 JSON_EXPANSION: Final = 8  # parsed, a tokenizer takes about this many times its file's size
@@ -83,7 +84,7 @@ def needed_files(exists: Callable[[str], bool], listing: Callable[[], Iterable[s
         raise UserError(f"there is no {CONFIG}; name the folder that PEFT's save_pretrained wrote")
     if weights is None:
         raise UserError(f"there is no {SAFETENSORS} or {PICKLE}; wait until it is written, or save the adapter again")
-    return [CONFIG, weights, *filter(exists, (*TEXT_FILES, MODEL_CONFIG, *EMBEDDER_FILES))]
+    return [CONFIG, weights, *filter(exists, TEXT_FILES + HEAD_FILES)]
 
 
 def _refuse_other_tools(names: Iterable[str]) -> None:
@@ -143,9 +144,7 @@ class Folder:
         """
         config = self._read_text_file(CONFIG)
         text = {name: self._read_text_file(name) for name in TEXT_FILES if name in self.stamps}
-        head_files = {
-            name: self._read_text_file(name) for name in (MODEL_CONFIG, *EMBEDDER_FILES) if name in self.stamps
-        }
+        head_files = {name: self._read_text_file(name) for name in HEAD_FILES if name in self.stamps}
         weights = allocate(self.weights_bytes)
         with self._open(self.weights_name) as descriptor:
 

@@ -44,7 +44,8 @@ def split_head(
     suspects = {name: normalise(name) for name in tensors if "score." in name or "classifier." in name}
     of_head = {name: found.role for name, found in suspects.items() if found.module in HEAD_MODULES}
     if task in CLASSIFIERS:
-        saved = {role: Saved(name, name, tensors[name]) for name, role in of_head.items() if role is not Role.UNUSED}
+        saved = {role: Saved(name, name, tensors[name]) for name, role in of_head.items()}
+        saved.pop(Role.UNUSED, None)
         classifier, rows = _classifier(saved, task == "TOKEN_CLS", files, base)
         rest = {name: tensor for name, tensor in tensors.items() if name not in of_head}
         return rest, OwnHead(Head(headless=True, classifier=classifier), rows)
