@@ -56,8 +56,12 @@ def requests_of(run: Session, batch: Batch) -> list[Completion]:
     prompt_tokens = max(run.shape.tokens(batch.context) // BLOCK_TOKENS, 1) * BLOCK_TOKENS + 1
     count = batch.requests if batch.requests <= len(ADAPTERS) else run.shape.count(batch.requests)
     new_tokens, sampling = max(run.shape.tokens(256), 32), {"temperature": 1, "stream": False, "return_token_ids": True}
-    plain = (run.request(ADAPTERS[index % batch.adapters], prompt_tokens, new_tokens) for index in range(count))
-    return [replace(request, sampling=sampling | {"seed": seed}) for seed, request in enumerate(plain)]
+    requests = []
+    for seed in range(count):
+        prompt = random.Random(seed).choices(range(10, run.shape.prompt_vocab), k=prompt_tokens)
+        adapter = run.workspace.id(ADAPTERS[seed % batch.adapters])
+        requests.append(Completion(adapter, prompt, new_tokens, sampling | {"seed": seed}))
+    return requests
 
 
 def answer_together(server: Server, requests: list[Completion]) -> tuple[float, list[list[int]]]:

@@ -1,7 +1,7 @@
 //! Decides which drafts get a row, and whether the next step waits for them.
 //!
 //! A stream cannot go on until its drafts are reported, since its next position depends on how many were accepted. If
-//! every stream gains by drafting, the next step waits too: that is *lockstep*, which costs a round trip a step.
+//! every stream is worth drafting for, the next step waits too: that is *lockstep*, which costs a round trip a step.
 //! Otherwise two steps stay in flight, and a stream that has drafts sits out the second.
 
 use super::Scheduler;
@@ -9,8 +9,10 @@ use crate::queue::Lane;
 use crate::sequence::Sequence;
 use crate::{RequestId, Speculation, Work};
 
-/// Lockstep must promise the least predictable stream this much more than it has without.
+/// Lockstep must promise this many times the tokens that the streams get without drafts.
 const LOCKSTEP_GAIN: f64 = 1.1;
+/// A stream that guesses fewer of its tokens would not win back a GPU's round trip, so it is never made to wait.
+const LOCKSTEP_HIT_RATE: f64 = 0.2;
 /// Sitting out a step costs a stream one token, so its draft must promise more than this many.
 const TOKENS_TO_SIT_OUT: f64 = 1.5;
 /// Outside lockstep some stream gains nothing from the others' drafts. They may stretch its step this far.
@@ -32,19 +34,20 @@ struct Candidate {
 impl Scheduler {
     pub(super) fn is_in_lockstep(&self) -> bool {
         let Some(speculation) = &self.config.speculation else { return false };
-        let (mut streams, mut context_cost, mut hit_rate) = (0, 0.0, 1.0_f64);
+        let (mut hit_rates, mut context_cost) = (Vec::new(), 0.0);
         for (id, seat) in &self.seats {
             let sequence = &self.sequences[id];
             match &sequence.drafter {
                 _ if self.memory.lane(sequence.handle()) != Some(Lane::Device) => continue,
-                Some(drafter) if seat.decoding && drafter.hit_rate() > LOCKSTEP_GAIN - 1.0 => {
-                    hit_rate = hit_rate.min(drafter.hit_rate());
+                Some(drafter) if seat.decoding && drafter.hit_rate() >= LOCKSTEP_HIT_RATE => {
+                    hit_rates.push(drafter.hit_rate());
                 }
                 _ => return false,
             }
-            streams += 1;
             context_cost += self.context_cost(speculation, sequence);
         }
+        let streams = hit_rates.len() as u32;
+        let hit_rate = hit_rates.iter().sum::<f64>() / f64::from(streams);
         let cost = |drafts: u32| {
             let rows = 1 + drafts * self.rows_per_draft();
             speculation.step_cost(streams * rows) + f64::from(rows) * context_cost

@@ -54,7 +54,7 @@ fn good_predictions_take_several_tokens_a_step_with_any_kind_of_cache() {
     let full = CacheGroup::Full { pages: 1 };
     for other in [None, Some(CacheGroup::Window { pages: 1, window: 8 }), Some(CacheGroup::State { pages: 24 })] {
         let config = Config { cache_groups: [full].into_iter().chain(other).collect(), ..reference() };
-        for (batch, odds, least) in [(1, NEVER, 4.0), (1, 5, 2.3), (8, 5, 2.0)] {
+        for (batch, odds, least) in [(1, NEVER, 4.0), (1, 5, 2.3), (8, 5, 2.0), (32, 5, 1.5)] {
             let found = speed_up(config.clone(), batch, odds);
             assert!(found > least, "{found} times for a batch of {batch} with {other:?}");
         }

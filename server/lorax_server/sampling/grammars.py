@@ -86,7 +86,7 @@ class Parse:
 
     def __init__(self, matcher: Matcher, budget: Budget | None) -> None:
         self.matcher, self.budget = matcher, budget
-        self.allowed = np.frombuffer(matcher.words, np.uint32)  # a bit for each token, once it has advanced
+        self.allowed = np.frombuffer(memoryview(matcher.words), np.uint32)  # a bit for each token, after `advance`
 
     def copy(self) -> "Parse":
         """Tokens that may not come true go into a copy, since llguidance cannot take tokens back in every grammar."""
