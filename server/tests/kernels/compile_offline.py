@@ -1,20 +1,22 @@
-"""`compile_offline.py CAPABILITY MODEL[:VARIANT]...`: compiles what a server would, for an absent GPU.
+"""Compiles what a server would, for an absent GPU. Triton caches the results on disk.
 
-It prints the model, the name and the spare bytes of shared memory of each kernel. Triton caches them on disk.
+It prints JSON: the kernels that each model launches, and the memory that each compiled variant leaves spare.
 """
 
+import argparse
 import gc
-import sys
+import json
 from dataclasses import replace
 
 import torch
 import triton
 from specs import gemma4_spec, gemma_spec, gpt2_spec, gpt_oss_spec, llama_spec, mixture_spec, olmo_spec, qwen_spec
 from triton.backends.compiler import GPUTarget
+from variants import Recorder, chosen
 
 from lorax_server.kernels.gpu import TritonKernels
 from lorax_server.kernels.interface import ExpertLinear
-from lorax_server.kernels.launch import Chip
+from lorax_server.kernels.launch import Chip, Launcher
 from lorax_server.layout.batch import BatchLayout, Limits, Shape
 from lorax_server.layout.extras import SPARE_COLUMNS
 from lorax_server.layout.fp8_weight import BLOCK, Fp8Weight
@@ -43,6 +45,7 @@ MODELS = {
     "gpt-oss": gpt_oss_spec(count=32, top_k=4, hidden=2880, mlp=2880, heads=64, kv_heads=8, head_size=64, layers=1),
     "half-70b": llama_spec(hidden=8192, mlp=14336, heads=32, kv_heads=4, head_size=128, layers=1, vocab=128256),
 }
+TENSOR_MEMORY_COLUMNS = 512  # of an SM, on the chips that have any
 MIXED_CODINGS = [("int8", 32, True), ("fp8", 0, False), ("int4", 128, False), ("nf4", 64, False)]
 
 
@@ -65,9 +68,9 @@ def quantise(weights, kind):
     codings = iter([("int4", 128, False)] * 4 if kind == "awq" else MIXED_CODINGS)
 
     def packed(linear):
-        if (chosen := next(codings, None)) is None:
+        if (own := next(codings, None)) is None:
             return linear
-        coding, group, shuffled = chosen
+        coding, group, shuffled = own
         order = torch.arange(linear.inputs) if shuffled else None
         return replace(linear, weight=Packed.empty(*linear.weight.shape, coding, group, order, weights.device))
 
@@ -91,53 +94,88 @@ def in_mxfp4(linear):
     return replace(linear, weight=Packed.empty(*linear.weight.shape, "fp4", 32, None, linear.weight.device))
 
 
-def compile_model(spec, chip, variant=None):
-    """No weight is ever filled, so this takes little memory.
+def start(spec, launch, form=None):
+    """Launches what a server does as it starts. No weight is ever filled, so this takes little memory.
 
     `mixers` and `mxfp4` leave out the dense linears, the head and sampling. `fp8` and `awq` have FP8 KV.
     """
-    triton.runtime.driver.set_active(AbsentDriver(chip.capability))
-    spec = replace(spec, kv_per_element=2) if variant in ("fp8", "awq") else spec
-    dtype = torch.bfloat16 if chip.tensor_cores and variant != "awq" else torch.float16  # as AWQ is published
+    chip = launch.chip
+    spec = replace(spec, kv_per_element=2) if form in ("fp8", "awq") else spec
+    dtype = torch.bfloat16 if chip.tensor_cores and form != "awq" else torch.float16  # as AWQ is published
     limits, device = Limits(8192, 256, 512, 1024, len(spec.modules), spec.pages, dtype), torch.device("cpu")
     kernels, weights = TritonKernels(chip, dtype, limits.cells, device), Weights(Sharding(spec), dtype, device, 1024)
-    if variant in ("quantised", "awq"):
-        quantise(weights, variant)
-    if variant == "fp8":
+    kernels.launch = launch
+    if form in ("quantised", "awq"):
+        quantise(weights, form)
+    if form == "fp8":
         in_fp8(weights)
-    if variant == "mxfp4":
+    if form == "mxfp4":
         weights.with_linears(in_mxfp4)
-        variant = "mixers"
+        form = "mixers"
     decoder, buffer = Decoder(weights, kernels), torch.empty(BatchLayout(limits.rows, limits).size, dtype=torch.int32)
     hidden = torch.empty(limits.rows, spec.hidden, dtype=dtype)
     state = State(Pool.empty(1, spec.pages, dtype, device), torch.empty(limits.slots, dtype=torch.int32), hidden)
     tables = Tables.new(state.last_tokens, limits.slots, spec.vocab + SPARE_COLUMNS)
-    if variant == "mixers":
+    if form == "mixers":
         kernels.adapted_gemm = lambda x, linear, *_: x.new_empty(len(x), sum(linear.output_widths))
 
-    def work():
-        if chip.tensor_cores and variant != "mixers":
-            kernels.admit_cublas(weights.sample_linears(), [128])
-        for shape in graph_shapes(limits):
-            if isinstance(shape, Shape):
-                decoder.forward(BatchLayout(shape.rows, limits).batch(buffer, shape), state)
-            elif variant != "mixers":
-                draws = buffer[: FIELDS * shape.rows].view(-1, FIELDS)
-                logits = decoder.logits(draws, state, buffer if shape.own_heads else None)
-                sample(kernels.launch, logits, draws, shape.stages, tables)
-        outputs = torch.empty(spec.hidden)
-        kernels.fold(hidden, buffer[None], outputs, outputs)
-        kernels.label(hidden, buffer[None], state.pool, buffer, outputs)
+    if chip.tensor_cores and form != "mixers":
+        kernels.admit_cublas(weights.sample_linears(), [128])
+    for shape in graph_shapes(limits):
+        if isinstance(shape, Shape):
+            decoder.forward(BatchLayout(shape.rows, limits).batch(buffer, shape), state)
+        elif form != "mixers":
+            draws = buffer[: FIELDS * shape.rows].view(-1, FIELDS)
+            logits = decoder.logits(draws, state, buffer if shape.own_heads else None)
+            sample(kernels.launch, logits, draws, shape.stages, tables)
+    outputs = torch.empty(spec.hidden)
+    kernels.fold(hidden, buffer[None], outputs, outputs)
+    kernels.label(hidden, buffer[None], state.pool, buffer, outputs)
 
-    return kernels.launch.compile(work, lambda *_: None)
+
+def compile_model(spec, chip, form=None):
+    """Every variant."""
+    triton.runtime.driver.set_active(AbsentDriver(chip.capability))
+    launch = Launcher(chip)
+    return launch.compile(lambda: start(spec, launch, form), lambda *_: None)
+
+
+def compile_variants(variants, chip):
+    triton.runtime.driver.set_active(AbsentDriver(chip.capability))
+    launch = Launcher(chip)
+
+    def work():
+        for variant in variants:
+            launch(variant.kernel, variant.grid, **variant.arguments)
+
+    return launch.compile(work, lambda *_: None)
+
+
+def main(capability, models, every):
+    chip, launched, variants, compiled = CHIPS[capability], {}, {}, []
+    for argument in models:
+        model, _, form = argument.partition(":")
+        start(MODELS[model], recorder := Recorder(chip), form)
+        launched[argument] = sorted({variant.kernel.__name__ for variant in recorder.variants.values()})
+        variants |= recorder.variants
+        compiled += compile_model(MODELS[model], chip, form) if every else []
+    spare = [
+        {
+            "name": kernel.name,
+            "shared_bytes": chip.shared_bytes - kernel.metadata.shared,
+            "tensor_columns": TENSOR_MEMORY_COLUMNS - (kernel.metadata.tmem_size or 0),
+        }
+        for kernel in compiled or compile_variants(chosen(variants.values()), chip)
+    ]
+    print(json.dumps({"launched": launched, "spare": spare}))
 
 
 if __name__ == "__main__":
     gc.freeze()
-    triton.knobs.compilation.store_binary_only = True
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int, choices=CHIPS)
+    parser.add_argument("models", nargs="+", metavar="MODEL[:FORM]")
+    parser.add_argument("--every", action="store_true", help="every variant, and not only those of variants.py")
+    triton.knobs.compilation.store_binary_only = triton.knobs.compilation.disable_line_info = True
     torch.randn = torch.empty  # no kernel runs, and filling the operands of the start's checks would take minutes
-    chip = CHIPS[int(sys.argv[1])]
-    for argument in sys.argv[2:]:
-        model, _, variant = argument.partition(":")
-        for kernel in compile_model(MODELS[model], chip, variant):
-            print(argument, kernel.name, chip.shared_bytes - kernel.metadata.shared)
+    main(**vars(parser.parse_args()))
