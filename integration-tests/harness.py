@@ -27,6 +27,7 @@ DEVICE_FLAGS = {
 }
 SMALL = ["--pool-memory", "32MiB", "--host-cache-size", "16MiB"]
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
+LAUNCHERS_VARIABLES = {"LOG_LEVEL", "XDG_STATE_HOME"}  # no library reads these as it is imported
 
 
 def launcher_path() -> Path:
@@ -155,12 +156,13 @@ def python_running(script: str, folder: Path) -> str:
 def serve(model, cache_dir: Path, *flags, device="cpu", env=None, cwd=None, forked=True) -> Iterator[Server]:
     """A server that is ready, on a free port of the loopback interface.
 
-    On the CPU, and with no variables of its own, its children are forked from a Python that has done their imports.
+    On the CPU, and with no variables for them, its children are forked from a Python that has done their imports.
     A test that looks at them as processes passes `forked=False`.
     """
-    forked = forked and device == "cpu" and (env or {}).keys() <= {*OFFLINE}
+    for_children = {name: value for name, value in (env or {}).items() if name not in LAUNCHERS_VARIABLES}
+    forked = forked and device == "cpu" and for_children.keys() <= {*OFFLINE}
     if forked:
-        env = (env or {}) | {"LORAX_PYTHON": forking_python(env)}
+        env = (env or {}) | {"LORAX_PYTHON": forking_python(for_children)}
     where = ["--port", "0", "--hostname", "127.0.0.1", "--cache-dir", cache_dir]
     with tempfile.TemporaryDirectory() as folder:
         if device == "turing":

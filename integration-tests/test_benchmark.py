@@ -1,6 +1,7 @@
 """The reference benchmark, rehearsed on its tiny shape. What it measures here means nothing; that it runs does."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from .forking import forking_python
+
 RUN = Path(__file__).parents[1] / "benchmarks" / "run.py"
 
 
@@ -19,9 +22,10 @@ def work(tmp_path_factory):
     return tmp_path_factory.mktemp("benchmark")
 
 
-def run(work, *options, shape="tiny"):
+def run(work, *options, shape="tiny", forked=True):
     command = [sys.executable, RUN, "--shape", shape, "--work", work, "--repeats", "1", *options]
-    done = subprocess.run(command, capture_output=True, text=True)
+    python = {"LORAX_PYTHON": forking_python()} if forked else {}
+    done = subprocess.run(command, env=os.environ | python, capture_output=True, text=True)
     results = work / shape / "out" / "results.json"
     assert results.exists(), done.stdout + done.stderr
     return done, json.loads(results.read_text())
@@ -29,7 +33,8 @@ def run(work, *options, shape="tiny"):
 
 @pytest.fixture(scope="module")
 def rehearsal(work):
-    return run(work, "--scenarios", "all", "--", "--device", "cpu")
+    """Its scenarios time the start and measure the processes, so those are real."""
+    return run(work, "--scenarios", "all", "--", "--device", "cpu", forked=False)
 
 
 def test_every_cell_of_the_table_is_measured(rehearsal):

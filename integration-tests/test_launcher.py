@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from .forking import forking_python
 from .harness import OFFLINE, SMALL, START_SECONDS, Server, serve, token_ids, wait_for
 from .load import under_load
 from .processes import assert_all_end, child, descendants
@@ -24,10 +25,12 @@ def launch(cases, tmp_path):
     """Starts a launcher without waiting for it. Later flags win over these."""
     servers = []
 
-    def start(*flags, env=None, cwd=None):
+    def start(*flags, env=None, cwd=None, forked=False):
+        env = {"LORAX_PYTHON": forking_python(OFFLINE)} if forked else env
         where = ["--hostname", "127.0.0.1", "--port", "0", "--cache-dir", tmp_path / "cache"]
         arguments = ["--model-id", cases.base(), "--device", "cpu", *where, *SMALL, *flags]
         servers.append(Server(arguments, OFFLINE | (env or {}), cwd))
+        servers[-1].forked = forked
         return servers[-1]
 
     yield start
@@ -110,7 +113,7 @@ def test_flags_that_contradict_the_model_stop_the_start_before_its_weights_are_d
 
 
 def test_a_missing_default_adapter_stops_the_start(launch, tmp_path):
-    server = launch("--adapter-id", tmp_path / "no-such-adapter")
+    server = launch("--adapter-id", tmp_path / "no-such-adapter", forked=True)
     assert exit_status(server) == 1
     assert re.search(r"error: .*no-such-adapter", server.output), server
     assert "Ready" not in server.output
@@ -178,7 +181,7 @@ def test_sigterm_fails_readiness_lets_running_requests_finish_and_exits_0(launch
 
 
 def test_a_cap_on_the_batch_lowers_the_limit_that_clients_are_told(launch):
-    server = launch("--max-batch-total-tokens", 40)
+    server = launch("--max-batch-total-tokens", 40, forked=True)
     server.wait_until_ready()
     [model] = server.http.get("/v1/models").json()["data"]
     assert (server.http.get("/info").json()["max_total_tokens"], model["max_model_len"]) == (40, 40)
@@ -190,7 +193,7 @@ def test_a_cap_on_the_batch_lowers_the_limit_that_clients_are_told(launch):
 def test_overriding_weights_are_the_ones_served(launch, cases, tmp_path):
     shutil.copytree(cases.base(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     root = ["--adapter-root", cases.folder]
-    server = launch("--model-id", tmp_path / "model", "--weights-cache-override", cases.base(), *root)
+    server = launch("--model-id", tmp_path / "model", "--weights-cache-override", cases.base(), *root, forked=True)
     server.wait_until_ready()
     case = cases["rank-16"]
     parameters = {"adapter_id": case.adapter, "max_new_tokens": len(case.tokens), "ignore_eos_token": True}

@@ -15,16 +15,9 @@ SOAK = Path(__file__).parents[1] / "benchmarks" / "soak.py"
 SHORT = ["--shape", "tiny", "--requests", "20", "--thinkers", "3", "--longest-prompt", "300"]
 FLAGS = ["--device", "cpu", "--max-num-batched-tokens", "96"]  # so that prompts are chunked
 
-# Stands in for Python, and runs the real shard with a fault: in every tenth step, one request reads its first block
-# from another's page. Every value there is finite, so nothing fails, and only comparing answers can notice.
-FAULTY_PYTHON = """#!{python}
-import os
-import runpy
-import sys
-
-if "lorax_server.shard" not in sys.argv:
-    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-
+# In every tenth step, one request reads its first block from another's page. Every value there is finite, so nothing
+# fails, and only comparing answers can notice.
+FAULT = """
 from lorax_server.shard.engine import Engine
 
 real_step = Engine.step
@@ -44,8 +37,16 @@ def step(engine, step, *rest):
 
 
 Engine.step = step
-sys.argv = sys.argv[sys.argv.index("lorax_server.shard") :]
-runpy.run_module("lorax_server.shard", run_name="__main__")
+"""
+# Stands in for Python, and runs the fault before the real shard.
+FAULTY_PYTHON = """#!{python} -S
+import os
+import sys
+
+if "lorax_server.shard" in sys.argv:
+    code = sys.argv.index("-c") + 1
+    sys.argv[code] = {fault!r} + sys.argv[code]
+os.execv({forking!r}, sys.argv)
 """
 
 
@@ -83,7 +84,7 @@ def test_a_wrong_page_id_is_caught_and_so_is_an_answer_unlike_the_record(passing
     logprobs[0] += 0.001
     (tmp_path / "record.json").write_text(json.dumps(record))
     python = tmp_path / "python"
-    python.write_text(FAULTY_PYTHON.format(python=sys.executable))
+    python.write_text(FAULTY_PYTHON.format(python=sys.executable, fault=FAULT, forking=forking_python()))
     python.chmod(0o755)
     done, report = soak(work, tmp_path, "--against", tmp_path / "record.json", LORAX_PYTHON=str(python))
     assert done.returncode == 1
