@@ -25,7 +25,7 @@ SHOW_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 STUBS := server/lorax_server/pb
 
 .PHONY: help install serve test lint test-heavy test-gpu bench image format docs proto constraints
-.PHONY: lint-rust lint-python test-rust heavy-tools programs rust-tools chromium
+.PHONY: lint-rust lint-python test-rust test-python heavy-tools programs rust-tools chromium
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "  make %-12s %s\n", $$1, $$2 }'
@@ -37,10 +37,10 @@ serve: install ## Serve SmolLM2 and the example adapters. ARGS="--port 8080" add
 		--preloaded-adapter-ids ./examples/adapters/pirate ./examples/adapters/json \
 		--example-prompt '<|im_start|>user\nWhat is the capital of Japan?<|im_end|>\n<|im_start|>assistant\n' $(ARGS)
 
-# Side by side, pip and mypy use one core while cargo has the rest.
+# Side by side, pip and mypy use one core while cargo has the rest, and each suite works while the other waits.
 test: ## Lint, then run every test. Those that need a GPU are skipped without one
-	$(MAKE) $(AT_ONCE) lint test-rust
-	$(PYTEST)
+	$(MAKE) $(AT_ONCE) lint
+	$(MAKE) $(AT_ONCE) test-rust test-python
 
 lint: lint-rust lint-python ## Check formatting, lints and types
 
@@ -55,7 +55,10 @@ lint-python: $(VENV)/.installed-dev
 
 # The tests run after the install, which replaces the binary that some of them start.
 test-rust: $(VENV)/.installed-dev
-	cargo test --workspace --no-fail-fast
+	cargo test --workspace --no-fail-fast --quiet
+
+test-python: $(VENV)/.installed-dev
+	$(PYTEST)
 
 test-heavy: ## Run the tests that need outside programs. Needs micromamba
 	$(MAKE) $(AT_ONCE) heavy-tools

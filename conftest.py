@@ -9,6 +9,16 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
+# Workers take files in order, and a long file at the end would leave one of them idle. Compiling uses every core, so
+# beside it go the files that mostly wait.
+FIRST = ["compiling", "faults", "benchmark", "updates", "soak", "adapters"]
+FIRST += ["other_chips", "hub", "s3", "schemathesis", "installing", "agents", "lm_eval", "manual_commands", "trainers"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():

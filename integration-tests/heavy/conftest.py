@@ -16,11 +16,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parent.parent.parent / "examples/adapters"
 
 
-def pytest_collection_modifyitems(items):
-    """Compiling goes first: it is the longest file, and it uses the cores that the other worker's waits leave idle."""
-    items.sort(key=lambda item: item.path.name != "test_other_chips.py")
-
-
 @pytest.fixture(scope="session")
 def tools() -> Path:
     return Path(os.environ.get("LORAX_TOOLS") or Path(sys.prefix) / "tools").absolute()
