@@ -87,8 +87,11 @@ def roomy(cases, home):
 
 @pytest.fixture(scope="module")
 def small(cases, home):
-    """Its pool holds two adapters and a little KV, its disk cache two adapters, and its host none."""
-    sizes = ["--pool-memory", SMALL_POOL_PAGES * PAGE_BYTES, "--host-cache-size", 0, "--disk-cache-size", "500KB"]
+    """Its pool holds two adapters and a little KV, its disk cache six adapters, and its host none.
+
+    A new adapter stays in that cache for a second at least, so its size also bounds the pushes in a second.
+    """
+    sizes = ["--pool-memory", SMALL_POOL_PAGES * PAGE_BYTES, "--host-cache-size", 0, "--disk-cache-size", "1500KB"]
     # With drafts, a request could end before the one beside it has outgrown the pool.
     with replica(cases, home, "small", *sizes, "--speculative-tokens", 0) as server:
         assert server.http.get("/info").json()["page_bytes"] == PAGE_BYTES
@@ -213,7 +216,7 @@ def test_a_request_preempted_while_its_adapter_is_overwritten_and_evicted_finish
             wait_for(lambda: small.metric("lorax_batch_current_size") == 1, PATIENCE)
             preempted = pool.submit(ask, small, "policy", 260)
             wait_for(lambda: small.metric("lorax_batch_current_size") == 2, PATIENCE)
-            for number in (3, 4, 5):  # more than the disk cache holds
+            for number in range(3, 10):  # more than the disk cache holds
                 new = push(small, "policy", versions.files(number))
             wait_for(lambda: len(stored_folders(home)) == 2, PATIENCE)
         version, answer = preempted.result()
@@ -222,7 +225,7 @@ def test_a_request_preempted_while_its_adapter_is_overwritten_and_evicted_finish
     assert preemptions >= 1 and evictions >= 1 and loads >= 3
     assert version == old and versions.error(2, answer) < 1e-3
     version, answer = ask(small, "policy")
-    assert version == new and versions.error(5, answer) < 1e-3
+    assert version == new and versions.error(9, answer) < 1e-3
     delete_all(roomy)
 
 
