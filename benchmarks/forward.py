@@ -21,7 +21,7 @@ from lorax_server.kernels.interface import Linear
 from lorax_server.kernels.launch import Chip, build_stubs
 from lorax_server.kernels.tuning import Tuning
 from lorax_server.layout.batch import Batch, BatchLayout, Limits, buckets
-from lorax_server.layout.fp8_weight import FP8, Fp8Weight
+from lorax_server.layout.fp8_weight import FP8, FP8_MAX, Fp8Weight
 from lorax_server.layout.packed_weight import Packed
 from lorax_server.layout.pages import Pool
 from lorax_server.layout.plan import Chunks, Resident, Slots
@@ -58,10 +58,10 @@ def random_weights(spec: ModelSpec, shape: Shape, dtype: torch.dtype, device: to
     def packed(linear: Linear) -> Linear:
         outputs, inputs = linear.weight.shape
         if shape.fp8:
-            codes = (linear.weight * 4096).to(FP8)
+            codes = torch.randn(outputs, inputs, device=device).mul(80).clamp(-FP8_MAX, FP8_MAX).to(FP8)
             return replace(linear, weight=Fp8Weight(codes, torch.full((1, outputs), 1 / 4096, device=device)))
-        coding, group = ("int4", AWQ["group_size"]) if shape.awq else ("nf4", nf4.BLOCK)
-        weight = Packed.empty(outputs, inputs, coding, group, None, device)
+        group = AWQ["group_size"] if shape.awq else nf4.BLOCK
+        weight = Packed.empty(outputs, inputs, "int4" if shape.awq else "nf4", group, None, device)
         weight.codes.random_(-(1 << 15), 1 << 15)
         weight.words.random_(16).add_(torch.tensor(2**-9).view(torch.int32))
         return replace(linear, weight=weight)

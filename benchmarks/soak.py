@@ -15,6 +15,7 @@ import argparse
 import json
 import math
 import random
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -194,10 +195,11 @@ def small_memory(options: argparse.Namespace, server: Server, requests: list[Com
     sizes = {name: server.listing(adapter)["bytes"] for name, adapter in ids.items() if name in used}
 
     longest_chunk = step_tokens(options.flags, server)
+    element_bytes = 1 if re.search(r"--kv-cache-dtype[ =]fp8", " ".join(options.flags)) else server.element_bytes
 
     def kv_bytes(request: Completion, chunk: int = longest_chunk) -> int:
         tokens = len(request.prompt) + request.new_tokens
-        return server.workspace.shape.kv_elements(tokens, chunk) * server.element_bytes
+        return server.workspace.shape.kv_elements(tokens, chunk) * element_bytes
 
     largest = max(requests, key=lambda request: kv_bytes(request) + sizes.get(request.adapter, 0))
     pages = server.pages_held(len(largest.prompt) + largest.new_tokens) + 2

@@ -78,8 +78,7 @@ class Tuning:
             return tiling._replace(depth=depth)
         if rows > SMALL_ROWS:  # a block's sum needs as many registers again as the total
             return tiling._replace(columns=min(tiling.columns, 128), depth=BLOCK, stages=min(tiling.stages, 4))
-        own = depth if depth > BLOCK and linear.inputs % depth == 0 else BLOCK
-        return tiling._replace(depth=own, stages=max(min(tiling.stages * depth // own, 10), 1))
+        return tiling._replace(depth=BLOCK, stages=max(min(tiling.stages * depth // BLOCK, 10), 1))
 
     def wide_gemm(self, linear: Linear, rows: int, lora: Lora) -> GemmTiling:
         """For inputs in the activations' type."""
@@ -113,6 +112,10 @@ class Tuning:
             return tiling
         bands, buffers = (2, 2) if lora is Lora.FEW else (2, 3) if lean else (4, 3) if share > 1 else (8, 4)
         tail = self.walk((tile + columns) * sides, bands, buffers, share)
+        # Where half the SMs would be idle, two programs share the rows, and each walks only its own rows' bands.
+        if lora is Lora.MANY and tile == SMALL_ROWS and packed is None and 2 * programs <= self.chip.sms:
+            stages = min(tiling.stages, 6 if linear.inputs > LONG_INPUTS else 4)
+            tiling = tiling._replace(rows=SMALL_ROWS // 2, stages=stages)
         return tiling._replace(tail=tail, early=lora is Lora.FEW and packed is None)
 
     def packed_gemm(
@@ -138,7 +141,8 @@ class Tuning:
                 16, 1, *self.fit(32, 128, 6, share=2), 4, chunks * cdiv(slices, 3), split=True, rows_first=False
             )
         if rows <= SMALL_ROWS:
-            depth, stages = self.fit(tile + 64, *((128, 3) if tile == 16 else (64, 5)), share=2)
+            wanted = (64, 5) if tile > 16 else (256, 3) if lora is Lora.FEW else (128, 3)
+            depth, stages = self.fit(tile + 64, *wanted, share=1 if wanted[0] == 256 else 2)
             programs = chunks * cdiv(slices, 4) if lora is Lora.FEW else self.chip.sms
             return ShrinkTiling(tile, 4, depth, stages, 4, programs, split=True, rows_first=False)
         if lora is Lora.FEW:
@@ -170,7 +174,7 @@ class Tuning:
         if lora is Lora.FEW:
             return FinishTiling(16, 128, 4, Walk(1, 1), span=8, held=(1, 0))  # a deeper walk costs registers
         if linear.gated:  # two sums leave no registers for a larger tile
-            return FinishTiling(64, 64, 4, self.walk(256, 2, 3, share=2))
+            return FinishTiling(64, 64, 4, self.walk(256, 2, 2, share=2))
         # Sixteen bands of shrink's results, and three stages of B and of the base GEMM's result.
         if rows > 1024 and self.room(1) >= 256 * (128 + 3 * 64) + 3 * 128 * 64:
             return FinishTiling(128, 64, 8, Walk(2, 3), span=16, held=(4, 16))
@@ -201,7 +205,11 @@ class Tuning:
             tiling = AttentionTiling(max(sharing, 16), 64, 2, 8)
         else:
             tiling = AttentionTiling(max(sharing, 16), min(64, max(16384 // (size * self.itemsize), 16)), 2, 4)
-        return tiling._replace(programs=min(max(4 * rows, 2 * MAX_SPLITS), 512), reduced=16 if rows <= 16 else 4)
+        programs = min(max(4 * rows, 2 * MAX_SPLITS), 512)
+        # Deeper buffers pay where there are too few programs to hide a load, or where a tile has half the bytes.
+        if self.chip.capability == 90 and size <= 256 and (rows <= 16 or heads.kv_scales is not None):
+            tiling, programs = tiling._replace(stages=5), max(programs, 8 * MAX_SPLITS)
+        return tiling._replace(programs=programs, reduced=8 if rows <= 16 else 4)
 
     def scan(self, heads: DeltaHeads) -> ScanTiling:
         """A stage holds a tile's queries, keys and values, and its two square matrices."""

@@ -109,7 +109,7 @@ def copy_tile(
     oldest, end = seen
     n = gl.arange(0, RUN, gl.SliceLayout(1, LAYOUT))[:, None]
     kv += n * cache.SIZE + gl.arange(0, cache.SIZE, gl.SliceLayout(0, LAYOUT))[None, :]
-    found = ()
+    found = gl.tuple([])  # before the wait, which hides their loads
     for run in gl.static_range(RUNS):
         key = first + run * RUN
         found += (gl.load(pages + key // cache.BLOCK * cache.LANES, (key < end) & (key + RUN > oldest), 0),)

@@ -127,13 +127,11 @@ def base_gemm(
     live = own.places < own.end
     total, second = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
     if scales is not None and scales.BLOCKED:
-        for first_block in tl.range(0, K // BLOCK, BK // BLOCK, num_stages=STAGES):
-            for step in tl.static_range(BK // BLOCK):
-                block = first_block + step
-                x_tile = load_tile(x, inputs, block * BLOCK, K, BLOCK, X_TMA, True)
-                total = add_block(total, x_tile, inputs, weight, own, scales, block, K, ROWS_FIRST, TMA)
-                if GATED:
-                    second = add_block(second, x_tile, inputs, weight, next_, scales, block, K, ROWS_FIRST, TMA)
+        for block in tl.range(0, K // BLOCK, num_stages=STAGES):
+            x_tile = load_tile(x, inputs, block * BLOCK, K, BLOCK, X_TMA, True)
+            total = add_block(total, x_tile, inputs, weight, own, scales, block, K, ROWS_FIRST, TMA)
+            if GATED:
+                second = add_block(second, x_tile, inputs, weight, next_, scales, block, K, ROWS_FIRST, TMA)
     elif code is None:
         for k in tl.range(0, K, BK, num_stages=STAGES):
             x_tile = load_tile(x, inputs, k, K, BK, X_TMA, K % BK == 0)
@@ -271,12 +269,11 @@ def gemm(
     out: Tensor | None = None,
 ) -> Tensor:
     """With `bands` it must directly follow their shrink; with `terms`, of a linear that is not gated, their expand."""
-    weight, code, scales, loaded = linear.weight, None, None, tiling.depth
+    weight, code, scales = linear.weight, None, None
     if isinstance(weight, Packed):
         code, weight = code_of(weight, dtype, launch.chip), weight.codes
     if isinstance(x, Fp8Rows):
         assert isinstance(weight, Fp8Weight)
-        loaded = fp8_weight.BLOCK if weight.blocked else tiling.depth
         scales = Scales(x.scales, weight.scales, *constants(len(weight), weight.blocked))
         x, weight = x.codes, weight.codes
     assert isinstance(weight, Tensor)
@@ -285,8 +282,8 @@ def gemm(
     launch(
         gemm_kernel,
         (cdiv(rows, tiling.rows) * column_tiles(linear.output_widths, tiling.columns),),
-        x=TensorDescriptor.from_tensor(x, [tiling.rows, loaded]) if tiling.tma else x,
-        weight=TensorDescriptor.from_tensor(weight, [tiling.columns, loaded]) if tiling.tma else weight,
+        x=TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]) if tiling.tma else x,
+        weight=TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]) if tiling.tma else weight,
         code=code,
         scales=scales,
         bias=linear.bias,
