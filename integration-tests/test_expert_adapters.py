@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from lorax_server import inspection
@@ -97,15 +98,14 @@ def test_unsloths_mark_alone_is_no_obstacle_without_fused_tensors(cases, name):
     assert fitted(cases[name], **UNMARKED).rank
 
 
-def square(cases, change, version):
+def square(cases, change, version, **fields):
     """Only `gate_up_proj`, where it has as many outputs as inputs."""
 
     def alone(tensors):
         return {k.replace(".base_layer", ""): t for k, t in change(tensors).items() if "base_layer" in k}
 
-    return fitted(
-        cases["qwen3_moe-odd-both-parameters"], alone, target_parameters=["gate_up_proj"], peft_version=version
-    )
+    case = cases["qwen3_moe-odd-both-parameters"]
+    return fitted(case, alone, target_parameters=["gate_up_proj"], peft_version=version, **fields)
 
 
 def test_swapped_roles_are_told_by_the_shapes_or_else_by_the_version(cases):
@@ -113,14 +113,36 @@ def test_swapped_roles_are_told_by_the_shapes_or_else_by_the_version(cases):
     for version in (None, "0.18.1", "0.22.0"):
         assert_same(fitted(case, SIX.swapped, peft_version=version), fitted(case))
         assert_same(fitted(case, peft_version=version), fitted(case))
-    for version in ("0.17.1", "0.18.1"):
-        assert_same(square(cases, SIX.swapped, version), square(cases, dict, "0.19.1.dev0@abc"))
+    for old, new in (("0.17.1", "0.19.1"), ("0.18.1", "0.19.2.dev0@abc"), ("0.19.0", "0.22.0")):
+        assert_same(square(cases, SIX.swapped, old), square(cases, dict, new))
 
 
-@pytest.mark.parametrize("version", [None, "0.18.2.dev0@abc", "0.19.0.dev0", "new", 19])
-def test_a_square_weight_without_a_certain_version_is_refused(cases, version):
-    with pytest.raises(UserError, match=r'"peft_version": "0\.18\.1"'):
+@pytest.mark.parametrize("version", [None, "0.18.2.dev0@abc", "0.19.0.dev0", "0.19.1.dev0@abc", "new", 19])
+def test_a_square_weight_without_a_certain_version_is_refused_until_the_config_settles_it(cases, version):
+    with pytest.raises(UserError, match=r'peft_version.*"lora_roles": "swapped"'):
         square(cases, dict, version)
+    for change, roles in ((SIX.swapped, "swapped"), (dict, "usual")):
+        assert_same(square(cases, change, version, lora_roles=roles), square(cases, dict, "0.22.0"))
+
+
+def test_on_gpt_oss_a_later_peft_does_not_settle_a_square_weight(tmp_path):
+    """Its down_proj is square. From PEFT 0.19.0 on, the roles follow an attribute that transformers 4 lacks."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_local_experts": 8}
+    transformers.GptOssConfig(**sizes).save_pretrained(tmp_path)
+    usual = {f"{P}.lora_A.weight": torch.randn(16, 32), f"{P}.lora_B.weight": torch.randn(32, 16)}
+
+    def read(tensors, **fields):
+        fields |= {"peft_type": "LORA", "r": 2, "target_parameters": ["down_proj"]}
+        return fit(tensors, parse_config(json.dumps(fields).encode()), {}, Base(tmp_path, None))
+
+    wanted = read(usual, peft_version="0.18.1")
+    for version in ("0.19.0", "0.22.0"):
+        with pytest.raises(UserError, match=r'"lora_roles": "swapped".*transformers 4'):
+            read(usual, peft_version=version)
+        assert_same(read(EIGHT.swapped(usual), peft_version=version, lora_roles="swapped"), wanted)
+        assert_same(read(usual, peft_version=version, lora_roles="usual"), wanted)
+    with pytest.raises(UserError, match="lora_roles 'other'"):
+        read(usual, lora_roles="other")
 
 
 @pytest.mark.parametrize(

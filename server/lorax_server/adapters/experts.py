@@ -15,7 +15,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,6 @@ from lorax_server.model.layers import Experts, Projection
 from lorax_server.model.spec import FUSED_EXPERTS, ModelSpec
 
 GATE_UP, DOWN = FUSED_EXPERTS
-FIRST_UNSWAPPED_PEFT: Final = (0, 19, 0)
 
 
 class Pair(NamedTuple):
@@ -111,24 +110,42 @@ def _widths(parameter: str, experts: Experts) -> tuple[int, int]:
 
 
 def _roles_are_swapped(pairs: Sequence[Pair], spec: ModelSpec, config: LoraConfig) -> bool:
-    """Before 0.19, PEFT took every 3-D weight to have its inputs first. Its A then spans the outputs."""
+    """Whether A spans the outputs, as it does where PEFT mistook the order of a 3-D weight's axes."""
     experts = next(iter(spec.experts.values()))
     for pair in pairs:
         inputs, outputs = _widths(pair.target, experts)
         if inputs != outputs:
             return pair.a.tensor.shape[1:] + pair.b.tensor.shape[:1] == (outputs, inputs)
+    if (stated := config.fields.get("lora_roles")) is not None:
+        if stated not in ("swapped", "usual"):
+            raise UserError(f"{CONFIG} has lora_roles {stated!r:.80}; make it swapped or usual")
+        return bool(stated == "swapped")
+    if (swapped := _swapped_by(str(config.fields.get("peft_version")), experts)) is not None:
+        return swapped
+    when = "PEFT 0.19.0 or earlier"
     if experts.inputs_first:
-        return False
-    # The change came between two releases, so a build from between them may or may not have it.
-    found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", str(config.fields.get("peft_version")))
-    version = tuple(map(int, found.groups()[:3])) if found else ()
-    if not found or (found[4] and (0, 18, 0) < version <= FIRST_UNSWAPPED_PEFT):
-        raise UserError(
-            f"tensor {pairs[0].a.name!r:.200} is for a square weight, so its shape does not show whether A and B have "
-            f'the roles that PEFT 0.18 gave them; put "peft_version": "0.18.1" in {CONFIG} if they have, and '
-            '"peft_version": "0.19.0" if it was trained with that release or a later one'
-        )
-    return version < FIRST_UNSWAPPED_PEFT
+        when = "PEFT 0.19.0 and transformers 5, or with a later PEFT and transformers 4"
+    raise UserError(
+        f"tensor {pairs[0].a.name!r:.200} is for a square weight, so neither its shape nor peft_version shows whether "
+        f'A and B have swapped roles; put "lora_roles": "swapped" in {CONFIG} if it was trained with {when}, and '
+        '"lora_roles": "usual" if not'
+    )
+
+
+def _swapped_by(peft_version: str, experts: Experts) -> bool | None:
+    """`None` if the version leaves it open.
+
+    Up to 0.18, PEFT took every 3-D weight to have its inputs first. Since then it asks the module's `is_transposed`,
+    which gpt-oss lacks in transformers 4, and which 0.19.0 read the wrong way round.
+    """
+    if not (found := re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", peft_version)):
+        return None
+    version = tuple(map(int, found.groups()[:3]))
+    if found[4] and (0, 18, 0) < version <= (0, 19, 1):  # a build between releases may or may not have a change
+        return None
+    if experts.inputs_first:
+        return False if version < (0, 19, 0) else None
+    return version <= (0, 19, 0)
 
 
 def _fused(pair: Pair, experts: Experts, config: LoraConfig, swapped: bool) -> ExpertPair:
