@@ -45,13 +45,25 @@ BLOCKS = Format(
     {"height": 128, "width": 128},
     to_floats,
 )
+ATTENTION_TOO = with_inputs(strategy="token", dynamic=True)
+ATTENTION_TOO.config["config_groups"]["attention"] = {"targets": ["LlamaAttention"], "input_activations": E4M3}
+
+
+def static(**inputs):
+    return replace(FORMATS["fp8-tensor"], write=lambda it: {"weight": it.codes, "weight_scale": it.scales} | inputs)
+
+
 # Each format, and how it has a linear's inputs rounded.
 ROUNDINGS = {
     "token": (with_inputs(strategy="token", dynamic=True), partial(by_group, None)),
     "tensor": (with_inputs(strategy="tensor", dynamic=True), partial(by_group, None)),
     "blocks": (BLOCKS, partial(by_group, 128)),
     "modelopt": (FORMATS["fp8-modelopt"], partial(to_fp8, scale=STATIC_SCALE)),
+    "attention-too": (ATTENTION_TOO, partial(by_group, None)),
+    "no-static-scale": (static(), partial(by_group, None)),
+    "uncalibrated": (static(input_scale=torch.tensor(0.0)), partial(by_group, None)),
     "weights-only": (FORMATS["fp8-channels"], lambda x: x),
+    "unknown-weights-only": (replace(BLOCKS, config=BLOCKS.config | {"activation_scheme": "none"}), lambda x: x),
 }
 
 
@@ -103,7 +115,7 @@ def test_inputs_are_rounded_as_the_checkpoint_asks(tmp_path, fp8_tensor_cores, n
     unrounded, _ = served_error(model, folder, tmp_path)
     round_inputs(model, rounding)
     assert served_error(model, folder, tmp_path)[0] < 1e-3
-    assert (unrounded > 1e-2) == (name != "weights-only")
+    assert (unrounded > 1e-2) == ("weights-only" not in name)
 
 
 def test_without_fp8_tensor_cores_inputs_stay_as_they_are(tmp_path):

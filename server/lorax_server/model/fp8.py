@@ -41,7 +41,7 @@ def fp8_room_for(modules: Sequence[SavedLinear], cuts: Sequence[Cut], device: to
     inputs, starts = groups.shape[1], groups.diff().any(0).nonzero() + 1
     if inputs % (BLOCK if len(starts) else ALIGNMENT) or (starts % BLOCK).any():
         return None
-    outputs, static = sum(cut.rows.stop - cut.rows.start for cut in cuts), modules[0].scheme.activations == "static"
+    outputs, static = sum(cut.rows.stop - cut.rows.start for cut in cuts), bool(_static_scale(modules))
     return Fp8Weight.empty(outputs, inputs, inputs // BLOCK if len(starts) else 1, static, device)
 
 
@@ -52,7 +52,11 @@ def fill_fp8(modules: Sequence[SavedLinear], cuts: Sequence[Cut], into: Fp8Weigh
         own = slice(first, first := first + len(codes))
         into.codes[own] = codes.view(FP8)
         into.scales[:, own] = module.scales_and_zeros()[0][rows][:, module.group_of[columns][::width]].T
-    if into.input_gain is not None:  # the modules share their inputs, so the widest range serves them all
-        scale = max(it.input_scale() for it in modules if isinstance(it, Fp8))
+    if into.input_gain is not None and (scale := _static_scale(modules)):
         into.scales.mul_(scale)
         into.input_gain.fill_(1 / scale)
+
+
+def _static_scale(modules: Sequence[SavedLinear]) -> float | None:
+    """The modules share their inputs, so the widest range serves them all. Without one, each token has its own."""
+    return max(filter(None, (it.input_scale() for it in modules if isinstance(it, Fp8))), default=None)

@@ -20,6 +20,7 @@ ZeroPoints = Literal["exact", "borrowing", "wrapping", "unknown"]
 LAST_BORROWING_GPTQMODEL = (7, 7, 0)
 # How the inputs of FP8 weights are to be scaled as they are rounded to FP8: by a saved scale, or by each token's own.
 Activations = Literal["static", "dynamic"]
+ACTIVATION_SCHEMES: dict[str, Activations] = {"static": "static", "dynamic": "dynamic"}  # any other leaves inputs alone
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
             return Quantisation("gptq", fields.get("group_size"), zero_points=zero_points)
         case "fp8" | "fbgemm_fp8":
             height, width = fields.get("weight_block_size") or (None, None)
-            static = one_of(fields, "activation_scheme", "dynamic", "static") == "static"
-            return Quantisation("fp8", width, height, activations="static" if static else "dynamic")
+            named_scheme = str(fields.get("activation_scheme") or "dynamic").lower()
+            return Quantisation("fp8", width, height, activations=ACTIVATION_SCHEMES.get(named_scheme))
         case "modelopt":
             named = {"quant_algo": "none"} | fields.get("quantization", fields)
             static = one_of(named, "quant_algo", "fp8", "fp8_per_channel_per_token") == "fp8"
@@ -74,7 +75,8 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
             group = height = None
             asked: set[Activations | None] = set()
             for scheme in (fields.get("config_groups") or {}).values():
-                weights = scheme.get("weights") or {}
+                if not (weights := scheme.get("weights")):  # it describes attention, whose KV scales are read by name
+                    continue
                 if one_of(weights, "type", "int", "float") == "int":
                     one_of({"format": scheme.get("format") or fields.get("format")}, "format", "pack-quantized")
                     one_of(weights, "num_bits", 4, 8)

@@ -203,14 +203,13 @@ class Fp8(SavedLinear):
             return scale.view(-1, 1)
         return self.tensor(name, None, None)
 
-    def input_scale(self) -> float:
-        """Of a checkpoint with static scales."""
+    def input_scale(self) -> float | None:
+        """The static one, if the checkpoint asks for that and has calibrated it."""
         name = "input_scale" if self.read("activation_scale") is None else "activation_scale"
-        saved = self.read(name)
-        scale = float(self.tensor(name, *(() if saved is None else saved.shape)).max())
-        if not 0 < scale < math.inf:
-            raise UserError(f"tensor {self.path}.{name} is {scale}, which is no scale; calibrate the model again")
-        return scale
+        if self.scheme.activations != "static" or (saved := self.read(name)) is None:
+            return None
+        scale = float(self.tensor(name, *saved.shape).max())
+        return scale if 0 < scale < math.inf else None
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
         weight = self.tensor("weight", self.outputs, self.inputs, dtype=torch.float8_e4m3fn)
