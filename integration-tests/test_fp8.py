@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from lorax_server.errors import UserError
 from lorax_server.layout.fp8_weight import Fp8Weight
+from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.config import read_spec
+from lorax_server.model.quantised import SavedLinear
 from lorax_server.shard import startup
 
 from .harness import Case
@@ -131,6 +134,16 @@ def test_fp8_made_at_the_start_has_a_scale_for_each_output_and_each_token(tmp_pa
     error, driver = served_error(model, tmp_path / "model", tmp_path, quantisation="fp8")
     assert error < 1e-3
     assert [type(it) for it in driver.engine.runner.decoder.weights.packed] == [Fp8Weight] * 4
+
+
+@pytest.mark.parametrize("made", ["fp8", "nf4"])
+def test_reading_some_rows_as_dora_does_quantises_only_those(tmp_path, made):
+    saved_model(tmp_path)
+    checkpoint, path = Checkpoint(replace(read_spec(tmp_path), made=made), tmp_path), "model.layers.0.mlp.up_proj"
+    whole = checkpoint.quantised(path).dense()
+    with mock.patch.object(SavedLinear, "dense", autospec=True, side_effect=SavedLinear.dense) as dense:
+        assert torch.equal(checkpoint.weight(path, slice(500, 600), slice(8, 99)), whole[500:, 8:99])
+    assert dense.call_args.args[0].outputs == 12
 
 
 @pytest.mark.parametrize("scales", [None, (0.004, 0.5)], ids=["plain", "calibrated"])

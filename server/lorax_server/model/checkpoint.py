@@ -12,7 +12,7 @@ from torch import Tensor
 from lorax_server.errors import UserError
 from lorax_server.model.files import weight_files
 from lorax_server.model.fp8 import MADE_SCHEME, MadeFp8
-from lorax_server.model.nf4 import MadeNf4, Nf4
+from lorax_server.model.nf4 import BLOCK, MadeNf4, Nf4
 from lorax_server.model.quantisation import BITSANDBYTES, Quantisation
 from lorax_server.model.quantised import ALL, Awq, Fp8, Gptq, PackQuantized, SavedLinear
 from lorax_server.model.safetensors_file import SafetensorsFile
@@ -99,6 +99,10 @@ class Checkpoint:
         if (self.spec.tied_head or self.headless) and path in tied and not self.has(path):
             path = tied[1 - tied.index(path)]
         if saved := self.quantised(path):
+            # DoRA reads a few rows at a time. Where no block spans two rows, the others need not be quantised too.
+            if self.spec.made and saved.inputs % BLOCK == 0:
+                own = self._dense(path)[rows]
+                saved, rows = type(saved)(path, lambda _: own, len(own), saved.inputs, saved.scheme), ALL
             return saved.dense(rows, columns)
         tensor = self._dense(path)
         return tensor[(rows, columns)[: tensor.ndim]]
