@@ -1,17 +1,17 @@
 //! `prediction`, and how drafts are reported.
 
-use lorax_router::{CostModel, KeyFlags, Keys, Secret, Settings};
+use lorax_router::{CostModel, KeyFlags, Keys, Secret, Settings, pb};
 use serde_json::{Value, json};
 
-use crate::harness::{Harness, Reply, native};
+use crate::harness::{EOS, Harness, Reply, native};
 
 /// The fake model repeats its prompt, so a request can draft from that once it has found its place there.
 const TEXT: &str = "xAxBxCxDxExFxGxHxIxJxKxLxMxNxOxPxQxRxSxTxUxVxWxXxYxZ";
 
-async fn speculating(adjust: impl FnOnce(&mut Settings)) -> Harness {
+async fn speculating(adjust: impl FnOnce(&mut Settings, &mut pb::ShardInfo)) -> Harness {
     let mut harness = Harness::unattached(|settings, info| {
         info.max_step_sampled_tokens = 32;
-        adjust(settings);
+        adjust(settings, info);
     })
     .await;
     harness.cost_model = CostModel { step_seconds: 1.0, info: harness.info.clone(), ..CostModel::default() };
@@ -35,7 +35,7 @@ fn predicting(content: impl Into<Value>) -> Value {
 
 #[tokio::test]
 async fn a_prediction_in_any_form_saves_steps_and_changes_nothing() {
-    let harness = speculating(|settings| settings.prefix_caching = false).await;
+    let harness = speculating(|settings, _| settings.prefix_caching = false).await;
     let (text, unaided, _) = complete(&harness, "", json!({})).await;
     assert_eq!(text, TEXT);
     let parts = json!([{"type": "text", "text": &TEXT[..9]}, {"type": "text", "text": &TEXT[9..]}]);
@@ -49,8 +49,15 @@ async fn a_prediction_in_any_form_saves_steps_and_changes_nothing() {
 }
 
 #[tokio::test]
+async fn a_token_that_the_tokenizer_has_and_the_model_lacks_is_never_drafted() {
+    let harness = speculating(|_, info| info.vocab_size = EOS).await;
+    let (text, accepted, rejected) = complete(&harness, "", predicting(TEXT.replace('P', "P</s>"))).await;
+    assert!(text == TEXT && accepted >= 42 && rejected == 0, "{accepted} and {rejected}");
+}
+
+#[tokio::test]
 async fn a_stop_string_among_accepted_drafts_ends_the_answer_there() {
-    let (harness, mut body) = (speculating(|_| {}).await, predicting(TEXT));
+    let (harness, mut body) = (speculating(|_, _| {}).await, predicting(TEXT));
     body["stop"] = "xG".into();
     let (text, accepted, _) = complete(&harness, "", body).await;
     assert!(text == TEXT[..12] && (1..14).contains(&accepted), "{text} with {accepted}");
@@ -58,7 +65,7 @@ async fn a_stop_string_among_accepted_drafts_ends_the_answer_there() {
 
 #[tokio::test]
 async fn a_malformed_prediction_is_refused_and_with_speculation_off_a_good_one_is_ignored() {
-    let harness = speculating(|settings| settings.speculative_tokens = 0).await;
+    let harness = speculating(|settings, _| settings.speculative_tokens = 0).await;
     assert_eq!(complete(&harness, "", predicting(TEXT)).await, (TEXT.to_owned(), 0, 0));
     for (prediction, words) in [
         (json!("text"), "`prediction` must be an object whose `type` is `content`"),
@@ -72,7 +79,7 @@ async fn a_malformed_prediction_is_refused_and_with_speculation_off_a_good_one_i
 
 #[tokio::test]
 async fn drafts_are_counted_in_details_headers_and_metrics() {
-    let harness = speculating(|_| {}).await;
+    let harness = speculating(|_, _| {}).await;
     let body = native("abc", json!({"adapter_id": "org/A", "max_new_tokens": 60, "details": true}));
     let reply = harness.post("/generate", body).await;
     let details = &reply.body["details"];
@@ -93,7 +100,7 @@ async fn drafts_are_counted_in_details_headers_and_metrics() {
 async fn what_an_adapter_wrote_is_drafted_only_for_the_same_key_and_salt() {
     let api = vec![Secret::new("first"), Secret::new("second")];
     let keys = Keys::new(KeyFlags { api, admin: None, metrics: None, file: None }).unwrap();
-    let (harness, body) = (speculating(|settings| settings.keys = keys).await, json!({"model": "org/A"}));
+    let (harness, body) = (speculating(|settings, _| settings.keys = keys).await, json!({"model": "org/A"}));
     let unaided = complete(&harness, "first", body.clone()).await;
     assert!(complete(&harness, "first", body.clone()).await.1 > unaided.1);
     assert_eq!(complete(&harness, "second", body).await, unaided);

@@ -66,12 +66,14 @@ pub async fn encode(call: &Call, text: &Text, content: Option<Content>) -> Resul
         Content::Tokens(tokens) => (String::new(), tokens),
     };
     words.truncate((0..=MAX_BYTES).rev().find(|&end| end >= words.len() || words.is_char_boundary(end)).unwrap_or(0));
-    let (size, tokenizer) = (words.len() + tokens.len(), text.tokenizer.clone());
+    let (size, tokenizer, vocab_size) = (words.len() + tokens.len(), text.tokenizer.clone(), text.vocab_size);
     let index = move || {
-        let tokens = match tokenizer.encode(&Input::raw(words, false), 2 * MAX_BYTES, Overflow::Refuse) {
+        let mut tokens = match tokenizer.encode(&Input::raw(words, false), 2 * MAX_BYTES, Overflow::Refuse) {
             Ok(Encoded::Tokens(encoded)) if tokens.is_empty() => encoded,
             _ => tokens,
         };
+        // A tokenizer may have tokens that the model has no rows for, and so can neither write nor read.
+        tokens.retain(|&token| token < vocab_size);
         (Prediction::new(&tokens), tokens.len().min(Prediction::MAX_TOKENS))
     };
     let (prediction, count) = call.service.workers.run(Party::new(call.caller.tenant, "prediction"), size, index).await;
