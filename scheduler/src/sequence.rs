@@ -36,6 +36,8 @@ pub(crate) struct Sequence {
     prediction: Option<Arc<Prediction>>,
     /// From its first token on, if there is speculation.
     pub drafter: Option<Box<Drafter>>,
+    /// Whether its output joins a history when it ends.
+    pub is_remembered: bool,
 
     /// Tokens that steps in flight sample for it, whatever becomes of its drafts.
     pub unreported: u32,
@@ -91,6 +93,7 @@ impl Sequence {
             matched: Match::default(),
             prediction: generate.prediction,
             drafter: None,
+            is_remembered: config.prefix_cache,
             unreported: 0,
             epoch: 0,
             reached: 0,
@@ -195,7 +198,7 @@ impl Sequence {
     }
 
     pub fn add_to(&self, histories: &mut Histories) {
-        if let Some(drafter) = &self.drafter {
+        if let Some(drafter) = self.drafter.as_ref().filter(|_| self.is_remembered) {
             let (prompt, output) = self.tokens.split_at(self.prompt_tokens as usize);
             histories.add(self.queue.tenant, self.history_key(), prompt, output, drafter);
         }

@@ -30,6 +30,7 @@ impl Scheduler {
             Event::Resume => self.resume(),
             Event::ResetPrefixCache => {
                 self.histories = Histories::default();
+                self.sequences.values_mut().filter(|it| it.has_started()).for_each(|it| it.is_remembered = false);
                 self.memory.invalidate_all_prefixes(&mut self.out);
             }
         }

@@ -225,10 +225,7 @@ impl Scheduler {
     /// Forgets a live request, in whatever state.
     fn end(&mut self, id: RequestId) {
         self.unseat(id, Move::End);
-        let sequence = self.sequences.remove(&id).expect("the request is live");
-        if self.config.prefix_cache {
-            sequence.add_to(&mut self.histories);
-        }
+        self.sequences.remove(&id).expect("the request is live").add_to(&mut self.histories);
     }
 
     fn fail(&mut self, request: RequestId, failure: Failure) {

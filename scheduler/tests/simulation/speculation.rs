@@ -100,6 +100,18 @@ fn a_request_without_drafts_keeps_two_steps_in_flight_beside_one_that_has_them()
     assert!(with < without + 1_000 && accepted > 100, "{with} against {without}, and {accepted} accepted");
 }
 
+/// At the context's end the shard has no block table entry for such a row.
+#[test]
+fn no_draft_runs_past_a_requests_last_row() {
+    let mut sim = sim(reference(), 15);
+    let mut request = predicted(&sim, 0, NEVER);
+    let Task::Generate(generate) = &mut request.task else { unreachable!() };
+    generate.max_new_tokens = 30;
+    assert!(sim.serve(request).drafts.accepted > 20);
+    let ends = sim.steps.iter().map(|step| step.chunk_starts[0] + step.chunk_lengths[0]);
+    assert_eq!(ends.max(), Some(20 + 30 - 1));
+}
+
 #[test]
 fn what_a_grammar_forces_is_drafted() {
     let mut sim = sim(reference(), 15);
@@ -128,6 +140,19 @@ fn an_adapter_drafts_from_what_it_wrote_for_the_same_tenant_and_salt_only() {
         drafts_after(Config { prefix_cache: false, ..reference() }, None, first.clone()),
     ];
     assert_eq!(strangers, [Drafts::default(); 5]);
+}
+
+#[test]
+fn a_reset_also_forgets_the_output_of_a_request_that_has_started() {
+    for (microseconds, is_remembered) in [(None, true), (Some(500_000), false)] {
+        let (mut sim, request) = (sim(reference(), 15), request(None, prompt(0, 20), NEW_TOKENS));
+        let first = sim.submit(request.clone());
+        microseconds.into_iter().for_each(|time| sim.run_for(time));
+        assert!(!sim.finished(first));
+        sim.scheduler.handle(Event::ResetPrefixCache);
+        sim.finish();
+        assert_eq!(sim.serve(request).drafts.accepted > 0, is_remembered);
+    }
 }
 
 #[test]
