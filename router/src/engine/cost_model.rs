@@ -87,7 +87,8 @@ impl CostModel {
         };
         let step_pages = info.weight_bytes.max(1) as f64 / info.page_bytes as f64;
         (max_tokens > 0 && self.step_seconds > 0.0).then(|| Speculation {
-            max_tokens,
+            // A longer draft fits in no step, and would still be guessed and looked ahead for in each.
+            max_tokens: max_tokens.min(info.max_step_sampled_tokens.saturating_sub(1)),
             max_sampled_rows: info.max_step_sampled_tokens,
             step_costs: (1..=info.max_step_generated_tokens.min(info.max_step_tokens)).map(step_cost).collect(),
             page_cost: self.healthy_share() * self.step_seconds / step_pages,
@@ -282,6 +283,8 @@ mod tests {
         cost_model.info.experts = Some(pb::Experts { count: 128, top_k: 8, bytes_each: 1_000_000_000 });
         assert!(over_one_row(&cost_model)[0] > 2.5);
         assert!(cost_model.speculation(0).is_none());
+        cost_model.info.max_step_sampled_tokens = 64;
+        assert_eq!([15, 100_000].map(|most| cost_model.speculation(most).unwrap().max_tokens), [15, 63]);
     }
 
     #[test]
