@@ -95,7 +95,7 @@ def _classifier(
         labels=_labels(own, count),
         bias=bias,
         activation=_activation(own, count),
-        pad_token=_pad_token(own or base.config),
+        pad_token=_pad_token(own) if own else _assumed_pad_token(files, base),
     )
     return classifier, Rows(torch.arange(count), weight)
 
@@ -128,3 +128,16 @@ def _pad_token(config: dict[str, Any]) -> int | None:
     text = config.get("text_config")
     token = (text if isinstance(text, dict) else config).get("pad_token_id")
     return token if type(token) is int and 0 <= token < 2**32 else None
+
+
+def _assumed_pad_token(files: Mapping[str, bytes], base: Base) -> int | None:
+    """A batch cannot be trained without one, so transformers' Trainer and most scripts take the tokenizer's.
+
+    It matters where texts end with that token, as all do with Qwen3-Embedding's tokenizer.
+    """
+    if (token := _pad_token(base.config)) is not None:
+        return token
+    settings = files.get(TOKENIZER_CONFIG) or base.text.get(TOKENIZER_CONFIG, b"{}")
+    named = parse_bounded(TOKENIZER_CONFIG, settings).get("pad_token")
+    text = named.get("content") if isinstance(named, dict) else named
+    return base.tokenizer.id_of(text) if isinstance(text, str) else None

@@ -63,8 +63,11 @@ class BaseTokenizer:
         self._parsing = threading.Lock()  # one file at a time, which bounds the memory
         self._reduced: dict[tuple[bytes, bool], bytes] = {}
 
+    def id_of(self, text: str) -> int | None:
+        return self._ids.get(text)
+
     def has_token(self, token: int, text: str) -> bool:
-        return self._ids.get(text) == token
+        return self.id_of(text) == token
 
     def reduce(self, content: bytes, with_suffix: bool = False) -> bytes:
         """Empty if the adapter's file adds nothing."""

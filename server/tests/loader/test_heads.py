@@ -5,6 +5,9 @@ import json
 import pytest
 import torch
 
+from lorax_server.adapters.base import Base
+from lorax_server.adapters.config import parse_config
+from lorax_server.adapters.heads import split_head
 from lorax_server.pb.loader_pb2 import Classifier, Embedder
 
 from .support import adapter_files, base_files, lora, refusal, write_adapter, write_files
@@ -64,6 +67,23 @@ def test_labels_come_from_the_config_and_only_a_classifiers_version_depends_on_i
 def test_a_head_that_cannot_be_served_is_refused_by_its_fault(loader, work, tensors, task, config, words):
     folder = write_files(write_adapter(work / "a", lora() | tensors, task_type=task), saved({"config.json": config}))
     assert words in refusal(loader.resolve, folder)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "own", "token"),
+    [
+        (None, {}, 7),
+        (None, {"tokenizer_config.json": {"pad_token": {"content": "3"}}}, 3),
+        (None, {"config.json": {"pad_token_id": None}}, None),
+        (None, {"config.json": {"pad_token_id": 2}}, 2),
+        (5, {}, 5),
+    ],
+)
+def test_padding_that_no_config_names_is_the_tokenizers_as_in_training(work, in_config, own, token):
+    files = base_files(pad_token_id=in_config) | saved({"tokenizer_config.json": {"pad_token": "</s>"}})
+    config = parse_config(b'{"peft_type": "LORA", "r": 4, "lora_alpha": 8, "task_type": "SEQ_CLS"}')
+    found = split_head(HEAD, config, saved(own), Base(write_files(work, files), None))[1].described.classifier
+    assert (found.pad_token if found.HasField("pad_token") else None) == token
 
 
 def test_a_merge_of_classifiers_is_refused(loader, work):
