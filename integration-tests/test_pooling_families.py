@@ -12,7 +12,7 @@ from lorax_server.pb import shard_pb2 as pb
 from .harness import Case
 from .heads import AUTO, save_adapter
 from .in_process import Shards
-from .tiny_models import BASES, VOCAB
+from .tiny_models import BASES, QUANTISED, VOCAB, build_base, edit_tensors
 
 PROMPT = [1, *random.Random(0).choices(range(4, VOCAB), k=80)]  # longer than a delta net's tile, and than every window
 SHARDED = {"qwen3_5", "gemma4-small", "qwen3_moe"}
@@ -47,13 +47,32 @@ def pool(driver, requests, poolings, chunk_tokens, cache_prefixes=False):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@torch.no_grad()
 def test_embeddings_and_labels_match_peft(cases, tmp_path, family):
-    base, ids, last = cases.base(family), torch.tensor([PROMPT]), len(PROMPT) - 1
-    states = save_adapter(base, tmp_path / "embedder", "FEATURE_EXTRACTION")(input_ids=ids).last_hidden_state[0]
+    assert_matches_peft(cases.base(family), cases.base(family), tmp_path, 2 if family in SHARDED else 1)
+
+
+def without_head(tensors):
+    return {name.removeprefix("model."): tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
+
+
+@pytest.mark.parametrize(("name", "has_head"), [*((name, True) for name in QUANTISED), ("w4a16", False)])
+def test_on_a_quantised_base_they_match_peft_on_the_rounded_weights(tmp_path, name, has_head):
+    torch.manual_seed(0)
+    with torch.no_grad():
+        build_base(BASES[name], tmp_path / "base").save_pretrained(tmp_path / "dense")
+    if not has_head:
+        edit_tensors(without_head, "model.safetensors")(tmp_path / "base")
+    assert_matches_peft(tmp_path / "base", tmp_path / "dense", tmp_path, 1)
+
+
+@torch.no_grad()
+def assert_matches_peft(base, dense, tmp_path, shard_count):
+    """`base` is served, and PEFT runs on `dense`."""
+    ids, last = torch.tensor([PROMPT]), len(PROMPT) - 1
+    states = save_adapter(dense, tmp_path / "embedder", "FEATURE_EXTRACTION")(input_ids=ids).last_hidden_state[0]
     wanted = {"embedder": states[last]}
-    if type(transformers.AutoConfig.from_pretrained(base)) in AUTO["SEQ_CLS"]._model_mapping:
-        wanted["classifier"] = save_adapter(base, tmp_path / "classifier", "SEQ_CLS")(input_ids=ids).logits[0]
+    if type(transformers.AutoConfig.from_pretrained(dense)) in AUTO["SEQ_CLS"]._model_mapping:
+        wanted["classifier"] = save_adapter(dense, tmp_path / "classifier", "SEQ_CLS")(input_ids=ids).logits[0]
     served = [Case(name, "", base, str(tmp_path / name), "", PROMPT, [], [], None) for name in wanted]
     at_last = [pb.Pooling(kind=kind, start=last) for kind in (pb.Pooling.SUM, pb.Pooling.LABELS)]
 
@@ -64,7 +83,7 @@ def test_embeddings_and_labels_match_peft(cases, tmp_path, family):
         assert driver.hit_tokens >= 64 * len(served)
         return [total / len(PROMPT) for total in means] + first + hits
 
-    shards = Shards(served, tmp_path / "cache", 2 if family in SHARDED else 1)
+    shards = Shards(served, tmp_path / "cache", shard_count)
     for outputs in shards.threads.each(lambda shard: script(shards.drivers[shard])):
         for got, right in zip(outputs, [states.mean(0)] * 2 + [*wanted.values()] * 2, strict=True):
             np.testing.assert_allclose(got, right.numpy(), rtol=0, atol=1e-4 * max(1, float(right.abs().max())))

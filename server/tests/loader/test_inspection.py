@@ -6,6 +6,7 @@ import torch
 from lorax_server import inspection
 
 from .support import CONFIG, WEIGHTS, Q, adapter_files, base_files, lora, refusal, write_adapter
+from .test_heads import SCORE, embedder_files, saved, with_files
 
 
 @pytest.fixture
@@ -40,6 +41,31 @@ def test_the_report_agrees_with_the_server_and_no_weights_are_downloaded(run, lo
         "features added_tokens text_files notes"
     )
     assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]
+
+
+def named(*labels, **config):
+    return saved({"config.json": {"id2label": dict(enumerate(labels)), **config}})
+
+
+@pytest.mark.parametrize(
+    ("task_type", "outputs", "files", "task", "labels"),
+    [
+        ("CAUSAL_LM", 0, {}, "generation", None),
+        ("SEQ_CLS", 2, named("calm", "très froid"), "classification", "2: calm, très froid"),
+        ("SEQ_CLS", 1, {}, "regression", "1: LABEL_0"),
+        ("SEQ_CLS", 2, named("x", "y", problem_type="regression"), "regression", "2: x, y"),
+        ("TOKEN_CLS", 9, named(*"abcdefghi"), "token classification", "9: a, b, c, d, e, f, g, h ..."),
+        ("FEATURE_EXTRACTION", 0, {}, "generation, embeddings (last token, normalised)", None),
+        (None, 0, embedder_files(["Transformer", "Pooling"], pooling_mode="max"), "generation, embeddings (max)", None),
+        (None, 0, embedder_files(pooling_mode="cls"), "generation, no embeddings", None),
+    ],
+)
+def test_the_task_and_the_labels_are_the_heads(run, work, task_type, outputs, files, task, labels):
+    head = {f"{SCORE}.weight": torch.ones(outputs, 96)} if outputs else {}
+    folder = with_files(write_adapter(work / "a", lora() | head, task_type=task_type), files)
+    status, text = run(folder, as_json=False)
+    rows = {line[:14].strip(): line[14:] for line in text.splitlines()}
+    assert (status, rows["Task"].partition(", since")[0], rows.get("Labels")) == (0, task, labels)
 
 
 def test_one_that_does_not_fit_is_still_described(run, work):
