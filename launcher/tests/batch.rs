@@ -29,6 +29,7 @@ async fn complete(State(seen): State<Seen>, Json(body): Json<Value>) -> (StatusC
         "hang" if is_first_try => std::future::pending().await,
         "full" if is_first_try => 429,
         "crash" if is_first_try => 500,
+        "crash, as LoRAX says it" if is_first_try => 424,
         "revoked" if is_first_try => 401,
         "down" => 503,
         "invalid" => return (StatusCode::BAD_REQUEST, json!({"error": {"message": "too long"}}).to_string()),
@@ -46,7 +47,7 @@ impl Batch {
     fn of(input: &str) -> Self {
         let (runtime, seen) = (tokio::runtime::Runtime::new().unwrap(), Seen::default());
         let routes = Router::new().route("/v1/models", get("{}")).route("/v1/completions", post(complete));
-        let app = routes.with_state(seen.clone());
+        let app = routes.route("/embed", post(complete)).with_state(seen.clone());
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         runtime.spawn(async { axum::serve(listener, app).await });
@@ -170,6 +171,10 @@ fn a_fault_of_the_server_is_not_a_lines_result() {
     batch.run("", 0, "");
     assert_eq!(batch.ids(), ["full", "crash", "revoked", "last"]);
     assert!(batch.results().iter().all(|result| result["error"].is_null()));
+
+    let batch = Batch::of(&request("a", "base", "crash, as LoRAX says it").replace("/v1/completions", "/embed"));
+    batch.run("", 0, "");
+    assert_eq!(batch.results()[0]["response"]["status_code"], 200);
 
     let batch = Batch::of_prompts(&["down"]);
     batch.run("--timeout 1", 1, "no line was answered");

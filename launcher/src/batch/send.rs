@@ -24,8 +24,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
-/// A 500 is most often a shard that failed under another request, but a line that causes one must not repeat for ever.
-const TRIES_AFTER_500: u32 = 3;
+/// A shard most often fails under another request, but a line that makes it fail must not repeat for ever.
+const TRIES_AFTER_FAILURE: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub struct Counts {
@@ -134,7 +134,7 @@ impl<'a> Run<'a> {
     }
 
     async fn send(&self, endpoint: &Endpoint, kept: &mut Option<Connection>, request: &Request<'_>) -> Result<Reply> {
-        let (mut pause, mut tries_left) = (FIRST_PAUSE, TRIES_AFTER_500);
+        let (mut pause, mut tries_left) = (FIRST_PAUSE, TRIES_AFTER_FAILURE);
         loop {
             let exchange = async {
                 let mut connection = match kept.take() {
@@ -150,7 +150,7 @@ impl<'a> Run<'a> {
                 Ok(reply) => match reply.status {
                     401 => return Err(wrong_key(&reply)),
                     408 | 429 | 502..=504 => reply_fault(&reply),
-                    500 if tries_left > 0 => {
+                    status if tries_left > 0 && may_be_the_shards_fault(request.route, status) => {
                         tries_left -= 1;
                         reply_fault(&reply)
                     }
@@ -169,6 +169,11 @@ impl<'a> Run<'a> {
         }
         sleep(pause).await;
     }
+}
+
+/// LoRAX's routes answer 424 where OpenAI's answer 500.
+fn may_be_the_shards_fault(route: &str, status: u16) -> bool {
+    status == 500 || (status == 424 && !route.starts_with("/v1/"))
 }
 
 fn result_of(reply: Reply) -> Result<(Option<Response>, Option<Fault>)> {
