@@ -51,6 +51,9 @@ struct Model {
     /// for a trainer's requests, else raw]
     #[arg(long, value_name = "MODE", value_parser = ["raw_logprobs", "processed_logprobs"])]
     logprobs_mode: Option<String>,
+    /// With `vllm`, requests on `/v1` take no sampling defaults from generation_config.json
+    #[arg(long, value_name = "SOURCE", default_value = "auto", value_parser = ["auto", "vllm"])]
+    generation_config: String,
     /// Where the model runs. With `auto`, a GPU that is present but unusable stops the start
     #[arg(long, default_value = "auto", value_parser = ["auto", "cuda", "cpu"])]
     device: String,
@@ -250,6 +253,7 @@ impl Flags {
         let settings = Settings {
             served_model_names: model.served_model_name.clone(),
             tokenizer_config_path: model.tokenizer_config_path.as_ref().map(Into::into),
+            follows_generation_config: model.generation_config == "auto",
             logprobs_mode: model.logprobs_mode.as_deref().map(|mode| match mode {
                 "raw_logprobs" => LogprobsMode::Raw,
                 _ => LogprobsMode::Processed,

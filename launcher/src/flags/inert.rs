@@ -87,7 +87,10 @@ const NOTICED: &[Group] = &[
 ];
 
 const REFUSED: &[Group] = &[
-    Group { flags: &[Value("embedding-dim")], reason: "embedding models are not supported; remove it" },
+    Group {
+        flags: &[Value("embedding-dim")],
+        reason: "an embedding has the model's width; remove it, and give `dimensions` in each request for fewer",
+    },
     Group {
         flags: &[Switch("ngrok"), Value("ngrok-authtoken"), Value("ngrok-edge")],
         reason: "there is no built-in tunnel; remove it and run ngrok beside the server",

@@ -19,7 +19,10 @@ pub const NOTICED: &[Group] = &[
         flags: &[Value("lora-backend"), Value("attention-backend"), Switch("disable-custom-all-reduce")],
         reason: "kernels are chosen for the device",
     },
-    Group { flags: &[Value("compilation-config")], reason: "CUDA graphs are on unless `--eager` is given" },
+    Group {
+        flags: &[Value("compilation-config"), Switch("no-enforce-eager")],
+        reason: "CUDA graphs are on unless `--eager` is given",
+    },
     Group {
         flags: &[Value("block-size"), Value("swap-space")],
         reason: "the pool's pages are sized for the model, and a preempted request is computed again",
@@ -38,8 +41,12 @@ pub const NOTICED: &[Group] = &[
         reason: "a trainer's adapter is loaded by its path or pushed, and whole weights are not taken",
     },
     Group { flags: &[Switch("enable-scale-out")], reason: "the routes that trainers call are always served" },
+    Group { flags: &[Switch("is-embedding")], reason: "a model's own files say whether it embeds" },
     Group { flags: &[Value("scheduling-policy")], reason: "tenants and adapters always take turns fairly" },
-    Group { flags: &[Value("max-logprobs")], reason: "the most alternatives that a request may ask for is fixed" },
+    Group {
+        flags: &[Value("max-logprobs")],
+        reason: "a request may always ask for up to 32 alternatives, and never for more",
+    },
     Group {
         flags: &[Value("limit-mm-per-prompt"), Switch("language-model-only")],
         reason: "only the language model is loaded",
@@ -82,7 +89,7 @@ pub const REFUSED: &[Group] = &[
         reason: "the model's own files are used; serve a folder that has the tokenizer or config.json that you want",
     },
     Group {
-        flags: &[ValueBut("generation-config", &["auto"]), Value("override-generation-config")],
+        flags: &[Value("override-generation-config")],
         reason: "defaults come from the model's generation_config.json; edit that, or give them in each request",
     },
     Group {
@@ -100,6 +107,10 @@ pub const REFUSED: &[Group] = &[
             ValueBut("convert", &["auto", "none", "embed", "classify"]),
         ],
         reason: "this server generates, embeds and classifies, as each model's files allow; remove it",
+    },
+    Group {
+        flags: &[Value("pooler-config")],
+        reason: "pooling follows the model's sentence-transformers files; edit those, or give `normalize` and `dimensions` in each request",
     },
     Group { flags: &[Switch("return-tokens-as-token-ids")], reason: "ask for token ids in each request instead" },
     Group {

@@ -345,6 +345,7 @@ fn command_lines_of_vllm_trl_and_sglang_mean_what_ours_do() {
         ("--max-model-len 8K --max-num-batched-tokens 1.5k", "--max-model-len 8192 --max-num-batched-tokens 1500"),
         ("serve a/b --max-model-len auto --max-num-batched-tokens -1 -p8000", "--model a/b --port 8000"),
         ("serve a/b --seed 0 --load-format auto --pipeline-parallel-size 1 -dp 1 --kv-cache-dtype auto", "--model a/b"),
+        ("serve a/b --generation-config auto --no-enforce-eager --is-embedding", "--model a/b"),
         ("serve a/b --disable-log-requests --no-enable-prefix-caching", "--model a/b --prefix-caching false"),
         (r#"serve a/b --weight-transfer-config {"backend":"nccl"} --max-logprobs -1"#, "--model a/b"),
         ("serve a/b --enable-lora --lora_modules=my_sql=/a_b", "--model a/b --lora-modules my_sql=/a_b"),
@@ -361,7 +362,8 @@ fn command_lines_of_vllm_trl_and_sglang_mean_what_ours_do() {
 
 #[test]
 fn a_pasted_value_that_asks_for_something_else_is_refused() {
-    let message = refusal("serve a/b --seed 7 -pp 2 --load-format gguf");
+    let message = refusal("serve a/b --seed 7 -pp 2 --load-format gguf --embedding-dim 8");
+    assert!(message.contains("give `dimensions` in each request"), "{message}");
     for words in ["`seed` in each request", "no pipeline parallelism", "`--load-format` is refused"] {
         assert!(message.contains(words), "{message}");
     }
@@ -388,6 +390,12 @@ fn a_batch_takes_the_servers_flags_unless_it_is_given_a_server() {
     assert_eq!((config.model.id.as_str(), config.shard.count), ("a/b", 2));
     assert!(config.notices[0].contains("`--port` has no effect"));
     assert!(refusal("run-batch -i in -o out --url http://a --model a/b").contains("leave out `--model-id`"));
+}
+
+#[test]
+fn the_models_sampling_defaults_can_be_turned_off_as_in_vllm() {
+    let follows = |flags| config(flags).router.follows_generation_config;
+    assert_eq!(["", "--generation-config vllm"].map(follows), [true, false]);
 }
 
 #[test]

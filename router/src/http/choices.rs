@@ -3,21 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
+use futures_util::stream::{self, BoxStream, SelectAll, StreamExt, TryStreamExt};
 
 use crate::error::{Kind, Result};
 use crate::pipeline::Service;
 use crate::pipeline::generation::{Generation, Token};
+use crate::pipeline::prefill::{Prefilled, prefill};
 use crate::pipeline::request::Request;
 
 /// The most samples of one prompt.
 pub const MAX_N: u32 = 128;
 /// One call takes at most a quarter of `--max-concurrent-requests`.
 const SHARE: usize = 4;
-pub const WAIT_FOR_ROOM: Duration = Duration::from_millis(100);
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(100);
 
 /// Tokens with the index of their choice.
 pub type Tokens = BoxStream<'static, Result<(usize, Token)>>;
+
+/// Prompts that were only read, with the index of their choice.
+pub type Scores = BoxStream<'static, Result<(usize, Arc<Prefilled>)>>;
 
 /// How many of its requests one call may have in the scheduler.
 pub fn window(service: &Service) -> usize {
@@ -41,6 +45,29 @@ pub fn generate(service: Arc<Service>, requests: impl Iterator<Item = Request> +
         })
     })
     .boxed()
+}
+
+/// Each request runs once, and is the result of `n` choices.
+pub fn score(service: Arc<Service>, requests: impl Iterator<Item = Request> + Send + 'static, n: usize) -> Scores {
+    let window = window(&service);
+    let start = move |(index, request)| {
+        let service = service.clone();
+        async move { prefill_in_turn(&service, index, request).await.map(|read| (index, Arc::new(read))) }
+    };
+    let repeat = move |(index, read): (usize, Arc<Prefilled>)| {
+        stream::iter(index * n..(index + 1) * n).map(move |choice| Ok((choice, read.clone())))
+    };
+    stream::iter(requests.enumerate()).map(start).buffer_unordered(window).map_ok(repeat).try_flatten().boxed()
+}
+
+/// At `--max-concurrent-requests`, only a call's first prompt fails it with a 429. The others wait for room.
+pub async fn prefill_in_turn(service: &Service, index: usize, request: Request) -> Result<Prefilled> {
+    loop {
+        match prefill(service, request.clone()).await {
+            Err(error) if error.kind == Kind::Overloaded && index > 0 => tokio::time::sleep(WAIT_FOR_ROOM).await,
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Each sample with its number, the highest mean logprob first.

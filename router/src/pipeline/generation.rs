@@ -41,11 +41,6 @@ pub struct Token {
 }
 
 impl Token {
-    /// A request for no tokens gets one of these, which only carries `prompt_scores` and `finish`.
-    pub fn is_placeholder(&self) -> bool {
-        self.finish.is_some_and(|finish| finish.generated_tokens == 0)
-    }
-
     /// The memory that it takes until it is written, and then as part of an answer.
     pub fn bytes(&self) -> usize {
         let parts = self.parts.capacity() * size_of::<Part>() + self.parts.len() * self.text.len();
@@ -143,19 +138,15 @@ impl Generation {
                 Progress::Started { at, cached_tokens } if self.generated.is_empty() => {
                     (self.times.started, self.cached_tokens) = (at, cached_tokens as usize);
                 }
-                Progress::Prompt(scores) if self.generated.is_empty() => {
-                    self.prompt_scores = Some(scores.into_iter().map(finite).collect());
-                }
+                Progress::Prompt(scores) if self.generated.is_empty() => self.prompt_scores = Some(scores),
                 Progress::Started { .. } | Progress::Prompt(_) => {}
                 Progress::Restarted => self.received = 0,
-                Progress::PromptRead { at, .. } => {
-                    return Ok(self.accept(None, Some(FinishReason::Length), Drafts::default(), at));
-                }
+                Progress::PromptRead { .. } => unreachable!("a request for no tokens goes to `prefill`"),
                 Progress::Token { scored, finish, drafts, at } => {
                     self.received += 1;
                     match self.generated.get(self.received - 1) {
                         None => {
-                            let token = self.accept(Some(finite(scored)), finish, drafts, at);
+                            let token = self.accept(scored, finish, drafts, at);
                             self.structure.check(&token, &self.request, &self.service).await?;
                             return Ok(token);
                         }
@@ -170,8 +161,7 @@ impl Generation {
         }
     }
 
-    /// `scored` is `None` for a request that asked for no tokens.
-    fn accept(&mut self, scored: Option<Scored>, reason: Option<FinishReason>, drafts: Drafts, at: Instant) -> Token {
+    fn accept(&mut self, scored: Scored, reason: Option<FinishReason>, drafts: Drafts, at: Instant) -> Token {
         if self.generated.is_empty() {
             self.times.first_token = at;
         }
@@ -182,11 +172,8 @@ impl Generation {
         }
         self.times.last_token = at;
         self.drafts += drafts;
-        let Read { special, piece, text, stopped } = match &scored {
-            Some(scored) => self.read(scored.token, reason),
-            None => Read { special: false, piece: String::new(), text: String::new(), stopped: false },
-        };
-        let Scored { token: id, logprob, alternatives, .. } = scored.unwrap_or_default();
+        let Scored { token: id, logprob, alternatives, .. } = scored;
+        let Read { special, piece, text, stopped } = self.read(id, reason);
         let parts = self.structure.parse(&text, reason.is_some() || stopped);
         let finish = (reason.is_some() || stopped || self.structure.is_complete(&self.request)).then(|| Finish {
             reason,
@@ -221,9 +208,4 @@ impl Generation {
             _ => self.reader.push(id, reason.is_some()),
         }
     }
-}
-
-/// JSON has no infinity, and clients break on a null.
-fn finite(scored: Scored) -> Scored {
-    Scored { logprob: scored.logprob.max(f32::MIN), ..scored }
 }

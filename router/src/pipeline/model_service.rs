@@ -72,7 +72,7 @@ impl Service {
         let built = model.tokenizer.take().unwrap_or_default();
         let base = blocking::run(move || Base::read(&folder, built, config_path.as_deref(), template, info.vocab_size))
             .await?;
-        base.announce();
+        base.announce(settings.follows_generation_config);
 
         let adapters = Adapters::new(settings.clone(), loader, info.clone(), store);
         let engine = Engine::spawn(scheduler_config(&settings, &info, &cost_model), shards, cost_model.clone());

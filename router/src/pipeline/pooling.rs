@@ -1,12 +1,5 @@
-//! Runs a request for an embedding or for labels, and finishes what the shard made of its prompt.
+//! What the shard is to pool of a prompt, and how its outputs become an embedding or labels.
 
-use std::time::Instant;
-
-use super::Service;
-use super::generation::Times;
-use super::request::Request;
-use super::run::{Progress, Run};
-use crate::error::Result;
 use crate::pb::classifier::Activation;
 use crate::pb::embedder::Mode;
 use crate::pb::pooling::Kind;
@@ -14,24 +7,6 @@ use crate::pb::{Classifier, Embedder, Pooling};
 
 /// As in torch's `normalize`.
 const LEAST_LENGTH: f64 = 1e-12;
-
-/// Dropping it cancels the request.
-pub async fn pool(service: &Service, mut request: Request) -> Result<Vec<f32>> {
-    let queued = Instant::now();
-    let (mut run, mut started) = (Run::start(service, &request, queued), queued);
-    loop {
-        match run.next(service, &mut request).await? {
-            Progress::Started { at, .. } => started = at,
-            Progress::PromptRead { pooled, at } => {
-                if let Some(log) = &request.log {
-                    log.first_token(&request, &Times { queued, started, first_token: at, last_token: at });
-                }
-                return Ok(pooled);
-            }
-            _ => {}
-        }
-    }
-}
 
 impl Embedder {
     /// `skipped` tokens at the start are left out, though never the last.

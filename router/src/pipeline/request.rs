@@ -177,15 +177,20 @@ pub fn check_token_ids<'a>(place: &str, ids: impl IntoIterator<Item = &'a u32>, 
     }
 }
 
-pub fn check_stop_strings(strings: Vec<String>, text: StopText, max_count: usize) -> Result<Arc<StopStrings>> {
+pub fn check_stop_strings(
+    field: &str,
+    strings: Vec<String>,
+    text: StopText,
+    max_count: usize,
+) -> Result<Arc<StopStrings>> {
     if strings.len() > max_count {
         return Err(Error::invalid(format!(
-            "`stop` has {} strings, but the limit is {max_count}; send fewer, or raise `--max-stop-sequences`",
+            "`{field}` has {} strings, but the limit is {max_count}; send fewer, or raise `--max-stop-sequences`",
             strings.len()
         )));
     }
     if strings.iter().any(|string| string.is_empty() || string.len() > MAX_STOP_BYTES) {
-        return Err(Error::invalid(format!("each string in `stop` must have 1 to {MAX_STOP_BYTES} bytes")));
+        return Err(Error::invalid(format!("each string in `{field}` must have 1 to {MAX_STOP_BYTES} bytes")));
     }
     Ok(Arc::new(StopStrings::new(strings, text)))
 }

@@ -50,8 +50,10 @@ impl Run {
     pub async fn next(&mut self, service: &Service, request: &mut Request) -> Result<Progress> {
         match self.ticket.next().await? {
             Update::Started { at, cached_tokens } => Ok(Progress::Started { at, cached_tokens }),
-            Update::Prompt(scores) => Ok(Progress::Prompt(scores)),
-            Update::Token { scored, finish, drafts, at } => Ok(Progress::Token { scored, finish, drafts, at }),
+            Update::Prompt(scores) => Ok(Progress::Prompt(scores.into_iter().map(finite).collect())),
+            Update::Token { scored, finish, drafts, at } => {
+                Ok(Progress::Token { scored: finite(scored), finish, drafts, at })
+            }
             Update::PromptRead { pooled, at } => Ok(Progress::PromptRead { pooled, at }),
             Update::Refused(refusal) => Err(refused(service, request, refusal)),
             Update::Failed(Failure::LoadFailed(error)) => self.retry(service, request, error).await,
@@ -110,6 +112,11 @@ fn submit(service: &Service, request: &Request) -> Ticket {
         packed: request.adapter.as_ref().map(|lease| lease.packed.clone()),
     };
     service.engine.submit(submission, request.memory.clone())
+}
+
+/// JSON has no infinity, and clients break on a null.
+fn finite(scored: Scored) -> Scored {
+    Scored { logprob: scored.logprob.max(f32::MIN), ..scored }
 }
 
 fn adapter_name(request: &Request) -> &str {

@@ -38,6 +38,8 @@ pub struct Settings {
 
     /// For requests that set none, outside LoRAX's routes. `None`: see `default_logprobs_mode`.
     pub logprobs_mode: Option<LogprobsMode>,
+    /// Whether requests on `/v1` take their sampling defaults from `generation_config.json`.
+    pub follows_generation_config: bool,
 
     /// Requests in the server at once, running or waiting. Beyond it, the longest queue gets a 429.
     pub max_concurrent_requests: usize,
@@ -100,6 +102,7 @@ impl Settings {
             chat_template_kwargs: serde_json::Map::new(),
             call_format: None,
             logprobs_mode: None,
+            follows_generation_config: true,
             max_concurrent_requests: 1024,
             request_memory_bytes: None,
             max_input_length: None,

@@ -62,11 +62,12 @@ impl Base {
     }
 
     /// Logs what the files decide for every request.
-    pub fn announce(&self) {
+    pub fn announce(&self, follows_generation_config: bool) {
         if self.text.end_tokens.is_empty() {
             tracing::warn!("the model names no end token, so only length and stop strings will end an answer");
         }
-        let GenerationDefaults { temperature, top_k, top_p, min_p, repetition_penalty, .. } = self.text.generation;
+        let GenerationDefaults { temperature, top_k, top_p, min_p, repetition_penalty, .. } =
+            if follows_generation_config { self.text.generation } else { GenerationDefaults::default() };
         tracing::info!(
             "/v1 defaults: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
             temperature.unwrap_or(1.0),

@@ -117,6 +117,16 @@ async fn text_held_back_for_a_stop_string_comes_out_when_the_answer_ends() {
 }
 
 #[tokio::test]
+async fn a_server_may_take_no_sampling_defaults_from_generation_config() {
+    let mut harness = Harness::unattached(|settings, _| settings.follows_generation_config = false).await;
+    harness.write("generation_config.json", r#"{"temperature": 0.5, "top_k": 20}"#);
+    harness.attach().await.unwrap();
+    harness.post(PATH, json!({"prompt": "a"})).await.text();
+    let sampling = harness.shard.admissions().pop().unwrap().sampling.unwrap();
+    assert_eq!((sampling.temperature, sampling.top_k), (1.0, 0));
+}
+
+#[tokio::test]
 async fn omitted_sampling_fields_follow_generation_config() {
     let mut harness = Harness::unattached(|_, _| {}).await;
     harness.write("generation_config.json", r#"{"temperature": 0.5, "top_k": 20, "top_p": 0.75}"#);
@@ -140,7 +150,7 @@ async fn what_would_change_the_output_or_name_an_adapter_is_refused() {
         (json!({"suffix": "b"}), "`suffix` is not supported"),
         (json!({"structural_tag": {}}), "`structural_tag` is not supported"),
         (json!({"max_tokens": 0}), "unless `echo`"),
-        (json!({"min_tokens": 17}), "`min_tokens` must be at most `max_tokens`"),
+        (json!({"min_tokens": 17}), "`min_tokens` must be at most the limit on new tokens, which is 16"),
         (json!({"logprobs": 33}), "`logprobs` must be a whole number from 0 to 32"),
         (json!({"logit_bias": {"300": 5}}), "`logit_bias` has token id 300"),
         (json!({"logit_bias": {"a": 5}}), "`logit_bias` must be"),

@@ -50,6 +50,15 @@ async fn no_new_tokens_scores_the_prompt_alone() {
         assert_eq!(*choice, expected[choice["index"].as_u64().unwrap() as usize]);
     }
     assert_eq!((&events[2]["usage"], events.len()), (&usage, 4));
+
+    let before = harness.shard.admissions().len();
+    let body = json!({"prompt": [[BOS, 97], [98]], "echo": true, "logprobs": 0, "max_tokens": 0, "n": 2});
+    let reply = harness.post(PATH, body).await;
+    for (index, choice) in reply.body["choices"].as_array().unwrap().iter().enumerate() {
+        assert_eq!((&choice["index"], &choice["logprobs"]), (&json!(index), &expected[index / 2]["logprobs"]));
+    }
+    assert_eq!((&reply.body["choices"][3]["text"], &reply.body["usage"]), (&json!("b"), &usage));
+    assert_eq!(harness.shard.admissions().len() - before, 2, "each prompt runs once");
 }
 
 #[tokio::test]

@@ -215,12 +215,14 @@ async fn a_failure_in_mid_stream_ends_it_with_the_apis_own_event() {
 async fn what_cannot_be_honoured_is_refused_by_name() {
     let harness = with_template(LAST_MESSAGE).await;
     let image = |kind: &str| json!([{"role": "user", "content": [{"type": kind}]}]);
+    let (tool, format) = (|tool: Value| json!({"tools": [tool]}), json!({"type": "json_schema", "schema": {}}));
     let on_both = [
         (json!({"n": 2}), "`n` is not supported"),
         (json!({"temprature": 0}), "`temperature`"),
         (json!({"adapter_id": "org/Q"}), "name the adapter in `model`"),
         (json!({"tools": [{"type": "web_search"}]}), "`tools[0]` has the type `web_search`"),
         (json!({"tools": [{"type": "function"}]}), "`tools[0]"),
+        (json!({"min_tokens": 300, "max_tokens": 9}), "at most the limit on new tokens"),
     ];
     let cases = [
         (RESPONSES, json!({"previous_response_id": "resp_1"}), "`previous_response_id` is not supported"),
@@ -235,6 +237,19 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         (RESPONSES, json!({"text": {"formats": {"type": "json_object"}}}), "did you mean `text.format`?"),
         (RESPONSES, json!({"text": {"verbosity": "low"}}), "`text.verbosity` is not supported"),
         (RESPONSES, json!({"messages": [{"role": "system", "content": "Be brief."}]}), "`messages` is chat's name"),
+        (RESPONSES, tool(json!({"type": "function", "name": ""})), "`tools[0].name` must be"),
+        (RESPONSES, tool(json!({"type": "function", "name": "f", "parameters": 1})), "`tools[0].parameters` must be"),
+        (RESPONSES, tool(json!({"type": "function", "name": "f", "strict": 1})), "`tools[0].strict` must be"),
+        (RESPONSES, json!({"tool_choice": {"type": "allowed_tools", "tools": []}}), "`tool_choice.mode` must be"),
+        (RESPONSES, json!({"tool_choice": 1}), "or an object with a `type`"),
+        (RESPONSES, json!({"input": [{"role": "", "content": "a"}]}), "`input[0].role` must be"),
+        (RESPONSES, json!({"input": [{"type": "reasoning"}]}), "`input` must be more than empty items"),
+        (RESPONSES, json!({"text": {"format": format}, "guided_regex": "a"}), "`text.format` and `guided_regex`"),
+        (MESSAGES, json!({"output_config": {"format": format}, "guided_regex": "a"}), "`output_config.format` and"),
+        (MESSAGES, json!({"output_format": {"type": "text"}}), "`output_format` must be"),
+        (MESSAGES, tool(json!({"name": "f", "input_schema": 1})), "`tools[0].input_schema` must be"),
+        (MESSAGES, tool(json!({"name": "f", "input_schema": {"type": "string"}, "strict": true})), "the schema of"),
+        (MESSAGES, json!({"stop_sequences": [""]}), "each string in `stop_sequences` must"),
         (MESSAGES, json!({"stop_sequence": ["a"]}), "did you mean `stop_sequences`?"),
         (MESSAGES, json!({"stop_sequences": ["a"], "stop": ["b"]}), "`stop` is chat's name"),
         (MESSAGES, json!({"thinking": {"type": "enabled", "budget_token": 9}}), "`thinking.budget_tokens`?"),
@@ -252,6 +267,14 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         assert_eq!(reply.body["type"] == "error", path == MESSAGES);
     }
     assert!(harness.shard.admissions().is_empty());
+}
+
+#[tokio::test]
+async fn what_a_template_leaves_out_is_not_named_by_its_place_in_a_chat_request() {
+    let template = "{% for it in messages if it.role != 'critic' %}{{ it.role }}: {{ it.content }}\n{% endfor %}";
+    let input = json!([{"role": "critic", "content": "a"}, {"role": "user", "content": "b"}]);
+    let reply = with_template(template).await.post(RESPONSES, json!({"instructions": "c", "input": input})).await;
+    reply.assert_error(400, "leaves a message whose role is `critic` out of the prompt");
 }
 
 #[tokio::test]

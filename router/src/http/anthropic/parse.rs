@@ -41,6 +41,7 @@ pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
     };
     chat.set("tools", Located::new("tools", &tools).items()?.map(function).collect::<Result<Vec<_>>>()?);
     tool_choice(&mut fields, &mut chat)?;
+    let stop_field = if fields.has("stop") { "stop" } else { "stop_sequences" };
     chat.set("stop", fields.take::<Vec<String>>("stop_sequences", "The output ends before the first of these.")?);
     chat.set("top_k", fields.take::<u64>("top_k", "Keeps this many of the likeliest tokens.")?);
 
@@ -48,12 +49,13 @@ pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
     let effort = config.take::<String>("effort", "As chat's `reasoning_effort`.")?;
     let format = config.take_value("format", "Makes the answer JSON.", format_schema);
     refuse_misspelt(&config)?;
+    let path = if format.is_some() { "output_config.format" } else { "output_format" };
     let format =
         format.or(fields.take_value("output_format", "The older name of `output_config.format`.", format_schema));
     if format.as_ref().is_some_and(|format| format["type"] != "json_schema" || !format["schema"].is_object()) {
-        return Err(config.must_be("format", "of the type `json_schema`, with a `schema`"));
+        return Err(fields.must_be(path, "of the type `json_schema`, with a `schema`"));
     }
-    chat.set("response_format", format.map(|format| json!({"type": "json_schema", "schema": format["schema"]})));
+    chat.set_format(&fields, path, format.map(|format| json!({"type": "json_schema", "schema": format["schema"]})))?;
     let thinks = thinking(&mut fields, &mut chat)?;
     chat.set("reasoning_effort", if thinks == Some(false) { Some("none".to_owned()) } else { effort });
 
@@ -66,6 +68,7 @@ pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
         ("mcp_servers", Neutral::Empty),
     ])?;
     let mut body = chat.finish(fields)?;
+    body.common.stop_field = stop_field;
     body.chat.asks_to_think = thinks == Some(true);
     Ok(body)
 }
@@ -117,7 +120,7 @@ fn messages(system: &Located, messages: &Located) -> Result<Vec<Value>> {
     if !users_text.is_empty() {
         history.say("user", &users_text.join("\n"));
     }
-    Ok(history.into_messages())
+    history.into_messages(messages)
 }
 
 fn tool_choice(fields: &mut Fields, chat: &mut Translation) -> Result<()> {

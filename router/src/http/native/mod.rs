@@ -112,7 +112,7 @@ fn streams(body: &Body, route: Route) -> Result<bool> {
 async fn validate(call: &Call, body: Body) -> Result<Request> {
     let (service, tenant) = (&call.service, call.caller.tenant);
     check_best_of(body.best_of, service.settings.max_best_of)?;
-    let stop = check_stop_strings(body.stop, StopText::Keep, service.settings.max_stop_sequences)?;
+    let stop = check_stop_strings("stop", body.stop, StopText::Keep, service.settings.max_stop_sequences)?;
     if body.truncate.is_some_and(|tokens| tokens > service.max_input_length) {
         let limit = service.max_input_length;
         return Err(Error::invalid(format!("`parameters.truncate` must be at most {limit}, the longest prompt")));

@@ -1,6 +1,6 @@
 //! What surrounds the choices of an answer, whole or as events.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -18,8 +18,9 @@ use super::prompt_logprobs::PromptLogprobs;
 use crate::error::{Error, Result};
 use crate::fairness::Memory;
 use crate::http::call::{self, event};
-use crate::http::choices::{Tokens, best_first};
+use crate::http::choices::{Scores, Tokens, best_first};
 use crate::pipeline::generation::{BYTES_PER_LOGPROB, Finish, Token};
+use crate::pipeline::prefill::Prefilled;
 use crate::text::Tokenizer;
 
 /// A whole answer is built in memory.
@@ -42,6 +43,11 @@ pub trait Writer: Send + 'static {
     fn whole(self, tokens: Vec<Token>) -> Self::Whole;
     /// Every token has a chunk, also one that adds nothing, so that clients can time tokens.
     fn delta(&mut self, token: Token) -> Self::Delta;
+}
+
+/// A route that may be asked for no tokens. Each choice is then whole as soon as its prompt has been read.
+pub trait ScoreWriter: Writer {
+    fn scored(self, scores: Vec<Scored>) -> Self::Whole;
 }
 
 pub fn finish_reason(finish: &Finish) -> &'static str {
@@ -121,7 +127,7 @@ impl<W: Writer> Envelope<W> {
             check_entries(logprobs)?;
             kept.grow(token.bytes())?;
             self.take_prompt_scores(index, &mut token);
-            self.completion_tokens += usize::from(!token.is_placeholder());
+            self.completion_tokens += 1;
             if token.finish.is_some() && index.is_multiple_of(best_of) {
                 self.cached_tokens += token.cached_tokens;
             }
@@ -172,13 +178,23 @@ impl<W: Writer> Envelope<W> {
     }
 
     pub fn events(self, tokens: Tokens) -> BoxStream<'static, Result<Event>> {
-        let batches = stream::try_unfold(Some((Box::new(self), tokens)), |state| async {
-            let Some((mut envelope, mut tokens)) = state else { return Ok::<_, Error>(None) };
-            let Some((index, token)) = tokens.try_next().await? else {
+        self.stream(tokens, |_, (_, token)| token.entries(), |envelope, (index, token)| envelope.chunk(index, token))
+    }
+
+    /// A chunk for each item, and then the last events. `entries` says how much work a chunk is to write.
+    fn stream<T: Send + 'static>(
+        self,
+        items: BoxStream<'static, Result<T>>,
+        entries: fn(&Self, &T) -> usize,
+        chunk: fn(&mut Self, T) -> Event,
+    ) -> BoxStream<'static, Result<Event>> {
+        let batches = stream::try_unfold(Some((Box::new(self), items)), move |state| async move {
+            let Some((mut envelope, mut items)) = state else { return Ok::<_, Error>(None) };
+            let Some(item) = items.try_next().await? else {
                 return Ok(Some((envelope.last_events(), None)));
             };
-            let entries = token.entries();
-            let write = move || (vec![envelope.chunk(index, token)], Some((envelope, tokens)));
+            let entries = entries(&envelope, &item);
+            let write = move || (vec![chunk(&mut envelope, item)], Some((envelope, items)));
             Ok(Some(call::write(entries, write).await))
         });
         batches.map_ok(|events| stream::iter(events).map(Ok)).try_flatten().boxed()
@@ -189,9 +205,8 @@ impl<W: Writer> Envelope<W> {
         self.count_details(&token);
         let (prompt, is_last) = (&self.prompts[index / self.n], token.finish.is_some());
         let (writer, count) = self.open.entry(index).or_insert_with(|| ((self.new_writer)(index, prompt), 0));
-        let generated = usize::from(!token.is_placeholder());
-        *count += generated;
-        self.completion_tokens += generated;
+        *count += 1;
+        self.completion_tokens += 1;
         if is_last && index.is_multiple_of(self.n) {
             self.cached_tokens += token.cached_tokens;
         }
@@ -234,6 +249,44 @@ impl<W: Writer> Envelope<W> {
             prompt_token_ids: self.prompt_ids.as_deref(),
             prompt_logprobs: scores.map(|(scores, count)| PromptLogprobs::new(&self.tokenizer, scores, count)),
         }
+    }
+}
+
+impl<W: ScoreWriter> Envelope<W> {
+    pub async fn whole_of_scores(mut self, mut scores: Scores, memory: &Memory) -> Result<Response> {
+        let (mut choices, mut logprobs, mut kept) = (BTreeMap::new(), 0, memory.empty_charge());
+        while let Some((index, read)) = scores.try_next().await? {
+            logprobs += read.entries();
+            kept.grow(size_of::<W::Whole>() + read.entries() * BYTES_PER_LOGPROB)?;
+            let (writer, work) = (self.open_scored(index, &read), self.work_of(index, &read));
+            choices.insert(index, call::write(work, move || writer.scored(read.scores.clone())).await);
+        }
+        let usage = self.usage();
+        let respond = move || {
+            let choices: Vec<_> = choices.into_values().collect();
+            Json(self.body(W::OBJECT, &choices, Some(usage))).into_response()
+        };
+        Ok(call::write(logprobs + usage.total_tokens / TOKENS_PER_ENTRY, respond).await)
+    }
+
+    pub fn events_of_scores(self, scores: Scores) -> BoxStream<'static, Result<Event>> {
+        let work = |envelope: &Self, (index, read): &(usize, Arc<Prefilled>)| envelope.work_of(*index, read);
+        self.stream(scores, work, |envelope, (index, read)| {
+            let choice = envelope.open_scored(index, &read).scored(read.scores.clone());
+            let usage = Usage::new(envelope.prompts[index / envelope.n].len(), read.cached_tokens, 0);
+            event(&envelope.body(W::CHUNK_OBJECT, &[choice], envelope.shape.continuous_usage.then_some(usage)))
+        })
+    }
+
+    fn open_scored(&mut self, index: usize, read: &Prefilled) -> W {
+        if index.is_multiple_of(self.n) {
+            self.cached_tokens += read.cached_tokens;
+        }
+        (self.new_writer)(index, &self.prompts[index / self.n])
+    }
+
+    fn work_of(&self, index: usize, read: &Prefilled) -> usize {
+        read.entries() + self.prompts[index / self.n].len() / TOKENS_PER_ENTRY
     }
 }
 

@@ -6,7 +6,7 @@ use axum::http::HeaderMap;
 use axum::response::IntoResponse;
 
 use super::common::{Common, Shape, Truncate};
-use super::envelope::{Envelope, Writer};
+use super::envelope::{Envelope, ScoreWriter, Writer};
 use super::{bad_words, prediction};
 use crate::adapters::{AdapterChoice, BASE_MODEL, Lease};
 use crate::engine::Sampling;
@@ -46,7 +46,7 @@ impl Common {
     pub async fn prepare(self, mut call: Call) -> Result<Job> {
         call.share.count_against(&self.adapter.id);
         let (service, settings) = (&call.service, &call.service.settings);
-        let stop = check_stop_strings(self.stop, self.stop_text, settings.max_stop_sequences)?;
+        let stop = check_stop_strings(self.stop_field, self.stop, self.stop_text, settings.max_stop_sequences)?;
         let model = self.adapter.id.clone();
         let mut adapter = lease(&call, self.adapter).await?;
         service.check_generates(adapter.as_ref())?;
@@ -58,7 +58,8 @@ impl Common {
         let is_seeded = self.sampling.seed.is_some();
         let source = self.constraint.map(Source::raw).transpose()?;
         // A trainer computes its own logprobs with no filter or penalty but those that it sent.
-        let defaults = if self.is_rollout { GenerationDefaults::default() } else { text.generation };
+        let takes_defaults = settings.follows_generation_config && !self.is_rollout;
+        let defaults = if takes_defaults { text.generation } else { GenerationDefaults::default() };
         let logprobs_mode = self.logprobs_mode.unwrap_or(settings.default_logprobs_mode(self.is_rollout));
         let request = Request {
             sampling: Sampling {
@@ -116,7 +117,9 @@ impl Job {
     pub fn encoder(&self) -> Result<Encoder> {
         let Request { max_new_tokens, ref sampling, ref text, .. } = self.request;
         if let Some(most) = max_new_tokens.filter(|&most| most < sampling.min_tokens) {
-            return Err(Error::invalid(format!("`min_tokens` must be at most `max_tokens`, which is {most}")));
+            return Err(Error::invalid(format!(
+                "`min_tokens` must be at most the limit on new tokens, which is {most}"
+            )));
         }
         Ok(Encoder {
             tenant: self.request.caller.tenant,
@@ -143,8 +146,30 @@ impl Job {
         Ok(Answer::Whole((headers, envelope.whole(tokens, best_of, &memory).await?).into_response()))
     }
 
+    /// As `answer`, for a request that asks for no tokens.
+    pub async fn answer_scores<W: ScoreWriter>(
+        self,
+        prompts: Vec<Arc<[u32]>>,
+        writer: impl FnMut(usize, &Arc<[u32]>) -> W + Send + 'static,
+    ) -> Result<Answer> {
+        let (service, n, shape, memory) = (self.service.clone(), self.n, self.shape, self.memory.clone());
+        let envelope = Envelope::new(&self, prompts.clone(), writer);
+        let (headers, requests) = Self { best_of: 1, ..self }.requests(prompts)?;
+        let scores = choices::score(service, requests, n);
+        if shape.stream {
+            return Ok(Answer::Events(headers, envelope.events_of_scores(scores)));
+        }
+        Ok(Answer::Whole((headers, envelope.whole_of_scores(scores, &memory).await?).into_response()))
+    }
+
     /// Gives the answer's headers, and the tokens of all samples.
     pub fn start(self, prompts: Vec<Arc<[u32]>>) -> Result<(HeaderMap, Tokens)> {
+        let service = self.service.clone();
+        let (headers, requests) = self.requests(prompts)?;
+        Ok((headers, choices::generate(service, requests)))
+    }
+
+    fn requests(self, prompts: Vec<Arc<[u32]>>) -> Result<(HeaderMap, impl Iterator<Item = Request> + Send + 'static)> {
         let Self { service, request, best_of, is_seeded, mut share, .. } = self;
         let prompt_tokens: usize = prompts.iter().map(|prompt| prompt.len()).sum();
         // A list is fed in gradually, so its prompts go on waiting.
@@ -158,6 +183,6 @@ impl Job {
             let seed = request.sampling.seed.wrapping_add((index % seed_period) as u64);
             Request { prompt: prompts[index / best_of].clone(), ..request.with_seed(seed) }
         });
-        Ok((headers, choices::generate(service, requests)))
+        Ok((headers, requests))
     }
 }

@@ -11,15 +11,13 @@ use serde::Serialize;
 
 use super::parse::{Options, Source};
 use crate::adapters::{AdapterChoice, Lease};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::fairness::Charge;
 use crate::http::call::{self, Answer, Call};
-use crate::http::choices::{WAIT_FOR_ROOM, window};
+use crate::http::choices::{prefill_in_turn, window};
 use crate::http::failure::Api;
 use crate::http::{headers, openai};
 use crate::pb;
-use crate::pipeline::Service;
-use crate::pipeline::pooling::pool;
 use crate::pipeline::prompts::{Encoder, Whole};
 use crate::pipeline::request::{Prompt, Request};
 
@@ -115,12 +113,12 @@ impl Job {
         let (service, shared) = (&self.call.service, &self.request);
         let start = |index| {
             let (prompt, pooling) = ask(index);
-            once_there_is_room(service, index, Request { prompt, pooling: Some(pooling), ..shared.clone() })
+            prefill_in_turn(service, index, Request { prompt, pooling: Some(pooling), ..shared.clone() })
         };
         let mut running = stream::iter(0..prompts.len()).map(start).buffered(window(service));
         let mut results = Vec::with_capacity(prompts.len());
-        while let Some(outputs) = running.next().await {
-            let (result, bytes) = finish(results.len(), outputs?);
+        while let Some(read) = running.next().await {
+            let (result, bytes) = finish(results.len(), read?.pooled);
             self.kept.grow(bytes)?;
             self.kept_bytes += bytes;
             results.push(result);
@@ -144,16 +142,6 @@ impl Job {
         headers.insert("x-prompt-tokens", self.prompt_tokens.into());
         let entries = self.kept_bytes / (BYTES_PER_NUMBER * NUMBERS_PER_ENTRY);
         Ok(Answer::Whole(call::write(entries, move || (headers, Json(body)).into_response()).await))
-    }
-}
-
-/// At `--max-concurrent-requests`, only the first input fails the call with a 429.
-async fn once_there_is_room(service: &Service, index: usize, request: Request) -> Result<Vec<f32>> {
-    loop {
-        match pool(service, request.clone()).await {
-            Err(error) if error.kind == Kind::Overloaded && index > 0 => tokio::time::sleep(WAIT_FOR_ROOM).await,
-            outcome => return outcome,
-        }
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Chat {
     pub trusts_special_tokens: bool,
     /// Turns thinking on, by whichever variable the template has for that.
     pub asks_to_think: bool,
+    /// It came in another API's form, whose sender does not know the messages by their places here.
+    pub is_translated: bool,
     /// Anything else that the template may read.
     pub variables: Map<String, Value>,
 }
@@ -136,7 +138,7 @@ impl Chat {
         tokens: &NamedTokens,
         thought: &Thought,
     ) -> Result<(String, Start), Failure> {
-        let lost = || Failure::Failed("it leaves out the text that `continue_final_message` is to continue".to_owned());
+        let lost = || Failure::Failed("it leaves out the last message's text, which was to be continued".to_owned());
         let Some(Value::String(last)) = self.messages.last_mut().and_then(|it| it.get_mut("content")) else {
             return Err(lost());
         };

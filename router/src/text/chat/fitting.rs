@@ -13,6 +13,7 @@ use super::jinja::Compiled;
 use super::probes::Profile;
 use super::rewrites::Rewrite::{self, *};
 use super::{Chat, Failure, NamedTokens};
+use crate::error::Quoted;
 use crate::tools::CallFormat;
 
 /// A mark is this and its number. Digits survive a template that changes the case of its text.
@@ -155,10 +156,18 @@ fn remedies(place: Place, chat: &Chat) -> &'static [Rewrite] {
 fn describe(place: Place, chat: &Chat) -> String {
     match place {
         Place::Tool(index) => format!("`tools[{index}]`"),
+        Place::Call(index, place) if chat.is_translated => {
+            let name = &chat.messages[index]["tool_calls"][place]["function"]["name"];
+            format!("a call of {}", Quoted(name.as_str().unwrap_or("")))
+        }
         Place::Call(index, place) => format!("`messages[{index}].tool_calls[{place}]`"),
         Place::Message(index) => {
-            let role = crate::error::Quoted(chat.messages[index]["role"].as_str().unwrap_or(""));
-            format!("`messages[{index}]`, whose role is {role},")
+            let role = Quoted(chat.messages[index]["role"].as_str().unwrap_or(""));
+            match (chat.is_translated, chat.messages[index]["role"] == "tool") {
+                (true, true) => "a call's result".to_owned(),
+                (true, false) => format!("a message whose role is {role}"),
+                (false, _) => format!("`messages[{index}]`, whose role is {role},"),
+            }
         }
     }
 }

@@ -68,6 +68,7 @@ fn parse(fields: &mut Fields, opens_turn: bool) -> Result<Option<(Chat, Function
         continue_final_message: continues,
         trusts_special_tokens: splits == Some(false),
         asks_to_think: false,
+        is_translated: false,
         variables,
     };
     Ok(Some((chat, functions)))
@@ -142,7 +143,7 @@ fn read_arguments(arguments: &mut Value, parts_left: &mut usize) -> Result<()> {
     let parts = text.bytes().filter(|byte| b"{[:".contains(byte)).count();
     *parts_left = parts_left.checked_sub(parts).ok_or_else(|| {
         Error::invalid(format!(
-            "the `arguments` in `messages` pass the limit of {MAX_ARGUMENT_PARTS} lists, objects and fields; send less"
+            "the `arguments` of earlier calls pass the limit of {MAX_ARGUMENT_PARTS} lists, objects and fields; send less"
         ))
     })?;
     let text = if text.is_empty() { "{}" } else { text };

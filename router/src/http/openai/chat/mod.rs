@@ -68,7 +68,7 @@ async fn prepare(call: Call, body: Body) -> Result<(Job, Arc<[u32]>)> {
     if dialect.calls.is_none() && !expect.functions.is_empty() && !expect.must_call {
         return Err(Error::invalid(
             "the chat template writes calls in a format that this server cannot read, so `tools` would come back as \
-             text; set `tool_choice` to `required` or a function, or name a format with `--tool-call-parser`",
+             text; have `tool_choice` require a call, or name a format with `--tool-call-parser`",
         ));
     }
     let size = input.text.len();

@@ -10,7 +10,7 @@ use crate::http::schema::fields::Fields;
 use crate::tools::Expect;
 use crate::tools::schema::Function;
 
-const MAX_NAME_BYTES: usize = 256;
+pub const MAX_NAME_BYTES: usize = 256;
 /// A call's name is looked up among them.
 const MAX_TOOLS: usize = 2048;
 
@@ -74,7 +74,9 @@ pub fn choose(fields: &mut Fields, functions: Functions) -> Result<Expect> {
             let chosen = tools.iter().map(|tool| named(tool["function"]["name"].as_str())).collect::<Result<_>>()?;
             (chosen, allowed["mode"] == "required", parallel)
         }
-        (None, Some(_)) => return Err(fields.must_be("tool_choice.allowed_tools.tools", "some of `tools`")),
+        (None, Some(_)) => {
+            return Err(Error::invalid("`tool_choice` allows more tools than `tools` has; list each once"));
+        }
         // LoRAX takes a bare name.
         (name, _) => (vec![named(name.or(choice["function"]["name"].as_str()))?], true, false),
     };
@@ -94,7 +96,7 @@ pub fn choose(fields: &mut Fields, functions: Functions) -> Result<Expect> {
 pub fn check_take_objects(expect: &Expect) -> Result<()> {
     match expect.functions.iter().find(|function| expect.is_strict(function) && function.schema["type"] != "object") {
         Some(function) => Err(Error::invalid(format!(
-            "the `parameters` of function {} must have the type `object`",
+            "the schema of function {} must have the type `object`",
             Quoted(&function.name)
         ))),
         None => Ok(()),

@@ -2,9 +2,13 @@
 
 use serde_json::{Map, Value, json};
 
+use super::tools::MAX_NAME_BYTES;
 use super::{Body, parse};
 use crate::error::{Error, Quoted, Result};
 use crate::http::schema::fields::{Fields, Neutral, is_near_miss};
+
+/// Chat's other ways to constrain an answer.
+const CONSTRAINTS: [&str; 5] = ["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"];
 
 /// The chat request so far. A null is the same as no field.
 pub struct Translation(Map<String, Value>);
@@ -33,6 +37,17 @@ impl Translation {
         }
     }
 
+    /// `format` is chat's `response_format`, and `path` where the request had it.
+    pub fn set_format(&mut self, fields: &Fields, path: &str, format: Option<Value>) -> Result<()> {
+        let asks = |name: &&str| fields.asks_for_something(name, Neutral::Empty);
+        let is_json = format.as_ref().is_some_and(|format| format["type"] != "text");
+        if let Some(other) = CONSTRAINTS.into_iter().find(asks).filter(|_| is_json) {
+            return Err(Error::invalid(format!("`{path}` and `{other}` exclude each other; send one")));
+        }
+        self.set("response_format", format);
+        Ok(())
+    }
+
     /// The fields that nothing has taken go to chat's parser as they are, so its extensions work here too.
     pub fn finish(self, fields: Fields) -> Result<Body> {
         if let Some(name) = self.0.keys().find(|name| fields.has(name)) {
@@ -40,7 +55,9 @@ impl Translation {
                 "`{name}` is chat's name for something that the request also gives in this route's own form; leave it out"
             )));
         }
-        parse(fields.passed_on(self.0))
+        let mut body = parse(fields.passed_on(self.0))?;
+        body.chat.is_translated = true;
+        Ok(body)
     }
 }
 
@@ -147,8 +164,9 @@ impl History {
         self.0.last_mut().expect("one was just added")
     }
 
-    pub fn into_messages(self) -> Vec<Value> {
-        self.0
+    /// `source` is what they were made from.
+    pub fn into_messages(self, source: &Located) -> Result<Vec<Value>> {
+        if self.0.is_empty() { Err(source.must_be("more than empty items")) } else { Ok(self.0) }
     }
 }
 
@@ -161,7 +179,17 @@ fn append(text: &mut Value, more: &str) {
 
 /// Chat's form of a function. `parameters` is the name of the field that holds its schema.
 pub fn function_tool(tool: &Located, parameters: &str) -> Result<Value> {
-    let mut function = json!({"name": tool.get("name").string()?});
+    let (name, schema, strict) = (tool.get("name"), tool.get(parameters), tool.get("strict"));
+    if !(1..=MAX_NAME_BYTES).contains(&name.string()?.len()) {
+        return Err(name.must_be(&format!("a string of 1 to {MAX_NAME_BYTES} bytes")));
+    }
+    if !matches!(schema.value, Value::Null | Value::Object(_)) {
+        return Err(schema.must_be("a JSON Schema, as an object"));
+    }
+    if !matches!(strict.value, Value::Null | Value::Bool(_)) {
+        return Err(strict.must_be("true or false"));
+    }
+    let mut function = json!({"name": name.value});
     for (ours, theirs) in [("description", "description"), ("parameters", parameters), ("strict", "strict")] {
         if !tool.value[theirs].is_null() {
             function[ours] = tool.value[theirs].clone();

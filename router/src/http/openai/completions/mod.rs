@@ -78,7 +78,7 @@ async fn answer(call: Call, body: Body) -> Result<Answer> {
             characters: 0,
         }
     };
-    job.answer(prompts, writer).await
+    if max_tokens == Some(0) { job.answer_scores(prompts, writer).await } else { job.answer(prompts, writer).await }
 }
 
 /// Each choice repeats its prompt, so a small body can ask for a huge answer. A stream's copies count as they are sent.

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
 use crate::http::openai::common::{Shape, id_label};
-use crate::http::openai::envelope::{Writer, finish_reason};
+use crate::http::openai::envelope::{ScoreWriter, Writer, finish_reason};
 use crate::http::openai::prompt_logprobs::PromptLogprobs;
 use crate::pipeline::generation::Token;
 use crate::text::{Read, Tokenizer, read_prompt};
@@ -50,9 +50,17 @@ impl Writer for Output {
     }
 }
 
+impl ScoreWriter for Output {
+    fn scored(mut self, scores: Vec<Scored>) -> Choice {
+        let mut choice = Choice { finish_reason: Some("length"), ..self.empty_choice() };
+        self.add_prompt(&mut choice, scores);
+        choice
+    }
+}
+
 impl Output {
-    fn choice(&mut self, tokens: impl IntoIterator<Item = Token>) -> Choice {
-        let mut choice = Choice {
+    fn empty_choice(&self) -> Choice {
+        Choice {
             index: self.index,
             text: String::new(),
             logprobs: self.logprobs.map(|_| Logprobs::default()),
@@ -60,20 +68,22 @@ impl Output {
             token_ids: self.shape.token_ids.then(Vec::new),
             prompt_token_ids: None,
             prompt_logprobs: None,
-        };
+        }
+    }
+
+    fn choice(&mut self, tokens: impl IntoIterator<Item = Token>) -> Choice {
+        let mut choice = self.empty_choice();
         for mut token in tokens {
-            if let Some(prompt) = self.prompt.take() {
-                self.add_prompt(&mut choice, prompt, token.prompt_scores.take().unwrap_or_default());
-            }
+            self.add_prompt(&mut choice, token.prompt_scores.take().unwrap_or_default());
             choice.finish_reason = token.finish.as_ref().map(finish_reason);
-            if !token.is_placeholder() {
-                self.add_token(&mut choice, token);
-            }
+            self.add_token(&mut choice, token);
         }
         choice
     }
 
-    fn add_prompt(&mut self, choice: &mut Choice, prompt: Arc<[u32]>, scores: Vec<Scored>) {
+    /// Only the first call adds anything.
+    fn add_prompt(&mut self, choice: &mut Choice, scores: Vec<Scored>) {
+        let Some(prompt) = self.prompt.take() else { return };
         choice.prompt_token_ids = self.shape.token_ids.then(|| prompt.clone());
         choice.prompt_logprobs =
             self.shape.prompt_logprobs.map(|count| PromptLogprobs::new(&self.tokenizer, &scores, count));

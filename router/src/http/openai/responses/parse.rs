@@ -62,10 +62,8 @@ pub fn parse(mut fields: Fields) -> Result<(Body, Map<String, Value>)> {
     if text.asks_for_something("verbosity", Neutral::Word("medium")) {
         return Err(Error::invalid("`text.verbosity` is not supported by this server; ask for a length in the prompt"));
     }
-    chat.set(
-        "response_format",
-        format.as_ref().map(|it| response_format(&Located::new("text.format", it))).transpose()?,
-    );
+    let translated = format.as_ref().map(|it| response_format(&Located::new("text.format", it))).transpose()?;
+    chat.set_format(&fields, "text.format", translated)?;
 
     let include = fields.take::<Vec<String>>("include", "Ignored, but `message.output_text.logprobs` is refused.")?;
     if include.is_some_and(|names| names.iter().any(|name| name == "message.output_text.logprobs")) {
@@ -110,11 +108,14 @@ fn messages(instructions: &Located, input: &Located) -> Result<Vec<Value>> {
     }
     if let Some(question) = input.value.as_str() {
         history.say("user", question);
-        return Ok(history.into_messages());
+        return history.into_messages(input);
     }
     for item in input.items().map_err(|_| input.must_be(INPUT))? {
         match item.kind() {
-            None | Some("message") => history.say(item.get("role").string()?, &item.get("content").text(TEXT_PARTS)?),
+            None | Some("message") => match item.get("role").string()? {
+                "" => return Err(item.get("role").must_be("`user`, `assistant`, `system` or `developer`")),
+                role => history.say(role, &item.get("content").text(TEXT_PARTS)?),
+            },
             Some("reasoning") => match item.get("content").text(&["reasoning_text"])? {
                 text if text.is_empty() => history.think(&item.get("summary").text(&["summary_text"])?),
                 text => history.think(&text),
@@ -128,15 +129,19 @@ fn messages(instructions: &Located, input: &Located) -> Result<Vec<Value>> {
             Some(_) => return Err(item.unsupported("reads only messages, reasoning, and functions' calls and outputs")),
         }
     }
-    Ok(history.into_messages())
+    history.into_messages(input)
 }
 
 fn choice(choice: &Located) -> Result<Value> {
     let function = |named: &Located| Ok(json!({"type": "function", "function": {"name": named.get("name").string()?}}));
     match choice.kind() {
-        None if !choice.value.is_object() => Ok(choice.value.clone()),
+        None if choice.value.is_null() || choice.value.is_string() => Ok(choice.value.clone()),
+        None => Err(choice.must_be("`auto`, `none`, `required`, or an object with a `type`")),
         Some("function") => function(choice),
         Some("allowed_tools") => {
+            if choice.value["mode"] != "auto" && choice.value["mode"] != "required" {
+                return Err(choice.get("mode").must_be("`auto` or `required`"));
+            }
             let tools = choice.get("tools").items()?.map(|tool| function(&tool)).collect::<Result<Vec<_>>>()?;
             Ok(json!({"type": "allowed_tools", "allowed_tools": {"mode": choice.value["mode"], "tools": tools}}))
         }
