@@ -84,14 +84,26 @@ def test_the_weights_are_random_and_differ_between_adapters(rehearsal, work):
     assert all(tensor.any() and not torch.equal(tensor, second[name]) for name, tensor in first.items())
 
 
-def test_the_chart_shows_each_burst_beside_vllms(rehearsal, tmp_path):
-    vllm = next(iter(json.loads(RUN.with_name("vllm_figures.json").read_text())["llama3-8b"]["devices"].values()))
-    results = rehearsal[1] | {"vllm": vllm}
+def draw(results):
+    return subprocess.check_output([sys.executable, RUN.with_name("chart.py"), results], text=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "peers"), [("NVIDIA H200", ["vllm", "sglang"]), ("NVIDIA H100 80GB HBM3", ["vllm"]), ("another", [])]
+)
+def test_the_chart_shows_each_burst_beside_the_peers_that_ran_on_that_card(rehearsal, tmp_path, device, peers):
+    results = rehearsal[1] | {"shape": "llama3-8b", "servers": [{"device_name": device}]}
     (tmp_path / "results.json").write_text(json.dumps(results))
-    chart = subprocess.check_output([sys.executable, RUN.with_name("chart.py"), tmp_path / "results.json"])
-    shown = " ".join(ElementTree.fromstring(chart).itertext())
-    for mix, rows in results["table"].items():
-        assert f"{rows['burst']['figure']:,.0f}" in shown and f"{vllm[mix]['burst']:,.0f}" in shown
+    texts = ElementTree.fromstring(draw(tmp_path / "results.json")).itertext()
+    expected = [rows["burst"]["figure"] for rows in results["table"].values()]
+    for peer in peers:
+        recorded = json.loads(RUN.with_name(f"{peer}_figures.json").read_text())["llama3-8b"]["devices"][device]
+        expected += [recorded[mix]["burst"] for mix in results["table"]]
+    assert sorted(it for it in texts if re.fullmatch(r"[\d,]+", it)) == sorted(f"{it:,.0f}" for it in expected)
+
+
+def test_the_readmes_chart_is_drawn_from_the_recorded_figures():
+    assert draw(RUN.with_name("h200_results.json")) == (RUN.parents[1] / "docs/throughput.svg").read_text()
 
 
 def test_peft_is_timed_beside_the_server(rehearsal, work):
