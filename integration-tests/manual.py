@@ -33,7 +33,7 @@ KINDS = {
     "server": r"lorax-launcher ",  # heavy/test_manual_commands.py
     "build": r"pip |cargo bench ",  # release builds, too slow to run; see heavy/test_installing.py
 }
-NEEDS_A_CLOUD = "docs/deployment.md"
+NEED_A_CLOUD = ("docs/deployment.md", "docs/replicas.md")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def blocks(page: str, language: str) -> list[str]:
 
 def commands(kind: str | None) -> list[Command]:
     """In the pages' order."""
-    return [it for page in PAGES if page != NEEDS_A_CLOUD for it in commands_of(page) if it.kind == kind]
+    return [it for page in PAGES if page not in NEED_A_CLOUD for it in commands_of(page) if it.kind == kind]
 
 
 def commands_of(page: str) -> Iterator[Command]:

@@ -1,12 +1,11 @@
 """The chart on a real API server. It knows its own kinds; custom_kinds.yaml tells it of the others."""
 
 import json
-import re
 
 import pytest
 import yaml
 
-from ..dockerfile import ROOT
+from ..manual import NEED_A_CLOUD, blocks
 from .cluster import start_cluster
 from .helm import EXAMPLES, Helm
 
@@ -34,7 +33,7 @@ def test_what_is_rendered_passes_a_server_side_dry_run(cluster, helm, example):
 
 
 def test_the_values_in_the_docs_pass_at_each_step(cluster, helm):
-    steps = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    steps = [block for page in NEED_A_CLOUD for block in blocks(page, "yaml")]
     values = {}
     for step in steps:
         values |= yaml.safe_load(step)
