@@ -33,16 +33,16 @@ impl QueueId {
     }
 }
 
-/// Waiting requests are kept apart by where their adapter is, so that a limit on copies skips many at once. A
-/// request whose adapter is being copied is in no lane.
+/// The highest tier that holds an adapter. Waiting requests are kept apart by it, so that a limit on copies skips many
+/// at once. An adapter that is being copied has no location, and its requests are out of line.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum Location {
     Device,
     Host,
     Disk,
 }
 
-impl Lane {
+impl Location {
     pub const COUNT: usize = 3;
 }
 
@@ -83,14 +83,14 @@ impl Members {
     }
 }
 
-/// A request in a lane, ordered by whose turn it is within the queue.
+/// A request in line, ordered by whose turn it is within the queue.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Waiter {
     pub priority: i64,
     pub request: RequestId,
 }
 
-/// A queue's first waiting request in one lane, ordered by whose turn it is within the tenant.
+/// A queue's first waiting request at one location, ordered by whose turn it is within the tenant.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Head {
     pub priority: i64,
@@ -102,16 +102,16 @@ pub(crate) struct Head {
 #[derive(Default)]
 pub(crate) struct Queue {
     pub members: Members,
-    lanes: [BTreeSet<Waiter>; Lane::COUNT],
+    waiters: [BTreeSet<Waiter>; Location::COUNT],
     service: u64,
     /// The last step that gave it prompt rows, or the one before its running requests began to want them.
     pub prefill_turn: StepId,
 }
 
 impl Queue {
-    fn heads(&self, queue: QueueId) -> [Option<Head>; Lane::COUNT] {
+    fn heads(&self, queue: QueueId) -> [Option<Head>; Location::COUNT] {
         let head = |&Waiter { priority, request }: &Waiter| Head { priority, service: self.service, request, queue };
-        self.lanes.each_ref().map(|lane| lane.first().map(head))
+        self.waiters.each_ref().map(|waiters| waiters.first().map(head))
     }
 }
 
@@ -147,7 +147,7 @@ impl Clock {
 pub(crate) struct Tenant {
     /// Only those with live requests.
     queues: BTreeMap<Model, Queue>,
-    lanes: [BTreeSet<Head>; Lane::COUNT],
+    heads: [BTreeSet<Head>; Location::COUNT],
     clock: Clock,
     service: u64,
     /// Sums over its queues.
@@ -161,13 +161,13 @@ impl Tenant {
         self.queues.values()
     }
 
-    fn next(&self, open: impl Fn(Lane) -> bool, accept: impl Fn(&Head) -> bool) -> Option<Head> {
-        let lanes = [Lane::Device, Lane::Host, Lane::Disk].into_iter();
-        let lanes = lanes.filter(|&lane| !self.lanes[lane as usize].is_empty() && open(lane));
-        lanes.filter_map(|lane| self.lanes[lane as usize].iter().copied().find(&accept)).min()
+    fn next(&self, open: impl Fn(Location) -> bool, accept: impl Fn(&Head) -> bool) -> Option<Head> {
+        let locations = [Location::Device, Location::Host, Location::Disk].into_iter();
+        let locations = locations.filter(|&location| !self.heads[location as usize].is_empty() && open(location));
+        locations.filter_map(|location| self.heads[location as usize].iter().copied().find(&accept)).min()
     }
 
-    /// Every change to a queue's lanes or service passes through here, so that the heads stay in order.
+    /// Every change to a queue's waiters or service passes through here, so that the heads stay in order.
     fn update(&mut self, id: QueueId, change: impl FnOnce(&mut Queue)) -> &mut Queue {
         let queue = self.queues.entry(id.model).or_default();
         let (before, was_waiting) = (queue.heads(id), !queue.members.waiting.is_empty());
@@ -176,13 +176,13 @@ impl Tenant {
             return queue;
         }
         if !was_waiting {
-            let least = self.lanes.iter().filter_map(BTreeSet::first).map(|head| head.service).min();
+            let least = self.heads.iter().filter_map(BTreeSet::first).map(|head| head.service).min();
             queue.service = queue.service.max(self.clock.start(least));
         }
-        for ((lane, before), after) in self.lanes.iter_mut().zip(before).zip(queue.heads(id)) {
+        for ((heads, before), after) in self.heads.iter_mut().zip(before).zip(queue.heads(id)) {
             if before != after {
-                before.map(|head| lane.remove(&head));
-                lane.extend(after);
+                before.map(|head| heads.remove(&head));
+                heads.extend(after);
             }
         }
         queue
@@ -215,29 +215,29 @@ impl Queues {
         (tenant.queues.get(&id.model).map(|queue| queue.members.demand()).unwrap_or_default(), tenant.demand)
     }
 
-    pub fn tenants_in(&self, lane: Lane) -> u32 {
-        self.tenants().filter(|tenant| !tenant.lanes[lane as usize].is_empty()).count() as u32
+    pub fn tenants_at(&self, location: Location) -> u32 {
+        self.tenants().filter(|tenant| !tenant.heads[location as usize].is_empty()).count() as u32
     }
 
-    /// The head whose turn it is, among those that `accept` takes in the lanes that are open to their tenant.
-    pub fn next(&self, open: impl Fn(TenantId, Lane) -> bool, accept: impl Fn(&Head) -> bool) -> Option<Head> {
+    /// The head whose turn it is, among those that `accept` takes at the locations that are open to their tenant.
+    pub fn next(&self, open: impl Fn(TenantId, Location) -> bool, accept: impl Fn(&Head) -> bool) -> Option<Head> {
         let head = |(&id, tenant): (&TenantId, &Tenant)| {
-            tenant.next(|lane| open(id, lane), &accept).map(|head| (tenant.service, head))
+            tenant.next(|location| open(id, location), &accept).map(|head| (tenant.service, head))
         };
         let heads = self.tenants.iter().filter_map(head);
         heads.min_by_key(|&(service, head)| (service, head.request)).map(|(_, head)| head)
     }
 
     /// A tenant that waits only for copies loses nothing to the others, so it earns no credit meanwhile.
-    pub fn drop_credit_of_stalled(&mut self, open: impl Fn(TenantId, Lane) -> bool) {
+    pub fn drop_credit_of_stalled(&mut self, open: impl Fn(TenantId, Location) -> bool) {
         for (&id, tenant) in &mut self.tenants {
-            if tenant.service < self.clock.now && tenant.next(|lane| open(id, lane), |_| true).is_none() {
+            if tenant.service < self.clock.now && tenant.next(|location| open(id, location), |_| true).is_none() {
                 tenant.service = self.clock.now;
             }
         }
     }
 
-    /// A request that now waits is in no lane until [`Self::set_lane`].
+    /// A request that now waits is out of line until [`Self::set_location`].
     pub fn apply(&mut self, id: QueueId, waiter: Waiter, change: Move) {
         let (before, of_tenant) = self.demand(id);
         let begins_to_wait = of_tenant.waiting == 0 && matches!(change, Move::Submit | Move::Preempt);
@@ -249,7 +249,7 @@ impl Queues {
         tenant.service = tenant.service.max(start.unwrap_or(0));
         let queue = tenant.update(id, |queue| {
             queue.members.apply(waiter.request, change);
-            queue.lanes.iter_mut().for_each(|lane| _ = lane.remove(&waiter));
+            queue.waiters.iter_mut().for_each(|waiters| _ = waiters.remove(&waiter));
         });
         let after = queue.members.demand();
         tenant.demand = Demand {
@@ -264,11 +264,11 @@ impl Queues {
         }
     }
 
-    pub fn set_lane(&mut self, id: QueueId, waiting: Waiter, lane: Option<Lane>) {
+    pub fn set_location(&mut self, id: QueueId, waiting: Waiter, location: Option<Location>) {
         self.live_tenant(id).update(id, |queue| {
-            queue.lanes.iter_mut().for_each(|lane| _ = lane.remove(&waiting));
-            if let Some(lane) = lane {
-                queue.lanes[lane as usize].insert(waiting);
+            queue.waiters.iter_mut().for_each(|waiters| _ = waiters.remove(&waiting));
+            if let Some(location) = location {
+                queue.waiters[location as usize].insert(waiting);
             }
         });
     }

@@ -7,7 +7,7 @@ use super::Memory;
 use super::pool::{Idle, Worth};
 use super::residency::{Demand, Presence, Residency};
 use crate::outbox::Outbox;
-use crate::queue::Lane;
+use crate::queue::Location;
 use crate::{Action, Adapter, AdapterHandle, AdapterStatus, StepId, Tier};
 
 /// Copies share a disk or a bus, so more at once would only make each one late. The limits are separate so that a
@@ -20,7 +20,7 @@ pub(super) struct Adapters {
     known: BTreeMap<AdapterHandle, Residency>,
     /// Those that are `Reserved` on the device, oldest first.
     reserved: VecDeque<AdapterHandle>,
-    /// Those whose lane has changed since the queue was last told.
+    /// Those whose location has changed since the queue was last told.
     moved: Vec<AdapterHandle>,
     /// Those to free once no step in flight names them.
     retired: Vec<AdapterHandle>,
@@ -41,8 +41,8 @@ impl Totals {
         let source = adapter.copying_from();
         self.pinned_pages = apply(self.pinned_pages, adapter.pinned_device_pages());
         self.device_pages = apply(self.device_pages, adapter.device_pages.len() as u32);
-        self.copies_from_disk = apply(self.copies_from_disk, (source == Some(Lane::Disk)).into());
-        self.copies_from_host = apply(self.copies_from_host, (source == Some(Lane::Host)).into());
+        self.copies_from_disk = apply(self.copies_from_disk, (source == Some(Location::Disk)).into());
+        self.copies_from_host = apply(self.copies_from_host, (source == Some(Location::Host)).into());
     }
 }
 
@@ -51,22 +51,26 @@ impl Memory {
         self.adapters.known.get(&handle)?.tier()
     }
 
-    pub fn lane(&self, handle: Option<AdapterHandle>) -> Option<Lane> {
-        handle.map_or(Some(Lane::Device), |handle| self.adapters.known.get(&handle)?.lane())
+    pub fn location(&self, handle: Option<AdapterHandle>) -> Option<Location> {
+        handle.map_or(Some(Location::Device), |handle| self.adapters.known.get(&handle)?.location())
+    }
+
+    pub fn is_on_device(&self, handle: Option<AdapterHandle>) -> bool {
+        self.location(handle) == Some(Location::Device)
     }
 
     /// How many copies may run at once from this source, or `None` if that many do.
-    pub fn copy_limit(&self, source: Lane) -> Option<u32> {
+    pub fn copy_limit(&self, source: Location) -> Option<u32> {
         let totals = &self.adapters.totals;
         let (running, limit) = match source {
-            Lane::Device => (0, u32::MAX),
-            Lane::Host => (totals.copies_from_host, MAX_COPIES_FROM_HOST),
-            Lane::Disk => (totals.copies_from_disk, MAX_COPIES_FROM_DISK),
+            Location::Device => (0, u32::MAX),
+            Location::Host => (totals.copies_from_host, MAX_COPIES_FROM_HOST),
+            Location::Disk => (totals.copies_from_disk, MAX_COPIES_FROM_DISK),
         };
         (running < limit).then_some(limit)
     }
 
-    pub fn copying_from(&self, handle: AdapterHandle) -> Option<Lane> {
+    pub fn copying_from(&self, handle: AdapterHandle) -> Option<Location> {
         self.adapters.known.get(&handle)?.copying_from()
     }
 
@@ -162,7 +166,7 @@ impl Memory {
     pub fn copy_succeeded(&mut self, handle: AdapterHandle, tier: Tier, out: &mut Outbox) {
         self.update(handle, out, |_, residency, out| {
             match residency.copying_from() {
-                Some(Lane::Host) => out.counters.loads_from_host += 1,
+                Some(Location::Host) => out.counters.loads_from_host += 1,
                 _ => out.counters.loads_from_disk += 1,
             }
             match tier {
@@ -232,7 +236,7 @@ impl Memory {
         change: impl FnOnce(&mut Self, &mut Residency, &mut Outbox),
     ) {
         let mut residency = self.adapters.known.remove(&handle).expect("only known adapters change");
-        let (lane, was_in_use) = (residency.lane(), residency.in_use());
+        let (location, was_in_use) = (residency.location(), residency.in_use());
         self.adapters.totals.tally(&residency, |total, part| total - part);
         if let Some(recency) = residency.device_recency.take() {
             self.pool.unpark(recency);
@@ -250,7 +254,7 @@ impl Memory {
         if residency.idle_on_host() {
             residency.host_recency = Some(self.host.park(Adapter { handle, pages: residency.pages }));
         }
-        if residency.lane() != lane {
+        if residency.location() != location {
             self.adapters.moved.push(handle);
         }
         if was_in_use && !residency.in_use() {

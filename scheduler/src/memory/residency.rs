@@ -2,7 +2,7 @@
 
 use super::host::HostRecency;
 use super::pool::Recency;
-use crate::queue::Lane;
+use crate::queue::Location;
 use crate::{PageId, StepId, Tier};
 
 /// An adapter's state in one tier.
@@ -49,19 +49,23 @@ impl Residency {
         }
     }
 
-    /// The lane of its waiting requests. `None` during a copy, so that requests behind them can pass.
-    pub fn lane(&self) -> Option<Lane> {
+    /// `None` during a copy, so that other requests can pass those that wait for it.
+    pub fn location(&self) -> Option<Location> {
         match (self.device, self.host) {
-            (Presence::Present, _) => Some(Lane::Device),
-            (Presence::Absent, Presence::Present) => Some(Lane::Host),
-            (Presence::Absent, Presence::Absent) => Some(Lane::Disk),
+            (Presence::Present, _) => Some(Location::Device),
+            (Presence::Absent, Presence::Present) => Some(Location::Host),
+            (Presence::Absent, Presence::Absent) => Some(Location::Disk),
             _ => None,
         }
     }
 
     /// The source of the copy that is under way.
-    pub fn copying_from(&self) -> Option<Lane> {
-        self.lane().is_none().then_some(if self.host == Presence::Present { Lane::Host } else { Lane::Disk })
+    pub fn copying_from(&self) -> Option<Location> {
+        self.location().is_none().then_some(if self.host == Presence::Present {
+            Location::Host
+        } else {
+            Location::Disk
+        })
     }
 
     pub fn in_use(&self) -> bool {

@@ -6,7 +6,7 @@ use super::Scheduler;
 use crate::RequestId;
 use crate::layout::Pages;
 use crate::memory::Need;
-use crate::queue::{Head, Lane, Move, Queue, QueueId};
+use crate::queue::{Head, Location, Move, Queue, QueueId};
 use crate::sequence::Seat;
 
 /// Admission leaves each running request room to grow by this much. `max_new_tokens` is often far above what is
@@ -47,8 +47,8 @@ impl Scheduler {
                 break;
             }
         }
-        let open = self.open_lanes();
-        self.queues.drop_credit_of_stalled(|tenant, lane| open.admits(tenant, lane));
+        let open = self.copy_shares();
+        self.queues.drop_credit_of_stalled(|tenant, location| open.admits(tenant, location));
     }
 
     /// The first in line whose tenant runs nothing while that of `blocked` does. Within one tenant, the same goes
@@ -127,7 +127,9 @@ impl Scheduler {
         };
 
         let (queue, adapter) = (sequence.queue, sequence.handle());
-        if let Some(adapter) = adapter.filter(|_| matches!(self.memory.lane(adapter), Some(Lane::Host | Lane::Disk))) {
+        if let Some(adapter) =
+            adapter.filter(|_| matches!(self.memory.location(adapter), Some(Location::Host | Location::Disk)))
+        {
             self.count_copy(adapter, queue.tenant);
         }
         self.join_prefill(queue);

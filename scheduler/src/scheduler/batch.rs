@@ -2,7 +2,7 @@
 
 use super::budget::Budget;
 use super::{Sample, Scheduler, StepInFlight};
-use crate::queue::{Lane, Move};
+use crate::queue::Move;
 use crate::{Action, RequestId, Snapshot, Step};
 
 #[derive(Default)]
@@ -77,7 +77,7 @@ impl Scheduler {
     /// Tenants take turns at the budget, and so do a tenant's queues, so a flood's backlog of prompts costs others
     /// one step at most. Within a queue the oldest goes first. Requests whose adapter is on its way are left out.
     fn in_prefill_order(&self, mut requests: Vec<RequestId>) -> Vec<RequestId> {
-        requests.retain(|id| self.memory.lane(self.sequences[id].handle()) == Some(Lane::Device));
+        requests.retain(|id| self.memory.is_on_device(self.sequences[id].handle()));
         requests.sort_by_cached_key(|id| {
             let queue = self.sequences[id].queue;
             let of_tenant = self.queues.tenant(queue.tenant).map(|tenant| tenant.prefill_turn);

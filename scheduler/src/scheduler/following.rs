@@ -27,7 +27,7 @@ impl Scheduler {
         let Some((position, request, seat)) = leaders.max_by_key(|&(position, ..)| position) else { return false };
         seat.tables.add_checkpoint(position);
         self.followers.insert(id, Leader { request, position });
-        self.queues.set_lane(sequence.queue, sequence.waiter(id), None);
+        self.queues.set_location(sequence.queue, sequence.waiter(id), None);
         true
     }
 
@@ -37,7 +37,7 @@ impl Scheduler {
             let Some(sequence) = self.sequences.get(&id) else { return false };
             let follows = self.seats.get(&leader.request).is_some_and(|seat| seat.position < leader.position);
             if !follows {
-                self.queues.set_lane(sequence.queue, sequence.waiter(id), self.memory.lane(sequence.handle()));
+                self.queues.set_location(sequence.queue, sequence.waiter(id), self.memory.location(sequence.handle()));
             }
             follows
         });

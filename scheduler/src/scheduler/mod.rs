@@ -204,11 +204,11 @@ impl Scheduler {
         }
     }
 
-    /// Puts a waiting request in the lane of its adapter's tier, unless a pause holds it back.
+    /// Puts a waiting request in line at its adapter's location, unless a pause holds it back.
     fn put_in_line(&mut self, id: RequestId) {
         let sequence = &self.sequences[&id];
-        let lane = self.memory.lane(sequence.handle()).filter(|_| !self.is_held_back(id));
-        self.queues.set_lane(sequence.queue, sequence.waiter(id), lane);
+        let location = self.memory.location(sequence.handle()).filter(|_| !self.is_held_back(id));
+        self.queues.set_location(sequence.queue, sequence.waiter(id), location);
     }
 
     /// Gives up a request's slot and KV, if it has any. The slot is free at once, because steps run in order.

@@ -5,7 +5,7 @@ use crate::{Failure, Pause, RequestId};
 
 pub(super) struct Paused {
     mode: Pause,
-    /// Requests after this one wait in no lane.
+    /// Requests after this one wait out of line.
     last_let_in: RequestId,
 }
 

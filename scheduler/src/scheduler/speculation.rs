@@ -5,7 +5,6 @@
 //! Otherwise two steps stay in flight, and a stream that has drafts sits out the second.
 
 use super::Scheduler;
-use crate::queue::Lane;
 use crate::sequence::Sequence;
 use crate::{RequestId, Speculation, Work};
 
@@ -38,7 +37,7 @@ impl Scheduler {
         for (id, seat) in &self.seats {
             let sequence = &self.sequences[id];
             match &sequence.drafter {
-                _ if self.memory.lane(sequence.handle()) != Some(Lane::Device) => continue,
+                _ if !self.memory.is_on_device(sequence.handle()) => continue,
                 Some(drafter) if seat.decoding && drafter.hit_rate() >= LOCKSTEP_HIT_RATE => {
                     hit_rates.push(drafter.hit_rate());
                 }
