@@ -12,7 +12,7 @@ use super::run::{Progress, Run, load_failed};
 use super::structure::Structure;
 use crate::error::Result;
 use crate::text::{Read, Reader};
-use crate::tools::Part;
+use crate::tools::Fragment;
 
 /// About what one takes in an answer that is built in memory.
 pub const BYTES_PER_LOGPROB: usize = 100;
@@ -29,7 +29,7 @@ pub struct Token {
     /// What the output gains: the pieces, less special tokens and whatever the stop strings cut or hold back.
     pub text: String,
     /// What the message gains, in a chat.
-    pub parts: Vec<Part>,
+    pub fragments: Vec<Fragment>,
     /// Set on the last token.
     pub finish: Option<Finish>,
     /// Set on the first token, if asked for: every token of the prompt but its first.
@@ -43,8 +43,11 @@ pub struct Token {
 impl Token {
     /// The memory that it takes until it is written, and then as part of an answer.
     pub fn bytes(&self) -> usize {
-        let parts = self.parts.capacity() * size_of::<Part>() + self.parts.len() * self.text.len();
-        size_of::<Self>() + parts + 2 * (self.piece.len() + self.text.len()) + (self.entries() - 1) * BYTES_PER_LOGPROB
+        let fragments = self.fragments.capacity() * size_of::<Fragment>() + self.fragments.len() * self.text.len();
+        size_of::<Self>()
+            + fragments
+            + 2 * (self.piece.len() + self.text.len())
+            + (self.entries() - 1) * BYTES_PER_LOGPROB
     }
 
     /// How many logprobs it holds.
@@ -174,7 +177,7 @@ impl Generation {
         self.drafts += drafts;
         let Scored { token: id, logprob, alternatives, .. } = scored;
         let Read { special, piece, text, stopped } = self.read(id, reason);
-        let parts = self.structure.parse(&text, reason.is_some() || stopped);
+        let fragments = self.structure.parse(&text, reason.is_some() || stopped);
         let finish = (reason.is_some() || stopped || self.structure.is_complete(&self.request)).then(|| Finish {
             reason,
             stop_string: self.reader.stop_string().filter(|_| stopped),
@@ -191,7 +194,7 @@ impl Generation {
             special,
             piece,
             text,
-            parts,
+            fragments,
             finish,
             prompt_scores: self.prompt_scores.take(),
             cached_tokens: self.cached_tokens,

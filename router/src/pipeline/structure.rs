@@ -10,7 +10,7 @@ use super::request::Request;
 use crate::error::{Error, Quoted, Result};
 use crate::fairness::Party;
 use crate::tools::schema::Function;
-use crate::tools::{Parser, Part};
+use crate::tools::{Fragment, Parser};
 
 pub struct Structure {
     /// `None` on the routes whose output is raw.
@@ -29,11 +29,11 @@ impl Structure {
         Self { parser, answer: String::new(), strict_call: None, calls_begun: 0, calls_ended: 0 }
     }
 
-    pub fn parse(&mut self, text: &str, is_last: bool) -> Vec<Part> {
-        let parts = self.parser.as_mut().map(|parser| parser.push(text, is_last)).unwrap_or_default();
-        self.calls_begun += parts.iter().filter(|part| matches!(part, Part::Call(_))).count();
-        self.calls_ended += parts.iter().filter(|part| matches!(part, Part::CallEnd)).count();
-        parts
+    pub fn parse(&mut self, text: &str, is_last: bool) -> Vec<Fragment> {
+        let fragments = self.parser.as_mut().map(|parser| parser.push(text, is_last)).unwrap_or_default();
+        self.calls_begun += fragments.iter().filter(|fragment| matches!(fragment, Fragment::Call(_))).count();
+        self.calls_ended += fragments.iter().filter(|fragment| matches!(fragment, Fragment::CallEnd)).count();
+        fragments
     }
 
     /// Whether the output has made the one call that it may. A forced call is ended by its grammar.
@@ -63,16 +63,18 @@ impl Structure {
         if answer_schema.is_some() && self.parser.is_none() {
             self.answer += &token.text;
         }
-        for part in &token.parts {
-            match (part, &request.expect) {
-                (Part::Content(text), _) if answer_schema.is_some() => self.answer += text,
-                (Part::Call(name), Some(expect)) => {
+        for fragment in &token.fragments {
+            match (fragment, &request.expect) {
+                (Fragment::Content(text), _) if answer_schema.is_some() => self.answer += text,
+                (Fragment::Call(name), Some(expect)) => {
                     self.check_no_strict_call_is_open()?;
                     let function = expect.functions.iter().find(|it| it.name == *name && expect.is_strict(it));
                     self.strict_call = function.map(|function| (function.clone(), String::new()));
                 }
-                (Part::Arguments(json), _) => self.strict_call.iter_mut().for_each(|(_, arguments)| *arguments += json),
-                (Part::CallEnd, _) => {
+                (Fragment::Arguments(json), _) => {
+                    self.strict_call.iter_mut().for_each(|(_, arguments)| *arguments += json)
+                }
+                (Fragment::CallEnd, _) => {
                     if let Some((function, arguments)) = self.strict_call.take() {
                         breach(
                             format!("the call of {}", Quoted(&function.name)),

@@ -221,12 +221,13 @@ impl Tokenizer {
                 window = most;
             }
             let whole = window >= text.len();
-            let part = match overflow {
+            let excerpt = match overflow {
                 _ if whole => text,
                 Overflow::Refuse | Overflow::KeepFirst => &text[..boundary_before(text, window)],
                 Overflow::KeepLast => &text[boundary_before(text, text.len() - window)..],
             };
-            let mut ids = [self.prefix_for(input), self.encode_part(input, part, OffsetType::None)?.get_ids()].concat();
+            let mut ids =
+                [self.prefix_for(input), self.encode_excerpt(input, excerpt, OffsetType::None)?.get_ids()].concat();
             if whole || ids.len() > enough {
                 overflow.cut(&mut ids, limit);
                 return Ok(if ids.len() > limit {
@@ -257,14 +258,14 @@ impl Tokenizer {
 
     /// One for each token of `encode_whole`.
     pub fn spans(&self, input: &Input) -> tokenizers::Result<Vec<Span>> {
-        let encoding = self.encode_part(input, &input.text, OffsetType::Char)?;
+        let encoding = self.encode_excerpt(input, &input.text, OffsetType::Char)?;
         let [before, after] = [self.prefix_for(input), self.suffix_for(input)].map(|ids| ids.iter().map(|_| None));
         Ok(before.chain(encoding.get_offsets().iter().copied().map(Some)).chain(after).collect())
     }
 
     /// Each token's id, its raw piece of the vocabulary, and where it starts and stops, in characters.
     pub fn encode_with_offsets(&self, input: &Input) -> tokenizers::Result<Vec<(u32, String, usize, usize)>> {
-        let encoding = self.encode_part(input, &input.text, OffsetType::Char)?;
+        let encoding = self.encode_excerpt(input, &input.text, OffsetType::Char)?;
         let tokens = encoding.get_ids().iter().zip(encoding.get_tokens()).zip(encoding.get_offsets());
         let prefix = self.prefix_for(input).iter().map(|&id| (id, self.piece(id), 0, 0));
         Ok(prefix.chain(tokens.map(|((&id, piece), &(start, stop))| (id, piece.clone(), start, stop))).collect())
@@ -282,17 +283,17 @@ impl Tokenizer {
         self.special_name(id).or_else(|| self.inner.id_to_token(id)).unwrap_or_default()
     }
 
-    fn encode_part(&self, input: &Input, part: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
+    fn encode_excerpt(&self, input: &Input, excerpt: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
         match offsets {
-            _ if !input.stand_ins.is_empty() => self.encode_quoted(input, part, offsets),
-            OffsetType::None => self.inner.encode_fast(part, false),
-            _ => self.inner.encode_char_offsets(part, false),
+            _ if !input.stand_ins.is_empty() => self.encode_quoted(input, excerpt, offsets),
+            OffsetType::None => self.inner.encode_fast(excerpt, false),
+            _ => self.inner.encode_char_offsets(excerpt, false),
         }
     }
 
     /// The library's stages, with one more: once added tokens have been found, stand-ins turn back into characters.
-    fn encode_quoted(&self, input: &Input, part: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
-        let mut words = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), part);
+    fn encode_quoted(&self, input: &Input, excerpt: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
+        let mut words = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), excerpt);
         words.normalize(|text| {
             text.map(|letter| input.stand_ins.original(letter).unwrap_or(letter));
             Ok(())

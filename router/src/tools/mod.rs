@@ -13,7 +13,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::formats::{CallFormat, Markers, ThoughtFormat};
-pub use self::parser::{Parser, Part};
+pub use self::parser::{Fragment, Parser};
 use self::schema::Function;
 pub use self::writer::write_calls;
 

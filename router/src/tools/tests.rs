@@ -3,7 +3,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::schema::Function;
-use super::{CallFormat, Constraint, Dialect, Expect, Parser, Part, Start, ThoughtFormat, write_calls};
+use super::{CallFormat, Constraint, Dialect, Expect, Fragment, Parser, Start, ThoughtFormat, write_calls};
 
 fn function(name: &str, parameters: Value) -> Arc<Function> {
     Arc::new(Function::new(name.to_owned(), parameters.as_object().cloned(), false))
@@ -28,17 +28,20 @@ fn expect(format: CallFormat) -> Expect {
     Expect { dialect, functions: vec![add, function("now", Value::Null)], parallel: true, ..Expect::default() }
 }
 
-fn read(expect: &Expect, pieces: &[&str]) -> Vec<Part> {
-    let (mut parser, mut parts) = (Parser::new(Arc::new(expect.clone())), Vec::new());
+fn read(expect: &Expect, pieces: &[&str]) -> Vec<Fragment> {
+    let (mut parser, mut fragments) = (Parser::new(Arc::new(expect.clone())), Vec::new());
     for (index, piece) in pieces.iter().enumerate() {
-        parser.push(piece, index + 1 == pieces.len()).into_iter().for_each(|part| Part::append(&mut parts, part));
+        parser
+            .push(piece, index + 1 == pieces.len())
+            .into_iter()
+            .for_each(|fragment| Fragment::append(&mut fragments, fragment));
     }
-    parts
+    fragments
 }
 
-/// The parts of the whole text, which cutting it at any place, or at all of them, must not change.
+/// The fragments of the whole text, which cutting it at any place, or at all of them, must not change.
 #[track_caller]
-fn parts_of(expect: &Expect, text: &str) -> Vec<Part> {
+fn fragments_of(expect: &Expect, text: &str) -> Vec<Fragment> {
     let whole = read(expect, &[text]);
     for (cut, _) in text.char_indices() {
         assert_eq!(read(expect, &[&text[..cut], &text[cut..]]), whole, "{text} at {cut}");
@@ -50,18 +53,18 @@ fn parts_of(expect: &Expect, text: &str) -> Vec<Part> {
 /// With each whole call's arguments parsed.
 #[track_caller]
 fn message(expect: &Expect, text: &str) -> Value {
-    let mut parts = parts_of(expect, text).into_iter().peekable();
-    let part = || match parts.next()? {
-        Part::Reasoning(text) => Some(json!({"reasoning": text})),
-        Part::Content(text) => Some(text.into()),
-        Part::Call(name) => {
-            let Some(Part::Arguments(json)) = parts.next() else { panic!("{name} has no arguments in {text}") };
-            let is_whole = parts.next_if_eq(&Part::CallEnd).is_some();
+    let mut fragments = fragments_of(expect, text).into_iter().peekable();
+    let fragment = || match fragments.next()? {
+        Fragment::Reasoning(text) => Some(json!({"reasoning": text})),
+        Fragment::Content(text) => Some(text.into()),
+        Fragment::Call(name) => {
+            let Some(Fragment::Arguments(json)) = fragments.next() else { panic!("{name} has no arguments in {text}") };
+            let is_whole = fragments.next_if_eq(&Fragment::CallEnd).is_some();
             Some(json!([name, if is_whole { serde_json::from_str(&json).unwrap() } else { Value::from(json) }]))
         }
         other => panic!("{other:?} is outside a call in {text}"),
     };
-    std::iter::from_fn(part).collect()
+    std::iter::from_fn(fragment).collect()
 }
 
 #[test]
@@ -161,9 +164,14 @@ fn what_is_written_in_a_format_is_read_back_however_it_is_cut() {
 fn json_arguments_stay_as_written() {
     let arguments =
         r#"{"a": 1e400 ,"b":["日本 \"}\\\u00e9\/", "</tool_call>", {"c": null}, "", 12345678901234567890123]}"#;
-    let parts =
-        parts_of(&expect(CallFormat::Hermes), &format!(r#"<tool_call>{{"name": "add", "arguments": {arguments}}}"#));
-    assert_eq!(parts, [Part::Call("add".to_owned()), Part::Arguments(arguments.to_owned()), Part::CallEnd]);
+    let fragments = fragments_of(
+        &expect(CallFormat::Hermes),
+        &format!(r#"<tool_call>{{"name": "add", "arguments": {arguments}}}"#),
+    );
+    assert_eq!(
+        fragments,
+        [Fragment::Call("add".to_owned()), Fragment::Arguments(arguments.to_owned()), Fragment::CallEnd]
+    );
 }
 
 #[test]
@@ -189,10 +197,10 @@ fn a_bare_value_gets_its_type_from_the_schema() {
 fn arguments_stream_as_they_are_written() {
     for (format, _) in CallFormat::ALL {
         let written = write_calls(format, &[("add", &json!({"text": "so far, so good"}))], Value::to_string);
-        let parts = Parser::new(Arc::new(expect(format))).push(written.split_once(", so good").unwrap().0, false);
+        let fragments = Parser::new(Arc::new(expect(format))).push(written.split_once(", so good").unwrap().0, false);
         assert!(
-            matches!(&parts[..], [Part::Call(_), Part::Arguments(json)] if json.ends_with("\"so far")),
-            "{parts:?}"
+            matches!(&fragments[..], [Fragment::Call(_), Fragment::Arguments(json)] if json.ends_with("\"so far")),
+            "{fragments:?}"
         );
     }
 }
@@ -278,8 +286,8 @@ fn an_answer_under_a_grammar_may_quote_calls_and_thoughts() {
 #[test]
 fn text_is_let_go_as_soon_as_it_cannot_be_a_call() {
     for text in ["a < b", "<tool_call> no", r#"{"city": "Par"#] {
-        let parts = Parser::new(Arc::new(expect(CallFormat::Hermes))).push(text, false);
-        assert_eq!(parts, [Part::Content(text.to_owned())]);
+        let fragments = Parser::new(Arc::new(expect(CallFormat::Hermes))).push(text, false);
+        assert_eq!(fragments, [Fragment::Content(text.to_owned())]);
     }
 }
 
@@ -297,14 +305,14 @@ fn any_jumble_reads_the_same_in_pieces_and_loses_nothing_unless_it_has_a_call() 
                 _ => markers[rng.usize(..markers.len())],
             };
             let pieces: Vec<_> = (0..1 + seed % 8).map(piece).collect();
-            let parts = read(&expect, &[&pieces.concat()]);
-            assert_eq!(read(&expect, &pieces), parts, "{format:?}, seed {seed}");
-            let has_call = parts.iter().any(|part| matches!(part, Part::Call(_)));
+            let fragments = read(&expect, &[&pieces.concat()]);
+            assert_eq!(read(&expect, &pieces), fragments, "{format:?}, seed {seed}");
+            let has_call = fragments.iter().any(|fragment| matches!(fragment, Fragment::Call(_)));
             let thought = expect.dialect.thought.thought();
             if !has_call && thought.channels.is_none() && !pieces.concat().trim_start().starts_with(&thought.opener()) {
                 let mut text = Vec::new();
-                Part::append(&mut text, Part::Content(pieces.concat()));
-                assert_eq!(parts, text, "{format:?}, seed {seed}");
+                Fragment::append(&mut text, Fragment::Content(pieces.concat()));
+                assert_eq!(fragments, text, "{format:?}, seed {seed}");
             }
             with_calls += usize::from(has_call);
         }

@@ -19,7 +19,7 @@ from lorax_server.model.safetensors_file import SafetensorsFile
 from lorax_server.model.spec import ModelSpec
 from lorax_server.model.tensor_names import (
     decoder_names,
-    fused_parts,
+    fused_names,
     has_weight,
     is_by_expert,
     is_headless,
@@ -77,12 +77,12 @@ class Checkpoint:
         return kind(path, read, shape[0], shape[1], scheme) if kind and scheme else None
 
     def fused_quantised(self, path: str) -> dict[str, Tensor]:
-        """The parts of a fused tensor of experts, by the words that `SavedLinear` reads. Empty if it is dense."""
-        parts = fused_parts(self.spec, path)
-        if not any(name in self._saved for name in parts.keys() - {path}):
+        """What is saved for a fused tensor of experts, by the words that `SavedLinear` reads. Empty if it is dense."""
+        words = fused_names(self.spec, path)
+        if not any(name in self._saved for name in words.keys() - {path}):
             return {}
         found, count = {}, self.spec.shape(path)[0]
-        for name, word in parts.items():
+        for name, word in words.items():
             if name not in self._saved:
                 raise missing_tensor(self.folder, name)
             found[word] = tensor = self._read(name)

@@ -52,7 +52,7 @@ def is_by_expert(names: Collection[str], path: str) -> bool:
     return any(has_weight(names, f"{path}.0.{it}_proj") for it in ("gate", "up", "down"))
 
 
-def fused_parts(spec: ModelSpec, path: str) -> dict[str, str]:
+def fused_names(spec: ModelSpec, path: str) -> dict[str, str]:
     """The names that a fused tensor of experts has if it is quantised, each with its word in `FUSED_SUFFIXES`."""
     method, experts = spec.quantisation.method if spec.quantisation else "", spec.experts[path.rpartition(".")[0]]
     if method == "fp8" and experts.inputs_first:  # no tool writes it, so its layout is not known
@@ -66,8 +66,8 @@ def refuse_leftovers(spec: ModelSpec, model: object, names: Collection[str], is_
     for path, parameter in product(spec.experts, FUSED_EXPERTS):
         if path in by_expert:
             bare.remove(f"{path}.{parameter}")
-        elif parts := fused_parts(spec, f"{path}.{parameter}"):
-            bare.update(parts, [f"{path}.{parameter}_activation_scale"])
+        elif words := fused_names(spec, f"{path}.{parameter}"):
+            bare.update(words, [f"{path}.{parameter}_activation_scale"])
     for name in sorted(names):
         path, _, suffix = name.rpartition(".")
         placed = suffix == "weight" or (suffix == "bias" and path in spec.biased)
@@ -107,7 +107,7 @@ def check_index(spec: ModelSpec, model: object, saved: Iterable[str]) -> None:
             if parent.rpartition(".")[0] in by_expert and not has_weight(names, path):
                 raise missing_tensor(model, f"{path}.weight")
         elif parent not in by_expert or last not in FUSED_EXPERTS:
-            parts = fused_parts(spec, path) if last in FUSED_EXPERTS else {}
-            for name in parts if any(it in names for it in parts.keys() - {path}) else [path]:
+            words = fused_names(spec, path) if last in FUSED_EXPERTS else {}
+            for name in words if any(it in names for it in words.keys() - {path}) else [path]:
                 if name not in names:
                     raise missing_tensor(model, name)

@@ -8,7 +8,7 @@ use super::conversation::{Message, message};
 use super::jinja::Compiled;
 use super::{Chat, NamedTokens};
 use crate::tools::schema::Function;
-use crate::tools::{CallFormat, Dialect, Expect, Parser, Part, ThoughtFormat};
+use crate::tools::{CallFormat, Dialect, Expect, Fragment, Parser, ThoughtFormat};
 
 // Digits survive a template that changes the case of its text.
 const QUESTION: &str = "7391001";
@@ -197,8 +197,8 @@ fn format_of(prompt: &str, opening: &str, arguments: &Value) -> Option<CallForma
     formats().find(|&format| {
         let dialect = Dialect { calls: Some(format), ..Dialect::default() };
         let expect = Expect { dialect, functions: vec![function.clone()], ..Expect::default() };
-        let parts = Parser::exact(Arc::new(expect)).push(&turn, true);
-        matches!(parts.as_slice(), [.., Part::Arguments(json), Part::CallEnd]
+        let fragments = Parser::exact(Arc::new(expect)).push(&turn, true);
+        matches!(fragments.as_slice(), [.., Fragment::Arguments(json), Fragment::CallEnd]
             if serde_json::from_str::<Value>(json).is_ok_and(|read| read == *arguments))
     })
 }

@@ -19,11 +19,11 @@ const MAX_OFFERED_BYTES: usize = 16 * MAX_BYTES;
 pub struct Lark {
     text: String,
     count: usize,
-    parts: Vec<Value>,
-    /// Of `parts`, by their JSON.
+    subgrammars: Vec<Value>,
+    /// Of `subgrammars`, by their JSON.
     names: HashMap<String, String>,
-    part_bytes: usize,
-    /// With the parts that turned out to be repeats.
+    subgrammar_bytes: usize,
+    /// With the subgrammars that turned out to be repeats.
     offered_bytes: usize,
 }
 
@@ -58,27 +58,27 @@ impl Lark {
     }
 
     pub fn schema(&mut self, schema: Value) -> Result<String> {
-        self.part("json_schema", schema)
+        self.subgrammar("json_schema", schema)
     }
 
     /// A grammar of its own.
-    pub fn part(&mut self, kind: &str, source: Value) -> Result<String> {
+    pub fn subgrammar(&mut self, kind: &str, source: Value) -> Result<String> {
         let key = source.to_string();
         self.offered_bytes += key.len();
         if let Some(name) = self.names.get(&key).filter(|_| self.offered_bytes <= MAX_OFFERED_BYTES) {
             return Ok(name.clone());
         }
-        self.part_bytes += key.len();
+        self.subgrammar_bytes += key.len();
         self.check_size()?;
-        let name = format!("part{}", self.parts.len());
-        self.parts.push(json!({"name": name, kind: source}));
+        let name = format!("sub{}", self.subgrammars.len());
+        self.subgrammars.push(json!({"name": name, kind: source}));
         let rule = self.rule(&format!("@{name}"));
         self.names.insert(key, rule.clone());
         Ok(rule)
     }
 
     pub fn check_size(&self) -> Result<()> {
-        if self.text.len() + self.part_bytes > MAX_BYTES || self.offered_bytes > MAX_OFFERED_BYTES {
+        if self.text.len() + self.subgrammar_bytes > MAX_BYTES || self.offered_bytes > MAX_OFFERED_BYTES {
             Err(too_large())
         } else {
             Ok(())
@@ -88,8 +88,8 @@ impl Lark {
     pub fn finish(mut self, start: &str) -> Result<Rules> {
         self.define("start", start);
         self.check_size()?;
-        self.parts.insert(0, json!({"lark_grammar": self.text}));
-        Ok(Rules::List(json!({"grammars": self.parts})))
+        self.subgrammars.insert(0, json!({"lark_grammar": self.text}));
+        Ok(Rules::List(json!({"grammars": self.subgrammars})))
     }
 }
 

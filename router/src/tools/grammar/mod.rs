@@ -128,7 +128,7 @@ fn after_thought(lark: &mut Lark, expect: &Expect, thought: Option<&String>) -> 
 fn answer(lark: &mut Lark, constraint: &Constraint, thought: Option<&String>) -> Result<String> {
     Ok(match constraint {
         Constraint::Json(schema) => lark.schema(schema.clone())?,
-        Constraint::Grammar(text) => lark.part("lark_grammar", text.as_str().into())?,
+        Constraint::Grammar(text) => lark.subgrammar("lark_grammar", text.as_str().into())?,
         Constraint::Regex(regex) => lark.terminal(&unless(&terminal(regex), thought)),
         Constraint::Choice(texts) => {
             lark.terminal(&terminal(&texts.iter().map(|text| escape(text)).collect::<Vec<_>>().join("|")))

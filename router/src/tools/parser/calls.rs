@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::de::IgnoredAny;
 
-use super::{Part, Reader};
+use super::{Fragment, Reader};
 use crate::tools::formats::{Arguments, Syntax};
 use crate::tools::schema::Function;
 
@@ -67,7 +67,7 @@ impl Reader {
             self.commit();
         }
         if is_whole {
-            self.input.emit(Part::CallEnd);
+            self.input.emit(Fragment::CallEnd);
         }
         self.call.is_certain
     }
@@ -150,7 +150,7 @@ impl Reader {
     /// Adds JSON to the arguments.
     pub(super) fn write(&mut self, json: &str) {
         if self.call.is_certain {
-            self.input.emit(Part::Arguments(json.to_owned()));
+            self.input.emit(Fragment::Arguments(json.to_owned()));
         } else {
             self.call.held += json;
         }
@@ -159,8 +159,8 @@ impl Reader {
     /// Gives out the call so far, if its function is known by now.
     pub(super) fn commit(&mut self) {
         if let Some(function) = self.call.function.as_ref().filter(|_| !self.call.is_certain) {
-            self.input.emit(Part::Call(function.name.clone()));
-            self.input.emit(Part::Arguments(std::mem::take(&mut self.call.held)));
+            self.input.emit(Fragment::Call(function.name.clone()));
+            self.input.emit(Fragment::Arguments(std::mem::take(&mut self.call.held)));
             self.call.is_certain = true;
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
-use super::Part;
+use super::Fragment;
 use crate::tools::formats::{KEY, NAME, SKIP};
 
 /// The most that `NAME`, `KEY` or `…` may stand for. It bounds what a stream holds back.
@@ -18,7 +18,7 @@ const AFTER_NAME: &str = "<>[({\"";
 pub struct Shared {
     pub unread: String,
     pub ended: bool,
-    pub parts: Vec<Part>,
+    pub fragments: Vec<Fragment>,
     /// In bytes of the output.
     pub thoughts: Vec<Range<usize>>,
 }
@@ -135,7 +135,7 @@ impl Cursor {
         (self.at > start).then(|| self.since(start).to_owned())
     }
 
-    pub fn emit(&self, part: Part) {
-        Part::append(&mut self.shared.lock().unwrap().parts, part);
+    pub fn emit(&self, fragment: Fragment) {
+        Fragment::append(&mut self.shared.lock().unwrap().fragments, fragment);
     }
 }

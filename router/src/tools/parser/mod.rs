@@ -19,8 +19,9 @@ use self::cursor::{Cursor, Shared};
 use super::formats::{COMMON, Syntax, Thought};
 use super::{Expect, Start};
 
+/// What a little more text adds to a message.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Part {
+pub enum Fragment {
     Reasoning(String),
     Content(String),
     /// A call of this function begins.
@@ -31,15 +32,15 @@ pub enum Part {
     CallEnd,
 }
 
-impl Part {
-    /// Joins text to the last part if that is of its kind.
-    pub fn append(parts: &mut Vec<Self>, part: Self) {
-        match (parts.last_mut(), part) {
+impl Fragment {
+    /// Joins text to the last fragment if that is of its kind.
+    pub fn append(fragments: &mut Vec<Self>, fragment: Self) {
+        match (fragments.last_mut(), fragment) {
             (_, Self::Reasoning(text) | Self::Content(text) | Self::Arguments(text)) if text.is_empty() => {}
             (Some(Self::Reasoning(text)), Self::Reasoning(more))
             | (Some(Self::Content(text)), Self::Content(more))
             | (Some(Self::Arguments(text)), Self::Arguments(more)) => *text += &more,
-            (_, part) => parts.push(part),
+            (_, fragment) => fragments.push(fragment),
         }
     }
 }
@@ -83,14 +84,14 @@ impl Parser {
     }
 
     /// Takes one token's text, and gives what is now certain. The last token releases whatever was held back.
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Part> {
+    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Fragment> {
         self.offsets.push(self.offsets[self.offsets.len() - 1] + text.len());
         let mut shared = self.shared.lock().unwrap();
         shared.unread += text;
         shared.ended = is_last;
         drop(shared);
         self.reading.take_if(|reading| reading.poll_unpin(&mut Context::from_waker(Waker::noop())).is_ready());
-        std::mem::take(&mut self.shared.lock().unwrap().parts)
+        std::mem::take(&mut self.shared.lock().unwrap().fragments)
     }
 
     /// True after the last token, and after the first call if the request allows only one.
@@ -156,7 +157,7 @@ impl Reader {
                 break here;
             }
             let Some(letter) = self.input.next().await else { break here };
-            self.input.emit(Part::Reasoning(format!("{newlines}{letter}")));
+            self.input.emit(Fragment::Reasoning(format!("{newlines}{letter}")));
         };
         self.input.shared.lock().unwrap().thoughts.push(start..end);
         self.newlines().await;
@@ -207,7 +208,7 @@ impl Reader {
             self.after_call &= text.trim().is_empty();
             // Where a grammar forces calls, any other text is the start of one that was cut short.
             if !(self.expect.must_call || (self.done && self.after_call)) {
-                self.input.emit(Part::Content(text.to_owned()));
+                self.input.emit(Fragment::Content(text.to_owned()));
             }
             if self.done {
                 return;

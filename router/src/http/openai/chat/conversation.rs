@@ -12,7 +12,7 @@ pub const MESSAGES: &str = "a list of at least one message";
 const SPLIT_SPECIAL_TOKENS: &str =
     "In `user` and `tool` messages and in `documents`, a special token's name stays text. True by default.";
 /// In all the `arguments` of a history, which are JSON that the limits on the body have not seen.
-const MAX_ARGUMENT_PARTS: usize = 200_000;
+const MAX_ARGUMENT_NODES: usize = 200_000;
 
 /// `None` if there are no `messages`.
 pub fn conversation(fields: &mut Fields) -> Result<Option<Chat>> {
@@ -58,8 +58,8 @@ fn parse(fields: &mut Fields, opens_turn: bool) -> Result<Option<(Chat, Function
         }
         None => return Ok(None),
     };
-    let mut parts_left = MAX_ARGUMENT_PARTS;
-    let messages = messages.into_iter().enumerate().map(|(index, it)| message(it, index, &mut parts_left));
+    let mut nodes_left = MAX_ARGUMENT_NODES;
+    let messages = messages.into_iter().enumerate().map(|(index, it)| message(it, index, &mut nodes_left));
     let chat = Chat {
         messages: messages.collect::<Result<_>>()?,
         tools,
@@ -95,7 +95,7 @@ fn variables(fields: &mut Fields) -> Result<Map<String, Value>> {
     Ok(variables)
 }
 
-fn message(message: Value, index: usize, parts_left: &mut usize) -> Result<Map<String, Value>> {
+fn message(message: Value, index: usize, nodes_left: &mut usize) -> Result<Map<String, Value>> {
     let must_be =
         |field: &str, expected: &str| Error::invalid(format!("`messages[{index}]{field}` must be {expected}"));
     let Value::Object(mut message) = message else { return Err(must_be("", "an object")) };
@@ -117,7 +117,7 @@ fn message(message: Value, index: usize, parts_left: &mut usize) -> Result<Map<S
         let Some(function) = call.get_mut("function").filter(|function| function["name"].is_string()) else {
             return Err(must_be(&format!(".tool_calls[{place}].function"), "an object with a `name`"));
         };
-        read_arguments(&mut function["arguments"], parts_left)?;
+        read_arguments(&mut function["arguments"], nodes_left)?;
     }
     Ok(message)
 }
@@ -134,16 +134,16 @@ fn joined_parts(content: &Value) -> Result<String, String> {
 }
 
 /// Clients send a string of JSON, and templates want what it holds. One that was cut short stays a string.
-fn read_arguments(arguments: &mut Value, parts_left: &mut usize) -> Result<()> {
+fn read_arguments(arguments: &mut Value, nodes_left: &mut usize) -> Result<()> {
     let text = match &*arguments {
         Value::Null => "",
         Value::String(text) => text.trim(),
         _ => return Ok(()),
     };
-    let parts = text.bytes().filter(|byte| b"{[:".contains(byte)).count();
-    *parts_left = parts_left.checked_sub(parts).ok_or_else(|| {
+    let nodes = text.bytes().filter(|byte| b"{[:".contains(byte)).count();
+    *nodes_left = nodes_left.checked_sub(nodes).ok_or_else(|| {
         Error::invalid(format!(
-            "the `arguments` of earlier calls pass the limit of {MAX_ARGUMENT_PARTS} lists, objects and fields; send less"
+            "the `arguments` of earlier calls pass the limit of {MAX_ARGUMENT_NODES} lists, objects and fields; send less"
         ))
     })?;
     let text = if text.is_empty() { "{}" } else { text };

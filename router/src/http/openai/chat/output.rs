@@ -9,7 +9,7 @@ use crate::http::openai::common::{Shape, id_label};
 use crate::http::openai::envelope::{Writer, finish_reason};
 use crate::pipeline::generation::Token;
 use crate::text::Tokenizer;
-use crate::tools::Part;
+use crate::tools::Fragment;
 
 const ROLE: &str = "assistant";
 /// Mistral's templates refuse any id but nine letters and digits.
@@ -37,7 +37,8 @@ impl Writer for Output {
     const COUNTS_REASONING: bool = true;
 
     fn whole(mut self, mut tokens: Vec<Token>) -> Choice {
-        let Added { reasoning, content, calls } = self.add(tokens.iter_mut().flat_map(|token| token.parts.drain(..)));
+        let Added { reasoning, content, calls } =
+            self.add(tokens.iter_mut().flat_map(|token| token.fragments.drain(..)));
         let message = Message {
             role: ROLE,
             content: Some(content).filter(|content| !content.is_empty() || calls.is_empty()),
@@ -48,7 +49,7 @@ impl Writer for Output {
     }
 
     fn delta(&mut self, mut token: Token) -> ChoiceDelta {
-        let Added { reasoning, content, calls } = self.add(token.parts.drain(..));
+        let Added { reasoning, content, calls } = self.add(token.fragments.drain(..));
         // A client that adds up the deltas is to get null, not "", beside calls.
         let is_text = if token.finish.is_some() { self.calls == 0 } else { !self.may_call && !self.is_thinking };
         let delta = Delta {
@@ -80,20 +81,20 @@ impl Output {
         Self { index, may_call, shows_reasoning, tokenizer, shape, has_begun: false, is_thinking: false, calls: 0 }
     }
 
-    fn add(&mut self, parts: impl Iterator<Item = Part>) -> Added {
+    fn add(&mut self, fragments: impl Iterator<Item = Fragment>) -> Added {
         let mut added = Added::default();
-        for part in parts {
-            self.is_thinking = matches!(part, Part::Reasoning(_));
-            match (part, added.calls.last_mut()) {
-                (Part::Reasoning(text), _) if self.shows_reasoning => added.reasoning += &text,
-                (Part::Content(text), _) => added.content += &text,
-                (Part::Call(name), _) => {
+        for fragment in fragments {
+            self.is_thinking = matches!(fragment, Fragment::Reasoning(_));
+            match (fragment, added.calls.last_mut()) {
+                (Fragment::Reasoning(text), _) if self.shows_reasoning => added.reasoning += &text,
+                (Fragment::Content(text), _) => added.content += &text,
+                (Fragment::Call(name), _) => {
                     added.calls.push(ToolCallDelta::new(self.calls, Some(name), String::new()));
                     self.calls += 1;
                 }
-                (Part::Arguments(json), Some(piece)) => piece.call.function.arguments += &json,
-                (Part::Arguments(json), None) => added.calls.push(ToolCallDelta::new(self.calls - 1, None, json)),
-                (Part::Reasoning(_) | Part::CallEnd, _) => {}
+                (Fragment::Arguments(json), Some(piece)) => piece.call.function.arguments += &json,
+                (Fragment::Arguments(json), None) => added.calls.push(ToolCallDelta::new(self.calls - 1, None, json)),
+                (Fragment::Reasoning(_) | Fragment::CallEnd, _) => {}
             }
         }
         added

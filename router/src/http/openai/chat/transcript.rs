@@ -11,7 +11,7 @@ use super::{Body, prepare};
 use crate::error::{Error, Result};
 use crate::http::call::{self, Answer, Call};
 use crate::pipeline::generation::{Finish, Token};
-use crate::tools::Part;
+use crate::tools::Fragment;
 
 pub struct Transcript {
     /// Random, for the ids of the answer and its items.
@@ -117,14 +117,14 @@ impl Transcript {
         if !std::mem::replace(&mut self.has_begun, true) {
             tell(self, Change::Began);
         }
-        for part in token.parts {
-            match part {
-                Part::Reasoning(_) if !self.shows_reasoning => {}
-                Part::Reasoning(text) => self.write(Some(ItemKind::Reasoning), &text, tell),
-                Part::Content(text) => self.write(Some(ItemKind::Text), &text, tell),
-                Part::Call(name) => self.open(ItemKind::Call { id: call_id(), name }, tell),
-                Part::Arguments(json) => self.write(None, &json, tell),
-                Part::CallEnd => self.close(ItemState::Whole, tell),
+        for fragment in token.fragments {
+            match fragment {
+                Fragment::Reasoning(_) if !self.shows_reasoning => {}
+                Fragment::Reasoning(text) => self.write(Some(ItemKind::Reasoning), &text, tell),
+                Fragment::Content(text) => self.write(Some(ItemKind::Text), &text, tell),
+                Fragment::Call(name) => self.open(ItemKind::Call { id: call_id(), name }, tell),
+                Fragment::Arguments(json) => self.write(None, &json, tell),
+                Fragment::CallEnd => self.close(ItemState::Whole, tell),
             }
         }
         if let Some(finish) = token.finish {
