@@ -16,7 +16,7 @@ use super::log::Log;
 use super::outbox::Outbox;
 use super::shards;
 use super::wire::{self, Reports};
-use super::{Ending, Generate, Grammar, Message, SharedId, Stats, Submission, Task, Update};
+use super::{Ending, Generate, Grammar, Message, Progress, SharedId, Stats, Submission, Task, Update};
 use crate::adapters::{PackedAdapter, Version};
 use crate::pb::command::Command;
 use crate::pb::report::Report;
@@ -222,15 +222,13 @@ impl Driver {
             Action::PagesFreed(pages) => return Some(Command::Poison(pb::Poison { pages })),
 
             Action::Started { request, cached_tokens } => {
-                self.updates.push((request, Update::Started { at: now, cached_tokens }));
+                self.note(request, Progress::Started { at: now, cached_tokens });
             }
-            Action::PromptScored { request, scores } => self.updates.push((request, Update::Prompt(scores))),
+            Action::PromptScored { request, scores } => self.note(request, Progress::Prompt(scores)),
             Action::Token { request, scored, finish, drafts } => {
-                self.updates.push((request, Update::Token { scored, finish, drafts, at: now }));
+                self.note(request, Progress::Token { scored, finish, drafts, at: now });
             }
-            Action::PromptRead { request, pooled } => {
-                self.updates.push((request, Update::PromptRead { pooled, at: now }))
-            }
+            Action::PromptRead { request, pooled } => self.note(request, Progress::PromptRead { pooled, at: now }),
             Action::Failed { request, failure } => self.updates.push((request, Update::Failed(failure))),
             Action::AdapterUnused(adapter) => self.releases.push((adapter, Release::PackedAdapter)),
             Action::AdapterForgotten(adapter) => self.releases.push((adapter, Release::Everything)),
@@ -238,10 +236,16 @@ impl Driver {
         None
     }
 
+    fn note(&mut self, request: RequestId, progress: Progress) {
+        self.updates.push((request, Update::Progress(progress)));
+    }
+
     fn tell_clients(&mut self) {
         for (id, update) in std::mem::take(&mut self.updates) {
-            let is_last =
-                !matches!(update, Update::Started { .. } | Update::Prompt(_) | Update::Token { finish: None, .. });
+            let is_last = !matches!(
+                update,
+                Update::Progress(Progress::Started { .. } | Progress::Prompt(_) | Progress::Token { finish: None, .. })
+            );
             if let Some(client) = self.clients.get(&id) {
                 client.updates.send(update);
             }

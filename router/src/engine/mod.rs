@@ -54,7 +54,7 @@ pub struct Submission {
 
 pub enum Task {
     Generate(Generate),
-    /// These two sample nothing, and end with [`Update::PromptRead`].
+    /// These two sample nothing, and end with [`Progress::PromptRead`].
     Score {
         prompt_logprobs: Option<u32>,
     },
@@ -68,14 +68,21 @@ pub struct Generate {
     pub sampling: Sampling,
     /// Its vocabulary's end tokens end the request, even if `end_tokens` lacks them: nothing else could follow.
     pub grammar: Option<Arc<Grammar>>,
-    /// Asks for [`Update::Prompt`], with this many alternatives for each token.
+    /// Asks for [`Progress::Prompt`], with this many alternatives for each token.
     pub prompt_logprobs: Option<u32>,
     pub prediction: Option<Arc<Prediction>>,
 }
 
-/// What becomes of a submission. Times are the engine's, so a slow reader does not distort them.
+/// What becomes of a submission.
 pub enum Update {
+    Progress(Progress),
     Refused(Refusal),
+    Failed(Failure),
+}
+
+/// Times are the engine's, so a slow reader does not distort them.
+pub enum Progress {
+    /// It comes first, and once for each submission, however often that is preempted.
     Started {
         at: Instant,
         cached_tokens: u32,
@@ -92,7 +99,6 @@ pub enum Update {
         pooled: Vec<f32>,
         at: Instant,
     },
-    Failed(Failure),
 }
 
 #[derive(Clone, Debug)]

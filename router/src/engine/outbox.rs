@@ -6,7 +6,7 @@
 use lorax_scheduler::Scored;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::Update;
+use super::{Progress, Update};
 use crate::fairness::{Charge, Memory};
 
 pub type Counted = (Update, Option<Charge>);
@@ -34,11 +34,12 @@ impl Outbox {
 
 fn bytes_of(update: &Update) -> usize {
     let alternatives = |scored: &Scored| size_of_val(scored.alternatives.as_slice());
+    let Update::Progress(progress) = update else { return size_of::<Counted>() };
     size_of::<Counted>()
-        + match update {
-            Update::Prompt(scores) => size_of_val(scores.as_slice()) + scores.iter().map(alternatives).sum::<usize>(),
-            Update::Token { scored, .. } => alternatives(scored),
-            Update::PromptRead { pooled, .. } => size_of_val(pooled.as_slice()),
-            _ => 0,
+        + match progress {
+            Progress::Prompt(scores) => size_of_val(scores.as_slice()) + scores.iter().map(alternatives).sum::<usize>(),
+            Progress::Token { scored, .. } => alternatives(scored),
+            Progress::PromptRead { pooled, .. } => size_of_val(pooled.as_slice()),
+            Progress::Started { .. } => 0,
         }
 }

@@ -8,8 +8,9 @@ use lorax_scheduler::{Drafts, FinishReason, Scored};
 
 use super::Service;
 use super::request::Request;
-use super::run::{Progress, Run, load_failed};
+use super::run::{Run, load_failed};
 use super::structure::Structure;
+use crate::engine::Progress;
 use crate::error::Result;
 use crate::text::{Read, Reader};
 use crate::tools::Fragment;
@@ -142,8 +143,8 @@ impl Generation {
                     (self.times.started, self.cached_tokens) = (at, cached_tokens as usize);
                 }
                 Progress::Prompt(scores) if self.generated.is_empty() => self.prompt_scores = Some(scores),
-                Progress::Started { .. } | Progress::Prompt(_) => {}
-                Progress::Restarted => self.received = 0,
+                Progress::Started { .. } => self.received = 0,
+                Progress::Prompt(_) => {}
                 Progress::PromptRead { .. } => unreachable!("a request for no tokens goes to `prefill`"),
                 Progress::Token { scored, finish, drafts, at } => {
                     self.received += 1;

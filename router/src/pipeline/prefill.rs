@@ -7,7 +7,8 @@ use lorax_scheduler::Scored;
 use super::Service;
 use super::generation::Times;
 use super::request::Request;
-use super::run::{Progress, Run};
+use super::run::Run;
+use crate::engine::Progress;
 use crate::error::Result;
 
 pub struct Prefilled {
@@ -40,7 +41,7 @@ pub async fn prefill(service: &Service, mut request: Request) -> Result<Prefille
                 }
                 return Ok(Prefilled { scores, pooled, cached_tokens: cached as usize });
             }
-            Progress::Token { .. } | Progress::Restarted => {}
+            Progress::Token { .. } => {}
         }
     }
 }

@@ -2,35 +2,14 @@
 
 use std::time::Instant;
 
-use lorax_scheduler::{CopyError, Drafts, Failure, FinishReason, Refusal, Scored};
+use lorax_scheduler::{CopyError, Failure, Refusal, Scored};
 
 use super::Service;
 use super::prompts::empty_prompt;
 use super::request::Request;
 use crate::adapters;
-use crate::engine::{Generate, Submission, Task, Ticket, Update};
+use crate::engine::{Generate, Progress, Submission, Task, Ticket, Update};
 use crate::error::{Error, Kind, Quoted, Result};
-
-/// Each [`Update`] that is not a failure.
-pub enum Progress {
-    Started {
-        at: Instant,
-        cached_tokens: u32,
-    },
-    Prompt(Vec<Scored>),
-    Token {
-        scored: Scored,
-        finish: Option<FinishReason>,
-        drafts: Drafts,
-        at: Instant,
-    },
-    PromptRead {
-        pooled: Vec<f32>,
-        at: Instant,
-    },
-    /// It starts over, since its packed adapter was damaged. That can happen in mid-answer, after a preemption.
-    Restarted,
-}
 
 /// Dropping it cancels the request.
 pub struct Run {
@@ -46,34 +25,36 @@ impl Run {
         Self { ticket: submit(service, request), retried: false }
     }
 
-    /// A restart gives the request a new lease.
+    /// If the packed adapter was damaged, the request gets a new lease and starts over, so `Started` may come twice.
+    /// That can happen in mid-answer, after a preemption.
     pub async fn next(&mut self, service: &Service, request: &mut Request) -> Result<Progress> {
-        match self.ticket.next().await? {
-            Update::Started { at, cached_tokens } => Ok(Progress::Started { at, cached_tokens }),
-            Update::Prompt(scores) => Ok(Progress::Prompt(scores.into_iter().map(finite).collect())),
-            Update::Token { scored, finish, drafts, at } => {
-                Ok(Progress::Token { scored: finite(scored), finish, drafts, at })
-            }
-            Update::PromptRead { pooled, at } => Ok(Progress::PromptRead { pooled, at }),
-            Update::Refused(refusal) => Err(refused(service, request, refusal)),
-            Update::Failed(Failure::LoadFailed(error)) => self.retry(service, request, error).await,
-            Update::Failed(Failure::Displaced) => Err(refused(service, request, Refusal::Overloaded)),
-            Update::Failed(Failure::Aborted) => {
-                let message = "the request was aborted by a call to `/pause`; retry, or pause with `mode=keep`";
-                Err(Error::new(Kind::Unavailable, message))
-            }
-            Update::Failed(Failure::Grammar(reason)) => Err(Error::invalid(reason)),
-            Update::Failed(Failure::NonFiniteLogits) => {
-                let what = if request.pooling.is_some() { "outputs" } else { "logits" };
-                let message =
-                    format!("the model's {what} were not finite; check the adapter, or use a wider `--dtype`");
-                Err(Error::new(Kind::ShardFailed, message))
-            }
+        loop {
+            let error = match self.ticket.next().await? {
+                Update::Progress(progress) => return Ok(with_finite_logprobs(progress)),
+                Update::Failed(Failure::LoadFailed(error)) => {
+                    self.retry(service, request, error).await?;
+                    continue;
+                }
+                Update::Refused(refusal) => refused(service, request, refusal),
+                Update::Failed(Failure::Displaced) => refused(service, request, Refusal::Overloaded),
+                Update::Failed(Failure::Aborted) => {
+                    let message = "the request was aborted by a call to `/pause`; retry, or pause with `mode=keep`";
+                    Error::new(Kind::Unavailable, message)
+                }
+                Update::Failed(Failure::Grammar(reason)) => Error::invalid(reason),
+                Update::Failed(Failure::NonFiniteLogits) => {
+                    let what = if request.pooling.is_some() { "outputs" } else { "logits" };
+                    let message =
+                        format!("the model's {what} were not finite; check the adapter, or use a wider `--dtype`");
+                    Error::new(Kind::ShardFailed, message)
+                }
+            };
+            return Err(error);
         }
     }
 
     /// Has a damaged packed adapter rebuilt and starts over, once.
-    async fn retry(&mut self, service: &Service, request: &mut Request, error: CopyError) -> Result<Progress> {
+    async fn retry(&mut self, service: &Service, request: &mut Request, error: CopyError) -> Result<()> {
         let Some(old) = request.adapter.as_ref().filter(|_| error.damaged && !self.retried) else {
             return Err(load_failed(request, &error.message));
         };
@@ -84,7 +65,7 @@ impl Run {
         }
         request.adapter = Some(new);
         *self = Self { ticket: submit(service, request), retried: true };
-        Ok(Progress::Restarted)
+        Ok(())
     }
 }
 
@@ -115,8 +96,14 @@ fn submit(service: &Service, request: &Request) -> Ticket {
 }
 
 /// JSON has no infinity, and clients break on a null.
-fn finite(scored: Scored) -> Scored {
-    Scored { logprob: scored.logprob.max(f32::MIN), ..scored }
+fn with_finite_logprobs(mut progress: Progress) -> Progress {
+    let clamp = |scored: &mut Scored| scored.logprob = scored.logprob.max(f32::MIN);
+    match &mut progress {
+        Progress::Prompt(scores) => scores.iter_mut().for_each(clamp),
+        Progress::Token { scored, .. } => clamp(scored),
+        Progress::Started { .. } | Progress::PromptRead { .. } => {}
+    }
+    progress
 }
 
 fn adapter_name(request: &Request) -> &str {
