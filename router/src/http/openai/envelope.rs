@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use lorax_scheduler::{Drafts, Scored};
+use lorax_scheduler::Scored;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::common::Shape;
 use super::job::Job;
 use super::prompt_logprobs::PromptLogprobs;
+use super::usage::{Tally, Usage};
 use crate::error::{Error, Result};
 use crate::fairness::Memory;
 use crate::http::call::{self, event};
@@ -75,11 +75,7 @@ pub struct Envelope<W> {
     n: usize,
     shape: Shape,
     new_writer: NewWriter<W>,
-    completion_tokens: usize,
-    /// Of each prompt's first sample. The others find that one's blocks in the cache.
-    cached_tokens: usize,
-    reasoning_tokens: usize,
-    drafts: Drafts,
+    tally: Tally,
     /// These two are kept until they have been sent.
     prompt_ids: Option<Arc<[u32]>>,
     prompt_scores: Option<Vec<Scored>>,
@@ -96,13 +92,10 @@ impl<W: Writer> Envelope<W> {
         let Job { n, shape, .. } = *job;
         Self {
             id: format!("{}{:032x}", W::ID_PREFIX, fastrand::u128(..)),
-            created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            created: call::unix_seconds(),
             prompt_ids: prompts.first().filter(|_| W::PROMPT_IDS_ON_TOP && shape.token_ids).cloned(),
             new_writer: Box::new(new_writer),
-            completion_tokens: 0,
-            cached_tokens: 0,
-            reasoning_tokens: 0,
-            drafts: Drafts::default(),
+            tally: Tally::default(),
             open: HashMap::new(),
             prompt_scores: None,
             model: job.model.clone(),
@@ -127,11 +120,7 @@ impl<W: Writer> Envelope<W> {
             check_entries(logprobs)?;
             kept.grow(token.bytes())?;
             self.take_prompt_scores(index, &mut token);
-            self.completion_tokens += 1;
-            if token.finish.is_some() && index.is_multiple_of(best_of) {
-                self.cached_tokens += token.cached_tokens;
-            }
-            self.count_details(&token);
+            self.tally.count(&token, index.is_multiple_of(best_of));
             let prompt = index / best_of;
             let (samples, ended) = running.entry(prompt).or_insert_with(|| (vec![Vec::new(); best_of], 0));
             *ended += usize::from(token.finish.is_some());
@@ -150,13 +139,6 @@ impl<W: Writer> Envelope<W> {
             Json(self.body(W::OBJECT, &choices, Some(usage))).into_response()
         };
         Ok(call::write(logprobs + usage.total_tokens / TOKENS_PER_ENTRY, respond).await)
-    }
-
-    fn count_details(&mut self, token: &Token) {
-        if let Some(finish) = &token.finish {
-            self.reasoning_tokens += finish.reasoning_tokens;
-            self.drafts += finish.drafts;
-        }
     }
 
     /// Every sample has the same.
@@ -202,14 +184,10 @@ impl<W: Writer> Envelope<W> {
 
     fn chunk(&mut self, index: usize, mut token: Token) -> Event {
         self.take_prompt_scores(index, &mut token);
-        self.count_details(&token);
+        self.tally.count(&token, index.is_multiple_of(self.n));
         let (prompt, is_last) = (&self.prompts[index / self.n], token.finish.is_some());
         let (writer, count) = self.open.entry(index).or_insert_with(|| ((self.new_writer)(index, prompt), 0));
         *count += 1;
-        self.completion_tokens += 1;
-        if is_last && index.is_multiple_of(self.n) {
-            self.cached_tokens += token.cached_tokens;
-        }
         let usage = self.shape.continuous_usage.then(|| Usage::new(prompt.len(), token.cached_tokens, *count));
         let delta = writer.delta(token);
         if is_last {
@@ -227,12 +205,7 @@ impl<W: Writer> Envelope<W> {
 
     fn usage(&self) -> Usage {
         let prompt_tokens = self.prompts.iter().map(|prompt| prompt.len()).sum();
-        let completion_tokens_details = Some(CompletionTokensDetails {
-            reasoning_tokens: W::COUNTS_REASONING.then_some(self.reasoning_tokens),
-            accepted_prediction_tokens: self.drafts.accepted,
-            rejected_prediction_tokens: self.drafts.rejected,
-        });
-        Usage { completion_tokens_details, ..Usage::new(prompt_tokens, self.cached_tokens, self.completion_tokens) }
+        self.tally.usage(prompt_tokens, W::COUNTS_REASONING)
     }
 
     fn body<'a, C>(&'a self, object: &'static str, choices: &'a [C], usage: Option<Usage>) -> Completion<'a, C> {
@@ -280,7 +253,7 @@ impl<W: ScoreWriter> Envelope<W> {
 
     fn open_scored(&mut self, index: usize, read: &Prefilled) -> W {
         if index.is_multiple_of(self.n) {
-            self.cached_tokens += read.cached_tokens;
+            self.tally.cached_tokens += read.cached_tokens;
         }
         (self.new_writer)(index, &self.prompts[index / self.n])
     }
@@ -311,45 +284,4 @@ pub struct Completion<'a, C> {
     /// If asked for, on a route that takes one prompt.
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<PromptLogprobs>,
-}
-
-#[derive(Clone, Copy, Serialize, JsonSchema)]
-struct Usage {
-    /// Each prompt counts once, however many choices it has.
-    prompt_tokens: usize,
-    completion_tokens: usize,
-    total_tokens: usize,
-    prompt_tokens_details: PromptTokensDetails,
-    /// For the whole answer, so not in the chunk of a token.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    completion_tokens_details: Option<CompletionTokensDetails>,
-}
-
-#[derive(Clone, Copy, Serialize, JsonSchema)]
-struct CompletionTokensDetails {
-    /// In chat.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    reasoning_tokens: Option<usize>,
-    /// Tokens that were drafted, from `prediction` or from any other source.
-    accepted_prediction_tokens: u64,
-    /// Drafts that ran in vain. They are not part of `completion_tokens`.
-    rejected_prediction_tokens: u64,
-}
-
-#[derive(Clone, Copy, Serialize, JsonSchema)]
-struct PromptTokensDetails {
-    /// Those that were found in the prefix cache.
-    cached_tokens: usize,
-}
-
-impl Usage {
-    fn new(prompt_tokens: usize, cached_tokens: usize, completion_tokens: usize) -> Self {
-        Self {
-            prompt_tokens,
-            completion_tokens,
-            total_tokens: prompt_tokens + completion_tokens,
-            prompt_tokens_details: PromptTokensDetails { cached_tokens },
-            completion_tokens_details: None,
-        }
-    }
 }

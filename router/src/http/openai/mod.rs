@@ -16,6 +16,7 @@ mod leftovers;
 mod prediction;
 mod prompt_logprobs;
 mod responses;
+mod usage;
 
 pub use self::chat::{conversation, finished_conversation};
 pub use self::common::{model, refuse_leftovers};

@@ -1,7 +1,6 @@
 //! A call's way from its inputs to what the shard made of each.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use axum::Json;
 use axum::response::IntoResponse;
@@ -130,7 +129,7 @@ impl Job {
         List {
             id: format!("{id_prefix}-{:032x}", fastrand::u128(..)),
             object: "list",
-            created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            created: call::unix_seconds(),
             model: self.model.clone(),
             data,
             usage: Usage { prompt_tokens: self.prompt_tokens, total_tokens: self.prompt_tokens },

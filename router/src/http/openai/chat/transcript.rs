@@ -1,7 +1,5 @@
 //! An answer as a list of items, which is how the Responses and Messages APIs both see it.
 
-use std::time::SystemTime;
-
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
@@ -73,7 +71,7 @@ pub async fn present(call: Call, body: Body, mut presenter: impl Presenter) -> R
     let (job, prompt) = prepare(call, body).await?;
     let mut transcript = Transcript {
         id: format!("{:032x}", fastrand::u128(..)),
-        created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        created: call::unix_seconds(),
         model: job.model.clone(),
         prompt_tokens: prompt.len(),
         cached_tokens: 0,
