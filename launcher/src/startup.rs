@@ -202,6 +202,6 @@ fn log_speed(CostModel { step_seconds, floor_seconds, info, .. }: &CostModel, de
     tracing::info!(
         "A one-token step takes {:.2} ms; {floor}. KV capacity: {tokens} tokens, or {:.1} requests of full length",
         step_seconds * 1e3,
-        tokens as f64 / f64::from(info.max_total_tokens),
+        info.capacity_requests(),
     );
 }

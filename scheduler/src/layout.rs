@@ -57,6 +57,11 @@ impl Layout {
         u64::from(pages) * tokens / u64::from(self.pages_for(length).total().max(1))
     }
 
+    /// How many requests of `length` tokens `pages` hold. Each takes whole blocks.
+    pub fn capacity_requests(&self, pages: u32, length: u32) -> f64 {
+        f64::from(pages) / f64::from(self.pages_for(length).total().max(1))
+    }
+
     /// The blocks of a group that these rows read or write.
     pub fn blocks_used(&self, group: CacheGroup, rows: Range<u32>) -> Range<u32> {
         match group {
@@ -151,4 +156,15 @@ pub(crate) fn first_failing(Range { mut start, mut end }: Range<u32>, holds: imp
         if holds(middle) { start = middle + 1 } else { end = middle }
     }
     start
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn capacity_counts_a_requests_last_block_whole() {
+        let layout = Layout { block_tokens: 16, groups: vec![CacheGroup::Full { pages: 2 }], ..Layout::default() };
+        assert_eq!([16, 17, 32].map(|length| layout.capacity_requests(40, length)), [20.0, 10.0, 10.0]);
+    }
 }

@@ -60,6 +60,11 @@ impl pb::ShardInfo {
         Layout::new(&config(self)).capacity_tokens(self.device_pages, self.max_total_tokens)
     }
 
+    /// How many requests of full length the pool holds.
+    pub fn capacity_requests(&self) -> f64 {
+        Layout::new(&config(self)).capacity_requests(self.device_pages, self.max_total_tokens)
+    }
+
     /// Of a token that is within every window.
     pub fn kv_bytes_per_token(&self) -> u64 {
         self.page_bytes * u64::from(Layout::new(&config(self)).kv_pages_per_block()) / u64::from(self.block_tokens)
