@@ -56,6 +56,6 @@ def extraction(run: Session) -> Iterator[Result]:
         right = sum(text == json.dumps(record) for text, (_, record) in zip(texts, unseen, strict=True))
         detail = f"{tokens} tokens in {steps:.0f} steps, with the prompts'; {rejected} drafts rejected; "
         detail += f"{right} of {len(unseen)} answers are the right record; the first is {texts[0]!r}"
-        least = 1.8 if model == str(trained) else 1
+        least = 1.8 if model == str(trained) else None
         title = f"Tokens a step for the {name}, after {EARLIER_TEXTS} other texts"
         yield Result(title, tokens / steps, "", least, at_least=True, detail=detail)

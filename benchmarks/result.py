@@ -8,21 +8,27 @@ class Result:
     name: str
     measured: float
     unit: str
-    limit: float
+    limit: float | None  # `None`: the figure is only reported
     at_least: bool = False
     detail: str = ""
 
     @property
-    def met(self) -> bool:
+    def met(self) -> bool | None:
+        if self.limit is None:
+            return None
         return self.measured >= self.limit if self.at_least else self.measured <= self.limit
 
     def cells(self) -> list[str]:
+        measured = f"{self.measured:.4g}{self.unit}"
+        if self.limit is None:
+            return [self.name, measured, "", "", self.detail]
         target = f"{'at least' if self.at_least else 'at most'} {self.limit:.4g}{self.unit}"
-        return [self.name, f"{self.measured:.4g}{self.unit}", target, "met" if self.met else "MISSED", self.detail]
+        return [self.name, measured, target, "met" if self.met else "MISSED", self.detail]
 
     def __str__(self) -> str:
         name, measured, target, verdict, detail = self.cells()
-        return f"{name}: {measured}, target {target}, {verdict}" + (f" ({detail})" if detail else "")
+        judged = f", target {target}, {verdict}" if target else ""
+        return f"{name}: {measured}{judged}" + (f" ({detail})" if detail else "")
 
 
 def markdown(titles: list[str], rows: list[list[str]]) -> str:
