@@ -126,8 +126,20 @@ def test_without_fp8_tensor_cores_inputs_stay_as_they_are(tmp_path):
     assert served_error(model, tmp_path / "model", tmp_path)[0] < 1e-3
 
 
-def test_fp8_made_at_the_start_has_a_scale_for_each_output_and_each_token(tmp_path, fp8_tensor_cores):
+KV_ONLY = [
+    {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": E4M3 | {"strategy": "tensor"}},
+    {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+]
+
+
+@pytest.mark.parametrize("kv_only", [None, *KV_ONLY], ids=lambda it: it["quant_method"] if it else "plain")
+def test_fp8_made_at_the_start_has_a_scale_for_each_output_and_each_token(tmp_path, fp8_tensor_cores, kv_only):
     model = saved_model(tmp_path / "model")
+    if kv_only:
+        model.config.quantization_config = kv_only
+        scales = {f"model.layers.0.self_attn.{it}_scale": torch.tensor(0.5) for it in "kv"}
+        model.config.save_pretrained(tmp_path / "model")
+        save_file(model.state_dict() | scales, tmp_path / "model/model.safetensors")
     for weight in (it.weight for it in model.model.modules() if isinstance(it, torch.nn.Linear)):
         weight.copy_(to_fp8(weight, weight.abs().amax(1, keepdim=True) / 448))
     round_inputs(model, partial(by_group, None))
@@ -172,5 +184,14 @@ def test_modelopt_may_describe_itself_only_in_a_file_of_its_own(tmp_path, algori
     file.write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}}))
     assert read_spec(tmp_path).quantisation.activations == activations
     file.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(UserError, match=r"quant_algo 'nvfp4'.*fp8"):
+    with pytest.raises(UserError, match=r"hf_quant_config.json has quant_algo 'nvfp4'.*fp8.*delete that file"):
+        read_spec(tmp_path)
+    file.write_text("[]")
+    with pytest.raises(UserError, match=r"hf_quant_config.json has quant_algo 'none'"):
+        read_spec(tmp_path)
+    file.unlink()
+    transformers.LlamaConfig(quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"}).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(UserError, match=r"'s config.json has quantization_config quant_algo 'nvfp4'"):
         read_spec(tmp_path)

@@ -11,7 +11,7 @@ from transformers import AutoConfig, LlamaConfig  # noqa: F401
 from lorax_server.errors import UserError
 from lorax_server.model.families import FAMILIES
 from lorax_server.model.files import MODEL_CONFIG, MODELOPT_CONFIG, unsupported
-from lorax_server.model.quantisation import Quantisation, read_quantisation
+from lorax_server.model.quantisation import Quantisation, read_modelopt_file, read_quantisation
 from lorax_server.model.spec import ModelSpec
 
 
@@ -53,5 +53,5 @@ def _take_quantisation(fields: dict[str, Any], folder: Path) -> Quantisation | N
         or (fields.get("text_config") or {}).get("quantization_config")
     )
     if (folder / MODELOPT_CONFIG).exists() and (described or {}).get("quant_method") in (None, "modelopt"):
-        described = _read_json(folder / MODELOPT_CONFIG) | {"quant_method": "modelopt"}
+        return read_modelopt_file(_read_json(folder / MODELOPT_CONFIG))
     return read_quantisation(described)

@@ -1,10 +1,13 @@
 """How a checkpoint says that it was quantised: its `quantization_config`, as plain data."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
-from lorax_server.model.files import unsupported
+from lorax_server.errors import UserError
+from lorax_server.model.files import MODELOPT_CONFIG, unsupported
 
 METHODS = "awq, gptq, compressed-tensors, fp8, modelopt, mxfp4, bitsandbytes, or unquantised weights"
 BITSANDBYTES = "bitsandbytes"
@@ -21,6 +24,7 @@ LAST_BORROWING_GPTQMODEL = (7, 7, 0)
 # How the inputs of FP8 weights are to be scaled as they are rounded to FP8: by a saved scale, or by each token's own.
 Activations = Literal["static", "dynamic"]
 ACTIVATION_SCHEMES: dict[str, Activations] = {"static": "static", "dynamic": "dynamic"}  # any other leaves inputs alone
+MODELOPT_ALGORITHMS: dict[str, Activations] = {"fp8": "static", "fp8_per_channel_per_token": "dynamic"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Quantisation:
     block_outputs: int | None = None  # and outputs that do
     zero_points: ZeroPoints = "exact"
     activations: Activations | None = None
+    only_kv: bool = False  # the weights are dense, and only scales for keys and values were saved
 
 
 def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
@@ -64,9 +69,7 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
             named_scheme = str(fields.get("activation_scheme") or "dynamic").lower()
             return Quantisation("fp8", width, height, activations=ACTIVATION_SCHEMES.get(named_scheme))
         case "modelopt":
-            named = {"quant_algo": "none"} | fields.get("quantization", fields)
-            static = one_of(named, "quant_algo", "fp8", "fp8_per_channel_per_token") == "fp8"
-            return Quantisation("fp8", activations="static" if static else "dynamic")
+            return _modelopt(fields, partial(unsupported, "quantization_config quant_algo"))
         case "mxfp4":
             return Quantisation("mxfp4", MXFP4_GROUP)
         case "compressed-tensors":
@@ -74,9 +77,10 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
             one_of(fields.get("sparsity_config") or {}, "format", "dense")
             group = height = None
             asked: set[Activations | None] = set()
-            for scheme in (fields.get("config_groups") or {}).values():
-                if not (weights := scheme.get("weights")):  # it describes attention, whose KV scales are read by name
-                    continue
+            # A group without weights describes attention, whose KV scales are read by name.
+            schemes = [it for it in (fields.get("config_groups") or {}).values() if it.get("weights")]
+            for scheme in schemes:
+                weights = scheme["weights"]
                 if one_of(weights, "type", "int", "float") == "int":
                     one_of({"format": scheme.get("format") or fields.get("format")}, "format", "pack-quantized")
                     one_of(weights, "num_bits", 4, 8)
@@ -87,9 +91,29 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
                 height, group = weights.get("block_structure") or (height, weights.get("group_size") or group)
             # A token's own scale serves as well as a saved one, so it settles it where groups of modules differ.
             activations = None if None in asked else min(filter(None, asked), default=None)
-            return Quantisation("compressed-tensors", group, height, activations=activations)
+            return Quantisation("compressed-tensors", group, height, activations=activations, only_kv=not schemes)
         case other:
             raise unsupported("quant_method", other, METHODS)
+
+
+def read_modelopt_file(fields: object) -> Quantisation:
+    def refusal(algorithm: object, served: str) -> UserError:
+        return UserError(
+            f"the model's {MODELOPT_CONFIG} has quant_algo {algorithm!r}, which this server does not run; "
+            f"use a model with one of: {served}, or delete that file if these weights are not quantised"
+        )
+
+    return _modelopt(fields, refusal)
+
+
+def _modelopt(fields: object, refusal: Callable[[object, str], UserError]) -> Quantisation:
+    named = fields.get("quantization", fields) if isinstance(fields, dict) else None
+    named = named if isinstance(named, dict) else {}
+    saved = named.get("quant_algo", "none")  # null where only KV is quantised
+    algorithm = "fp8" if saved is None else str(saved).lower()
+    if algorithm not in MODELOPT_ALGORITHMS:
+        raise refusal(algorithm, ", ".join(MODELOPT_ALGORITHMS))
+    return Quantisation("fp8", activations=MODELOPT_ALGORITHMS[algorithm], only_kv=saved is None)
 
 
 def _fp8_activations(inputs: dict[str, Any]) -> Activations | None:

@@ -28,7 +28,7 @@ def checked_sharding(spec: ModelSpec, request: pb.StartRequest, before_ampere: b
 
 def quantised_as(asked: str, spec: ModelSpec) -> ModelSpec:
     """Follows `--quantize`. compressed-tensors is a container for what several methods make, so it passes for those."""
-    found = spec.quantisation.method if spec.quantisation else None
+    found = spec.quantisation.method if spec.quantisation and not spec.quantisation.only_kv else None
     if asked == NF4 and found is None:
         if spec.experts:
             raise UserError(f"`--quantize {NF4}` cannot quantise experts; use a checkpoint that was saved quantised")
