@@ -24,7 +24,7 @@ DOCKER ?= docker
 SHOW_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 STUBS := server/lorax_server/pb
 
-.PHONY: help install serve test lint test-heavy test-gpu bench image format docs proto constraints
+.PHONY: help install serve test lint test-heavy test-gpu bench image format docs proto constraints notices
 .PHONY: lint-rust lint-python test-rust test-python heavy-tools programs rust-tools chromium
 
 help: ## List the targets
@@ -99,6 +99,13 @@ constraints: $(BIN)/python ## Pin new dependencies in constraints.txt, keeping t
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip compile pyproject.toml $(SDK)/pyproject.toml $(CHECKERS) --extra dev --universal --python-version 3.10 \
 		--system-certs --quiet --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
+
+notices: $(TOOLS)/cargo-about/bin/cargo-about ## Regenerate THIRD-PARTY-NOTICES.txt
+	cargo fetch --locked
+	$(PYTHON) notices/generate.py $<
+
+$(TOOLS)/cargo-about/bin/cargo-about:
+	cargo install --locked --features cli --version 0.9.3 --root $(TOOLS)/cargo-about cargo-about
 
 $(TOOLS):
 	mkdir -p $@

@@ -1,4 +1,4 @@
-"""The source distribution, which pip builds where it has no wheel."""
+"""The source distribution, which pip builds where it has no wheel, and the notices that every package carries."""
 
 import re
 import subprocess
@@ -6,6 +6,8 @@ import sys
 import tarfile
 
 from .conftest import REPOSITORY
+
+NOTICES = "THIRD-PARTY-NOTICES.txt"
 
 
 def test_the_sdist_holds_all_that_the_image_builds_its_wheel_from(tmp_path):
@@ -19,3 +21,20 @@ def test_the_sdist_holds_all_that_the_image_builds_its_wheel_from(tmp_path):
     paths = [path for name in kept for path in (REPOSITORY / name, *(REPOSITORY / name).rglob("*"))]
     needed = {str(it.relative_to(REPOSITORY)) for it in paths if it.is_file() and "__pycache__" not in it.parts}
     assert held - {"PKG-INFO"} == needed
+    assert NOTICES in held
+
+
+def crates(*arguments):
+    """The name and version of each crate that is not ours."""
+    command = ["cargo", "tree", "--locked", "--package", "lorax-launcher", "--prefix", "none", *arguments]
+    found = re.findall(r"^(\S+) v(\S+)", subprocess.check_output(command, cwd=REPOSITORY, text=True), re.MULTILINE)
+    return {(name, version) for name, version in found if not name.startswith("lorax-")}
+
+
+def test_the_notices_cover_the_crates_and_the_swagger_ui_that_are_built_in():
+    notices = (REPOSITORY / NOTICES).read_text()
+    named = set(re.findall(r"^crate (\S+) ([^\s,]+)$", notices, re.MULTILINE))
+    locked = set(re.findall(r'name = "(.*)"\nversion = "(.*)"', (REPOSITORY / "Cargo.lock").read_text()))
+    assert crates("--edges", "normal") <= named <= locked, "run `make notices`"
+    [version] = [version for name, version in locked if name == "utoipa-swagger-ui-vendored"]
+    assert f"from utoipa-swagger-ui-vendored {version}\n" in notices, "run `make notices`"

@@ -1,4 +1,4 @@
-"""The server and the SDK, each installed from its package into an environment of its own, away from the checkout."""
+"""The server and the SDK, each installed from a git URL into an environment of its own, away from the checkout."""
 
 import os
 import shutil
@@ -37,26 +37,38 @@ def installed(folder, *arguments):
     return folder / "bin/python"
 
 
+def published(folder):
+    """The URL of a repository with the SDK and only the sdist's files, so that one build shows that both are whole."""
+    run(sys.executable, "-m", "maturin", "sdist", "--out", folder, cwd=ROOT)
+    [sdist] = folder.glob("*.tar.gz")
+    run("tar", "--extract", "--file", sdist, cwd=folder)
+    repository = folder / sdist.name.removesuffix(".tar.gz")
+    shutil.copytree(ROOT / "clients/python", repository / "clients/python")
+    shutil.copy(ROOT / ".gitignore", repository)
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], [*author, "commit", "--message", "Publish"]):
+        run("git", *command, cwd=repository, GIT_CONFIG_GLOBAL=os.devnull)
+    return f"git+{repository.as_uri()}"
+
+
 @pytest.mark.timeout(1800)
-def test_a_wheel_built_from_the_sdist_serves_an_adapter_to_the_sdk_alone(tmp_path, monkeypatch):
+def test_a_wheel_built_from_a_git_url_has_its_notices_and_serves_an_adapter_to_the_sdk_alone(tmp_path, monkeypatch):
     for name in ("PYTHONPATH", "LORAX_PYTHON"):
         monkeypatch.delenv(name, raising=False)
-    run(sys.executable, "-m", "maturin", "sdist", "--out", tmp_path, cwd=ROOT)
-    [sdist] = tmp_path.glob("*.tar.gz")
-    # With the archive's own old dates, cargo would take whatever the checkout last built for up to date.
-    run("tar", "--extract", "--touch", "--file", sdist, cwd=tmp_path)
-    unpacked = tmp_path / sdist.name.removesuffix(".tar.gz")
+    url = published(tmp_path)
     # To save time, it shares the checkout's compiled crates and borrows torch and the rest from this environment.
     build = {"MATURIN_PEP517_ARGS": "--profile dev", "CARGO_TARGET_DIR": str(ROOT / "target")}
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", unpacked, cwd=tmp_path, **build)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", url, cwd=tmp_path, **build)
     [wheel] = tmp_path.glob("*.whl")
     python = installed(tmp_path / "server", "--no-deps", wheel)
-    Path(run(python, "-c", SHOW_PACKAGES, cwd=tmp_path), "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    packages = Path(run(python, "-c", SHOW_PACKAGES, cwd=tmp_path))
+    [notices] = packages.glob("lorax_server-*.dist-info/licenses/THIRD-PARTY-NOTICES.txt")
+    assert notices.read_bytes() == (ROOT / notices.name).read_bytes()
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     found = run(python, "-c", "import lorax_server; print(lorax_server.__file__)", cwd=tmp_path)
     assert Path(found).is_relative_to(tmp_path)
 
-    shutil.copytree(ROOT / "clients/python", tmp_path / "source")
-    client = installed(tmp_path / "client", tmp_path / "source")
+    client = installed(tmp_path / "client", f"{url}#subdirectory=clients/python")
     shutil.copytree(ROOT / "examples/adapters/pirate", tmp_path / "pirate")
     monkeypatch.setenv("LORAX_LAUNCHER", str(python.with_name("lorax-launcher")))
     flags = ["--pool-memory", "256MiB", "--host-cache-size", "0"]

@@ -1,0 +1,79 @@
+"""Writes THIRD-PARTY-NOTICES.txt, for the code of others that is built into the binary. `make notices` runs it."""
+
+import json
+import re
+import subprocess
+import sys
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+MANIFEST = ["--manifest-path", ROOT / "launcher/Cargo.toml", "--locked"]
+SWAGGER_CRATE = "utoipa-swagger-ui-vendored"
+# cargo-about finds the texts for a crate's declared licence. These files cover what the crate has copied.
+FURTHER_NOTICE = re.compile(r"(.*/LICEN[CS]E|NOTICE|COPYRIGHT|LICEN[CS]E-THIRD-PARTY|LICENSE\.md)[^/]*")
+PREFACE = """\
+Third-party notices
+
+The lorax-launcher binary holds the software below, under the terms that follow each list of names. `make notices`
+writes this file. Python packages are installed separately, and each brings its own notices.
+
+The binary also holds Rust's standard library, which is copyright The Rust Project Contributors, and is used under the
+Apache License 2.0, whose text is below.
+"""
+
+Notice = tuple[str, str]  # what it covers, and its text
+
+
+def crate_notices(cargo_about: str) -> Iterator[Notice]:
+    settings = ["--config", ROOT / "notices/about.toml", "--format", "json", "--offline", "--fail"]
+    found = json.loads(subprocess.check_output([cargo_about, "generate", *MANIFEST, *settings]))
+    folders = {}
+    for licence in found["licenses"]:
+        for crate in (user["crate"] for user in licence["used_by"]):
+            name = f"crate {crate['name']} {crate['version']}"
+            folders[name] = Path(crate["manifest_path"]).parent
+            yield name, licence["text"]
+    for name, folder in folders.items():
+        for file in sorted(folder.rglob("*")):
+            if file.is_file() and FURTHER_NOTICE.fullmatch(path := file.relative_to(folder).as_posix()):
+                yield f"{name}, {path}", file.read_text()
+
+
+def swagger_notices() -> Iterator[Notice]:
+    """router/build.rs takes the page at /docs from this crate's archive, so cargo-about does not see it."""
+    packages = json.loads(subprocess.check_output(["cargo", "metadata", "--format-version=1", *MANIFEST]))["packages"]
+    [crate] = [it for it in packages if it["name"] == SWAGGER_CRATE]
+    [archive] = Path(crate["manifest_path"]).parent.glob("res/*.zip")
+    [source] = zipfile.Path(archive).iterdir()
+    name = f"{source.name}, from {SWAGGER_CRATE} {crate['version']}"
+    yield name, (source / "NOTICE").read_text() + (source / "LICENSE").read_text()
+
+    locked = json.loads((source / "package-lock.json").read_text())["packages"]
+    bundled = {
+        f"{path.rpartition('node_modules/')[2]} {it['version']}: {it.get('license', 'see the package')}"
+        for path, it in locked.items()
+        if path and not it.get("dev")
+    }
+    yield (
+        f"npm packages that {source.name} depends on, and may have bundled",
+        "Each is copyright its authors, and is used under the licence that is named.\n\n" + "\n".join(sorted(bundled)),
+    )
+    yield (
+        f"the style sheet of {source.name}",
+        re.findall(r"/\*!(.*?)\*/", (source / "dist/swagger-ui.css").read_text())[0],
+    )
+
+
+def main() -> None:
+    covered = defaultdict(set)
+    for name, text in (*crate_notices(sys.argv[1]), *swagger_notices()):
+        covered["\n".join(line.rstrip() for line in text.splitlines()).strip("\n")].add(name)
+    sections = sorted("\n".join([*sorted(names), "-" * 80, text, ""]) for text, names in covered.items())
+    (ROOT / "THIRD-PARTY-NOTICES.txt").write_text(f"\n{'=' * 80}\n".join([PREFACE, *sections]))
+
+
+if __name__ == "__main__":
+    main()
