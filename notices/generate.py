@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-MANIFEST = ["--manifest-path", ROOT / "launcher/Cargo.toml", "--locked"]
+MANIFEST = ["--manifest-path", str(ROOT / "launcher/Cargo.toml"), "--locked"]
 SWAGGER_CRATE = "utoipa-swagger-ui-vendored"
 # cargo-about finds the texts for a crate's declared licence. These files cover what the crate has copied.
 FURTHER_NOTICE = re.compile(r"(.*/LICEN[CS]E|NOTICE|COPYRIGHT|LICEN[CS]E-THIRD-PARTY|LICENSE\.md)[^/]*")
@@ -28,7 +28,7 @@ Notice = tuple[str, str]  # what it covers, and its text
 
 
 def crate_notices(cargo_about: str) -> Iterator[Notice]:
-    settings = ["--config", ROOT / "notices/about.toml", "--format", "json", "--offline", "--fail"]
+    settings = ["--config", str(ROOT / "notices/about.toml"), "--format", "json", "--offline", "--fail"]
     found = json.loads(subprocess.check_output([cargo_about, "generate", *MANIFEST, *settings]))
     folders = {}
     for licence in found["licenses"]:
