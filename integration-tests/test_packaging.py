@@ -31,6 +31,10 @@ def crates(*arguments):
     return {(name, version) for name, version in found if not name.startswith("lorax-")}
 
 
+def test_the_notices_quote_terms_and_no_code():
+    assert re.findall(r"^(?:use \S+;|pub\b|#include|#!?\[).*", (REPOSITORY / NOTICES).read_text(), re.MULTILINE) == []
+
+
 def test_the_notices_cover_the_crates_and_the_swagger_ui_that_are_built_in():
     notices = (REPOSITORY / NOTICES).read_text()
     named = set(re.findall(r"^crate (\S+) ([^\s,]+)$", notices, re.MULTILINE))

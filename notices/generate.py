@@ -14,6 +14,8 @@ MANIFEST = ["--manifest-path", str(ROOT / "launcher/Cargo.toml"), "--locked"]
 SWAGGER_CRATE = "utoipa-swagger-ui-vendored"
 # cargo-about finds the texts for a crate's declared licence. These files cover what the crate has copied.
 FURTHER_NOTICE = re.compile(r"(.*/LICEN[CS]E|NOTICE|COPYRIGHT|LICEN[CS]E-THIRD-PARTY|LICENSE\.md)[^/]*")
+SOURCE_SUFFIXES = (".rs", ".c", ".h")
+COMMENT = re.compile(r"/\*.*?\*/|(?:^//[^\n]*\n?)+", re.DOTALL | re.MULTILINE)
 PREFACE = """\
 Third-party notices
 
@@ -27,15 +29,22 @@ Apache License 2.0, whose text is below.
 Notice = tuple[str, str]  # what it covers, and its text
 
 
+def terms_in(source: str) -> str:
+    """cargo-about gives all of a source file whose comments hold a licence."""
+    return "\n".join(it for it in COMMENT.findall(source) if re.search("Copyright|Permission", it))
+
+
 def crate_notices(cargo_about: str) -> Iterator[Notice]:
     settings = ["--config", str(ROOT / "notices/about.toml"), "--format", "json", "--offline", "--fail"]
     found = json.loads(subprocess.check_output([cargo_about, "generate", *MANIFEST, *settings]))
     folders = {}
     for licence in found["licenses"]:
+        in_source = (licence["source_path"] or "").endswith(SOURCE_SUFFIXES)
+        text = terms_in(licence["text"]) if in_source else licence["text"]
         for crate in (user["crate"] for user in licence["used_by"]):
             name = f"crate {crate['name']} {crate['version']}"
             folders[name] = Path(crate["manifest_path"]).parent
-            yield name, licence["text"]
+            yield name, text
     for name, folder in folders.items():
         for file in sorted(folder.rglob("*")):
             if file.is_file() and FURTHER_NOTICE.fullmatch(path := file.relative_to(folder).as_posix()):
