@@ -249,6 +249,23 @@ fn text_around_a_call_is_content() {
 }
 
 #[test]
+fn a_call_without_its_opening_marker_leaves_no_closing_one_in_the_content() {
+    use CallFormat::*;
+    for (format, call) in [
+        (QwenXml, "<function=add>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>"),
+        (Hermes, "{\"name\": \"add\", \"arguments\": {\"n\": 7}}\n</tool_call>"),
+        (Phi, r#"[{"name": "add", "arguments": {"n": 7}}]<|/tool_call|>"#),
+    ] {
+        let (expect, add) = (expect(format), json!(["add", {"n": 7}]));
+        assert_eq!(message(&expect, call), json!([add]));
+        assert_eq!(message(&expect, &format!("{call}\n{call}\n")), json!([add, add]));
+        assert_eq!(message(&expect, &format!("{call} Write </tool_call>.")), json!([add, " Write </tool_call>."]));
+    }
+    let text = "Wait.\n<function=now>\n</function>\n</tool_call>";
+    assert_eq!(message(&expect(QwenXml), text), json!(["Wait.", ["now", {}]]));
+}
+
+#[test]
 fn a_call_that_breaks_off_never_becomes_whole_json() {
     let text = r#"<tool_call>{"name": "add", "arguments": {"text": "rm -r /tmp"#;
     assert_eq!(message(&expect(CallFormat::Hermes), text), json!([["add", r#"{"text": "rm -r /tmp"#]]));

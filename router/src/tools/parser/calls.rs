@@ -57,6 +57,10 @@ impl Reader {
         let _ = self.input.eat(syntax.close).await
             || self.input.eat(syntax.close.get(..1).filter(|&first| first == "]").unwrap_or("")).await;
         self.done = !self.expect.parallel;
+        // They also leave out the marker that opens their format's group, and still write the one that closes it.
+        if !self.done {
+            self.input.eat(self.expect.call_format().syntax().close.trim_start_matches(']')).await;
+        }
     }
 
     /// False if nothing was given out.
