@@ -158,14 +158,14 @@ impl Shards {
     }
 }
 
-fn thinking_budget(Budget { tokens, opener, closer }: Budget, text: &Text) -> Result<pb::ThinkingBudget> {
+fn thinking_budget(Budget { tokens, field, opener, closer }: Budget, text: &Text) -> Result<pb::ThinkingBudget> {
     let can_be_written = |id: &u32| *id < text.vocab_size && !text.end_tokens.contains(id);
     let spell_it = |ids: &[u32]| text.tokenizer.decode(ids).trim() == closer && ids.iter().all(can_be_written);
     match text.tokenizer.encode(&Input::raw(closer, false), closer.len() + 1, Overflow::Refuse) {
         Ok(Encoded::Tokens(closing_tokens)) if spell_it(&closing_tokens) => {
             Ok(pb::ThinkingBudget { tokens, opener: opener.into(), closer: closer.into(), closing_tokens })
         }
-        _ => Err(Error::invalid(format!("the model cannot write `{closer}`; leave `thinking_token_budget` out"))),
+        _ => Err(Error::invalid(format!("the model cannot write `{closer}`; leave `{field}` out"))),
     }
 }
 

@@ -60,8 +60,8 @@ pub struct Expect {
     pub must_call: bool,
     pub parallel: bool,
     pub answer: Option<Constraint>,
-    /// The most tokens in a thought.
-    pub thinking_budget: Option<u32>,
+    /// The most tokens in a thought, and the request's name for that.
+    pub thinking_budget: Option<(u32, String)>,
 }
 
 impl Expect {

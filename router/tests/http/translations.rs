@@ -270,6 +270,43 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
 }
 
 #[tokio::test]
+async fn a_refusal_calls_a_setting_what_the_request_or_its_route_calls_it() {
+    // With `>` as an end token, the model cannot close a thought.
+    let mut harness = Harness::unattached(|settings, info| {
+        (settings.chat_template, info.max_total_tokens) = (Some(LAST_MESSAGE.to_owned()), 512);
+    })
+    .await;
+    harness.write("generation_config.json", &json!({"eos_token_id": [EOS, b'>']}).to_string());
+    harness.attach().await.unwrap();
+    let format = json!({"type": "json_schema", "schema": {}});
+    let prefill = json!([{"role": "assistant", "content": "a"}]);
+    let mut wrong = Vec::new();
+    for (path, fields, words) in [
+        (MESSAGES, json!({"thinking": {"budget_tokens": 9}}), "leave `thinking.budget_tokens` out"),
+        (MESSAGES, json!({"thinking_token_budget": 9}), "leave `thinking_token_budget` out"),
+        (MESSAGES, json!({"thinking_budget": 9}), "use `thinking.budget_tokens`"),
+        (MESSAGES, json!({"stop_strings": ["a"]}), "use `stop_sequences`"),
+        (MESSAGES, json!({"stop": [""]}), "each string in `stop` must"),
+        (MESSAGES, json!({"reasoning": {"effort": "low"}}), "use `output_config.effort`"),
+        (MESSAGES, json!({"response_schema": {}}), "use `output_config.format`"),
+        (MESSAGES, json!({"output_format": format, "guided_regex": ""}), "`output_format` and `guided_regex`"),
+        (MESSAGES, json!({"messages": prefill, "add_generation_prompt": true}), "when the last message is continued"),
+        (RESPONSES, json!({"max_new_tokens": 9}), "use `max_output_tokens`"),
+        (RESPONSES, json!({"max_completion_tokens": 0}), "`max_completion_tokens` must be"),
+        (RESPONSES, json!({"response_schema": {}}), "use `text.format`"),
+        (RESPONSES, json!({"text": {"format": format}, "guided_regex": ""}), "`text.format` and `guided_regex`"),
+        (RESPONSES, json!({"response_format": format, "guided_regex": "a"}), "`response_format` and `guided_regex`"),
+        (RESPONSES, json!({"tool_choice": "response_format"}), "names `response_format`, which is not in `tools`"),
+    ] {
+        let reply = harness.post(path, saying(path, "a", fields)).await;
+        if reply.status != 400 || !reply.body["error"]["message"].as_str().unwrap().contains(words) {
+            wrong.push((words, reply.body.to_string()));
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[tokio::test]
 async fn what_a_template_leaves_out_is_not_named_by_its_place_in_a_chat_request() {
     let template = "{% for it in messages if it.role != 'critic' %}{{ it.role }}: {{ it.content }}\n{% endfor %}";
     let input = json!([{"role": "critic", "content": "a"}, {"role": "user", "content": "b"}]);

@@ -41,23 +41,25 @@ pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
     };
     chat.set("tools", Located::new("tools", &tools).items()?.map(function).collect::<Result<Vec<_>>>()?);
     tool_choice(&mut fields, &mut chat)?;
-    let stop_field = if fields.has("stop") { "stop" } else { "stop_sequences" };
-    chat.set("stop", fields.take::<Vec<String>>("stop_sequences", "The output ends before the first of these.")?);
+    let stop = fields.take::<Vec<String>>("stop_sequences", "The output ends before the first of these.")?;
+    chat.set_from("stop_sequences", "stop", stop);
     chat.set("top_k", fields.take::<u64>("top_k", "Keeps this many of the likeliest tokens.")?);
 
     let mut config = fields.object("output_config", "How the answer is formed.")?;
     let effort = config.take::<String>("effort", "As chat's `reasoning_effort`.")?;
     let format = config.take_value("format", "Makes the answer JSON.", format_schema);
     refuse_misspelt(&config)?;
-    let path = if format.is_some() { "output_config.format" } else { "output_format" };
+    let path = if format.is_none() && fields.has("output_format") { "output_format" } else { "output_config.format" };
     let format =
         format.or(fields.take_value("output_format", "The older name of `output_config.format`.", format_schema));
     if format.as_ref().is_some_and(|format| format["type"] != "json_schema" || !format["schema"].is_object()) {
         return Err(fields.must_be(path, "of the type `json_schema`, with a `schema`"));
     }
-    chat.set_format(&fields, path, format.map(|format| json!({"type": "json_schema", "schema": format["schema"]})))?;
+    let format = format.map(|format| json!({"type": "json_schema", "schema": format["schema"]}));
+    chat.set_from(path, "response_format", format);
     let thinks = thinking(&mut fields, &mut chat)?;
-    chat.set("reasoning_effort", if thinks == Some(false) { Some("none".to_owned()) } else { effort });
+    let effort = if thinks == Some(false) { Some("none".to_owned()) } else { effort };
+    chat.set_from("output_config.effort", "reasoning_effort", effort);
 
     for name in IGNORED {
         fields.take_value(name, "Ignored.", || json!({}));
@@ -68,7 +70,6 @@ pub fn parse_for_count(mut fields: Fields) -> Result<Body> {
         ("mcp_servers", Neutral::Empty),
     ])?;
     let mut body = chat.finish(fields)?;
-    body.common.stop_field = stop_field;
     body.chat.asks_to_think = thinks == Some(true);
     Ok(body)
 }
@@ -147,7 +148,7 @@ fn thinking(fields: &mut Fields, chat: &mut Translation) -> Result<Option<bool>>
     let mut thinking = fields.object("thinking", "By default, the model's template decides whether it thinks.")?;
     let kind = thinking.take_value("type", "", || json!({"enum": ["enabled", "adaptive", "disabled"]}));
     let budget = thinking.whole("budget_tokens", 0..=u32::MAX, "A thought is ended after this many tokens.")?;
-    chat.set("thinking_token_budget", budget);
+    chat.set_from("thinking.budget_tokens", "thinking_token_budget", budget);
     let display = thinking.take::<String>("display", "With `omitted`, the answer has no thinking blocks.")?;
     chat.set("include_reasoning", display.map(|display| display != "omitted"));
     refuse_misspelt(&thinking)?;

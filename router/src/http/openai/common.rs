@@ -35,7 +35,7 @@ pub struct Common {
     pub prediction: Option<prediction::Content>,
     pub stop: Vec<String>,
     /// The request's name for `stop`.
-    pub stop_field: &'static str,
+    pub stop_field: String,
     pub stop_tokens: Vec<u32>,
     pub stop_text: StopText,
     pub ignore_eos: bool,
@@ -100,7 +100,7 @@ impl Common {
             constraint: constraint::parse(fields)?,
             prediction: None,
             stop: stop(fields)?,
-            stop_field: "stop",
+            stop_field: fields.path_of("stop"),
             stop_tokens: stop_tokens(fields)?,
             stop_text: if keeps_stop { StopText::Keep } else { StopText::Drop },
             ignore_eos: fields.flag("ignore_eos", "Go on past end tokens.")?

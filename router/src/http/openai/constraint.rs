@@ -19,7 +19,7 @@ const UNSUPPORTED: &[(&str, Neutral)] = &[
 
 pub fn parse(fields: &mut Fields) -> Result<Option<Constraint>> {
     let format = response_format(fields, Api::OpenAi)?;
-    let mut asked = Vec::from_iter(format.map(|schema| ("response_format".to_owned(), Constraint::Json(schema))));
+    let mut asked = Vec::from_iter(format.map(|schema| (fields.path_of("response_format"), Constraint::Json(schema))));
     let mut outputs = fields.object("structured_outputs", "Makes the output obey one of these.")?;
     asked.extend(take_each(&mut outputs, ["json", "regex", "choice", "grammar"])?);
     if outputs.flag("json_object", "Any JSON object.")? {

@@ -46,7 +46,7 @@ impl Common {
     pub async fn prepare(self, mut call: Call) -> Result<Job> {
         call.share.count_against(&self.adapter.id);
         let (service, settings) = (&call.service, &call.service.settings);
-        let stop = check_stop_strings(self.stop_field, self.stop, self.stop_text, settings.max_stop_sequences)?;
+        let stop = check_stop_strings(&self.stop_field, self.stop, self.stop_text, settings.max_stop_sequences)?;
         let model = self.adapter.id.clone();
         let mut adapter = lease(&call, self.adapter).await?;
         service.check_generates(adapter.as_ref())?;

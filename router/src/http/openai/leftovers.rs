@@ -45,7 +45,7 @@ fn remedy(fields: &Fields, ours: Ours) -> Option<String> {
         Ours::Missing | Ours::MissingBeside(_) => &[],
     };
     match paths.iter().find(|path| is_known(path)) {
-        Some(path) => Some(format!("does nothing on this route; use `{path}`")),
+        Some(path) => Some(format!("does nothing on this route; use `{}`", fields.path_of(path))),
         // A route that generates nothing, such as `/tokenize`, may be sent a whole request.
         None => is_known("temperature").then(|| "is not supported on this route; leave it out".to_owned()),
     }

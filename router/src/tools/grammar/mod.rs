@@ -37,6 +37,8 @@ pub enum Rules {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Budget {
     pub tokens: u32,
+    /// The request's name for `tokens`.
+    pub field: String,
     /// Empty if the prompt has opened the thought.
     pub opener: String,
     pub closer: &'static str,
@@ -62,8 +64,9 @@ impl Source {
         let opens = start == Start::Turn && expect.may_think();
         let opener = if opens { thought.opener() } else { String::new() };
         let thinks = opens || start == Start::Thought;
-        let budget = expect.thinking_budget.filter(|_| thinks);
-        let budget = budget.map(|tokens| Budget { tokens, opener: opener.clone(), closer: thought.closer() });
+        let budget = expect.thinking_budget.clone().filter(|_| thinks);
+        let budget =
+            budget.map(|(tokens, field)| Budget { tokens, field, opener: opener.clone(), closer: thought.closer() });
         if let Some(answer) = &expect.answer
             && !thinks
             && expect.functions.is_empty()

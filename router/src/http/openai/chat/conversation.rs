@@ -46,7 +46,7 @@ fn parse(fields: &mut Fields, opens_turn: bool) -> Result<Option<(Chat, Function
     let prompts = switch("add_generation_prompt", about)?;
     let splits = switch("split_special_tokens", SPLIT_SPECIAL_TOKENS)?;
     if continues && prompts == Some(true) {
-        return Err(fields.must_be("add_generation_prompt", "false or left out with `continue_final_message`"));
+        return Err(fields.must_be("add_generation_prompt", "false or left out when the last message is continued"));
     }
     fields.refuse_unsupported(&[("chat_template", Neutral::Absent)])?;
 

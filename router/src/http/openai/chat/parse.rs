@@ -50,9 +50,10 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
     let logprobs = logprobs(&mut fields)?;
     let mut common = Common::parse(&mut fields)?;
     let about = "A thought is ended after this many tokens. By default, the model ends it.";
+    let budget = fields.whole("thinking_token_budget", 0..=u32::MAX, about)?;
     let expect = Expect {
         answer: common.constraint.take(),
-        thinking_budget: fields.whole("thinking_token_budget", 0..=u32::MAX, about)?,
+        thinking_budget: budget.map(|tokens| (tokens, fields.path_of("thinking_token_budget"))),
         ..tools::choose(&mut fields, functions)?
     };
     tools::check_take_objects(&expect)?;

@@ -7,16 +7,17 @@ use super::{Body, parse};
 use crate::error::{Error, Quoted, Result};
 use crate::http::schema::fields::{Fields, Neutral, is_near_miss};
 
-/// Chat's other ways to constrain an answer.
-const CONSTRAINTS: [&str; 5] = ["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"];
-
-/// The chat request so far. A null is the same as no field.
-pub struct Translation(Map<String, Value>);
+pub struct Translation {
+    /// The chat request so far. A null is the same as no field.
+    values: Map<String, Value>,
+    /// Chat's name and this route's path, for each field where they differ.
+    paths: Vec<(&'static str, &'static str)>,
+}
 
 impl Translation {
     /// Takes the fields that mean the same in every API.
     pub fn new(fields: &mut Fields) -> Result<Self> {
-        let mut chat = Self(Map::new());
+        let mut chat = Self { values: Map::new(), paths: Vec::new() };
         chat.set("model", fields.take::<String>("model", "An adapter's id or name, or a name of the base model.")?);
         chat.set("stream", fields.take::<bool>("stream", "Answer with server-sent events.")?);
         chat.set("temperature", fields.number("temperature", 0.0.., "Divides the logits. 0 is always greedy.")?);
@@ -33,29 +34,24 @@ impl Translation {
 
     pub fn set(&mut self, name: &str, value: impl Into<Value>) {
         if let Some(value) = Some(value.into()).filter(|value| !value.is_null()) {
-            self.0.insert(name.to_owned(), value);
+            self.values.insert(name.to_owned(), value);
         }
     }
 
-    /// `format` is chat's `response_format`, and `path` where the request had it.
-    pub fn set_format(&mut self, fields: &Fields, path: &str, format: Option<Value>) -> Result<()> {
-        let asks = |name: &&str| fields.asks_for_something(name, Neutral::Empty);
-        let is_json = format.as_ref().is_some_and(|format| format["type"] != "text");
-        if let Some(other) = CONSTRAINTS.into_iter().find(asks).filter(|_| is_json) {
-            return Err(Error::invalid(format!("`{path}` and `{other}` exclude each other; send one")));
-        }
-        self.set("response_format", format);
-        Ok(())
+    /// For a field that this route has at `path`, which is then what chat's errors call it.
+    pub fn set_from(&mut self, path: &'static str, name: &'static str, value: impl Into<Value>) {
+        self.paths.push((name, path));
+        self.set(name, value);
     }
 
     /// The fields that nothing has taken go to chat's parser as they are, so its extensions work here too.
     pub fn finish(self, fields: Fields) -> Result<Body> {
-        if let Some(name) = self.0.keys().find(|name| fields.has(name)) {
+        if let Some(name) = self.values.keys().find(|name| fields.has(name)) {
             return Err(Error::invalid(format!(
                 "`{name}` is chat's name for something that the request also gives in this route's own form; leave it out"
             )));
         }
-        let mut body = parse(fields.passed_on(self.0))?;
+        let mut body = parse(fields.passed_on(self.values, self.paths))?;
         body.chat.is_translated = true;
         Ok(body)
     }

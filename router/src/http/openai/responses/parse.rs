@@ -50,11 +50,11 @@ pub fn parse(mut fields: Fields) -> Result<(Body, Map<String, Value>)> {
         fields.take("parallel_tool_calls", "If false, the answer ends with its first call.")?.unwrap_or(true);
     chat.set("parallel_tool_calls", parallel);
     let max_tokens = fields.count("max_output_tokens", "With the reasoning. By default, as many as fit.")?;
-    chat.set("max_completion_tokens", max_tokens);
+    chat.set_from("max_output_tokens", "max_completion_tokens", max_tokens);
     let mut reasoning =
         fields.object("reasoning", "The reasoning comes whole, in `content`, and is not summarised.")?;
     let effort = reasoning.take::<String>("effort", "As chat's `reasoning_effort`.")?;
-    chat.set("reasoning_effort", effort.clone());
+    chat.set_from("reasoning.effort", "reasoning_effort", effort.clone());
     refuse_misspelt(&reasoning)?;
     let mut text = fields.object("text", "How the answer's text is formed.")?;
     let format = text.take_value("format", "Makes it JSON.", format_schema);
@@ -63,7 +63,7 @@ pub fn parse(mut fields: Fields) -> Result<(Body, Map<String, Value>)> {
         return Err(Error::invalid("`text.verbosity` is not supported by this server; ask for a length in the prompt"));
     }
     let translated = format.as_ref().map(|it| response_format(&Located::new("text.format", it))).transpose()?;
-    chat.set_format(&fields, "text.format", translated)?;
+    chat.set_from("text.format", "response_format", translated);
 
     let include = fields.take::<Vec<String>>("include", "Ignored, but `message.output_text.logprobs` is refused.")?;
     if include.is_some_and(|names| names.iter().any(|name| name == "message.output_text.logprobs")) {

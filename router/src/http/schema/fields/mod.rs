@@ -22,6 +22,8 @@ pub struct Fields {
     known: Vec<&'static str>,
     /// Those of `known` that had a value.
     given: Vec<&'static str>,
+    /// Where the request was translated, the path that its sender has for a field.
+    senders_paths: Vec<(&'static str, &'static str)>,
     /// Only while the document is being written.
     notes: Option<Notes>,
 }
@@ -49,11 +51,13 @@ field_types! {
 }
 
 impl Fields {
+    fn new(prefix: String, values: Map<String, Value>, notes: Option<Notes>) -> Self {
+        Self { prefix, values, known: Vec::new(), given: Vec::new(), senders_paths: Vec::new(), notes }
+    }
+
     pub fn of_body(body: Value) -> Result<Self> {
         match body {
-            Value::Object(values) => {
-                Ok(Self { prefix: String::new(), values, known: Vec::new(), given: Vec::new(), notes: None })
-            }
+            Value::Object(values) => Ok(Self::new(String::new(), values, None)),
             _ => Err(Error::invalid("the body must be a JSON object")),
         }
     }
@@ -162,7 +166,7 @@ impl Fields {
             None => Map::new(),
         };
         let notes = self.notes.as_ref().map(|notes| notes.inside(name));
-        Ok(Self { prefix: format!("{}{name}.", self.prefix), values, known: Vec::new(), given: Vec::new(), notes })
+        Ok(Self::new(format!("{}.", self.path_of(name)), values, notes))
     }
 
     /// Refuses each of these fields unless it has the value that would change nothing.
@@ -193,13 +197,17 @@ impl Fields {
     }
 
     /// For a second parser: the fields that nothing has taken, and `more`. The first parser's names stay known.
-    pub fn passed_on(mut self, more: Map<String, Value>) -> Self {
+    /// `paths` pairs names of the second with the first's, which messages use unless the request has the second's.
+    pub fn passed_on(mut self, more: Map<String, Value>, mut paths: Vec<(&'static str, &'static str)>) -> Self {
+        paths.retain(|(name, _)| !self.has(name));
         self.values.extend(more);
-        Self { notes: None, ..self }
+        Self { senders_paths: paths, notes: None, ..self }
     }
 
+    /// What a message calls the field.
     pub fn path_of(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
+        let senders = self.senders_paths.iter().find(|(ours, _)| *ours == name);
+        format!("{}{}", self.prefix, senders.map_or(name, |(_, path)| path))
     }
 
     pub fn must_be(&self, name: &str, expected: &str) -> Error {
