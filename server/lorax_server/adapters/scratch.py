@@ -14,7 +14,7 @@ import numpy as np
 Allocate = Callable[[int], memoryview]
 
 ALIGNMENT = 64
-MAX_IDLE_ARENAS = 4  # as many as the loads that the router starts at once
+MAX_IDLE_ARENAS = 4
 
 
 def fresh(size: int) -> memoryview:
