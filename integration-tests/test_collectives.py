@@ -31,7 +31,7 @@ class Copies:
 
 
 class GroupOfOne:
-    """A sum over one rank changes nothing, so a graph that had lost it would pass. This one also adds a gathered copy."""
+    """A sum over one rank changes nothing, so its loss would not show. This one also adds a gathered copy."""
 
     calls = 0
 
