@@ -242,7 +242,7 @@ class ShardLayout:
     def pack(self, elements: Tensor) -> Iterator[int]:
         """See `Pages.progress`."""
 
-        @torch.no_grad()
+        @torch.inference_mode()  # it holds for one thread, and `elements` may have been made in it
         def fill(run: list[tuple[Copy, Views]]) -> int:
             for copy, views in run:
                 _copy(*views(copy.read(), elements, copy.start), copy.scale)

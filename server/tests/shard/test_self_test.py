@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from lorax_server.adapters import packing, workers
 from lorax_server.errors import UserError
 from lorax_server.kernels.reference.cpu import CpuKernels
 
@@ -72,3 +73,9 @@ def test_rounding_that_follows_the_step_is_served_but_not_called_deterministic(h
     events = []
     assert not started(hybrid, events).deterministic
     assert any("may vary" in event.notice for event in events)
+
+
+def test_it_starts_when_several_threads_pack_its_adapters_as_they_do_for_a_large_model(hybrid, monkeypatch):
+    monkeypatch.setattr(packing, "RUN_ELEMENTS", 4096)
+    monkeypatch.setattr(workers, "THREADS", 2)
+    assert started(hybrid).deterministic
