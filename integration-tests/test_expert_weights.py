@@ -18,7 +18,7 @@ from lorax_server.model.config import read_spec
 from lorax_server.model.safetensors_file import SafetensorsFile
 from lorax_server.model.tensor_names import check_index
 
-from .quantising import FORMATS, rewrite, save_quantised
+from .quantising import FORMATS, pack_quantized_format, rewrite, save_quantised
 from .test_weights import SHAPE, load
 from .tiny_models import edit_tensors
 
@@ -100,6 +100,20 @@ def test_fused_fp8_experts_are_read_as_transformers_writes_them(tmp_path, block)
     assert [len(load_and_compare(tmp_path, *shard).packed) for shard in SHARDS] == [2] * 3
 
 
+def test_fused_4_bit_experts_are_each_experts_tensors_stacked(tmp_path):
+    chosen = pack_quantized_format(4, 32, symmetric=True)
+    saved_both(tmp_path, lambda _: chosen)
+    saved = load_file(tmp_path / "quantised/model.safetensors")
+    tensors = {name: tensor for name, tensor in saved.items() if not name.startswith(P)}
+    for fused, pieces in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
+        for word in ("packed", "scale"):
+            each = [torch.cat([saved[f"{P}.{n}.{it}.weight_{word}"] for it in pieces]) for n in range(3)]
+            tensors[f"{P}.{fused}_{word}"] = torch.stack(each)
+    rewrite(tmp_path / "quantised", tensors, chosen.config)
+    check_index(read_spec(tmp_path / "quantised"), "", tensors)
+    assert [len(load_and_compare(tmp_path, *shard).packed) for shard in SHARDS] == [2] * 3
+
+
 def test_mxfp4_is_read_as_transformers_dequantises_it(cases, tmp_path):
     torch.manual_seed(0)
     folder = shutil.copytree(cases.base("gpt_oss-mxfp4"), tmp_path / "quantised")
@@ -123,6 +137,7 @@ def test_mxfp4_is_read_as_transformers_dequantises_it(cases, tmp_path):
         ("gpt_oss-mxfp4", "gate_up_proj_blocks", lambda it: it[:, :, :3], "does not fit a 128 by 128 mxfp4 weight"),
         ("gpt_oss-mxfp4", "down_proj_scales", lambda it: it | 255, "hold NaN"),
         ("gpt_oss", "down_proj_blocks", lambda _: torch.zeros(1), "as `quantization_config`"),
+        ("gpt_oss", "down_projs.0.bias", lambda _: torch.zeros(1), "its layout is not served"),
         ("qwen3_moe", "7.up_proj.weight", None, f"has no tensor {P}.7.up_proj.weight"),
         ("qwen3_moe", "8.up_proj.weight", lambda _: torch.zeros(32, 128), "8.up_proj.weight, for which"),
         ("qwen3_moe", "down_proj", lambda _: torch.zeros(8, 128, 32), "experts.down_proj, for which"),

@@ -19,7 +19,16 @@ from lorax_server.model.sharding import Sharding
 from lorax_server.model.suitability import quantised_as
 from lorax_server.model.weights import Weights
 
-from .quantising import FORMATS, gptq_format, save_quantised
+from .quantising import (
+    FORMATS,
+    Format,
+    compressed,
+    gptq_format,
+    pack_quantized_format,
+    rewrite,
+    save_quantised,
+    to_floats,
+)
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -123,6 +132,14 @@ def test_a_bias_of_zeros_that_the_model_lacks_is_passed_over(tmp_path):
     assert load_and_compare(tmp_path).layers[0].mixer.out.bias is None
 
 
+def test_the_zero_points_of_quantised_kv_are_passed_over(tmp_path):
+    saved_model(tmp_path, layers_only("fp8-channels"))
+    zeros = {f"model.layers.0.self_attn.{it}_zero_point": torch.zeros(1) for it in "qkv"}
+    tensors = load_file(tmp_path / "quantised/model.safetensors") | zeros
+    rewrite(tmp_path / "quantised", tensors, FORMATS["fp8-channels"].config)
+    load_and_compare(tmp_path)
+
+
 @pytest.mark.parametrize("index", [torch.zeros(128), -torch.ones(128), torch.zeros(0)], ids=["0", "-1", "empty"])
 def test_a_placeholder_for_the_order_of_inputs_means_their_own(tmp_path, index):
     saved_model(tmp_path, layers_only("gptq-8-bit"))
@@ -210,3 +227,43 @@ def test_a_shard_count_that_does_not_divide_the_model_gets_those_that_do(tmp_pat
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPE}))
     with pytest.raises(UserError, match=r"3 shards cannot share; set `--num-shard` to one of 1, 2, 4$"):
         Sharding(read_spec(tmp_path), 0, 3)
+
+
+def blocks_beside_groups(folder):
+    """The MLP's width is 320, so its last block of 128 is short. Returns a config group for each format."""
+    blocks = Format(
+        compressed("float-quantized", type="float", num_bits=8, strategy="block", block_structure=[128, 128]),
+        lambda it: {"weight": it.codes, "weight_scale": it.scales[::128]},
+        {"height": 128, "width": 128},
+        to_floats,
+    )
+    groups = pack_quantized_format(4, 32, symmetric=True)
+    saved_model(folder, lambda path: blocks if ".mlp." in path else path != "lm_head" and groups)
+    return [it.config["config_groups"]["group_0"] | {"format": it.config["format"]} for it in (blocks, groups)]
+
+
+def describe(folder, groups):
+    config = {"quant_method": "compressed-tensors", "config_groups": dict(zip("abc", groups, strict=False))}
+    rewrite(folder / "quantised", load_file(folder / "quantised/model.safetensors"), config)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_module_takes_the_stated_size_of_block_that_fits_it(tmp_path, order):
+    describe(tmp_path, blocks_beside_groups(tmp_path)[::order])
+    assert len(load_and_compare(tmp_path).packed) == 8
+
+
+def test_a_size_of_block_that_the_config_leaves_open_is_refused(tmp_path):
+    blocks, groups = blocks_beside_groups(tmp_path)
+    near = blocks | {"weights": blocks["weights"] | {"block_structure": [112, 112]}}
+    for stated in ([groups], [blocks, groups, near]):
+        describe(tmp_path, stated)
+        with pytest.raises(UserError, match=r"mlp\.\w+ has 3 scales for 320 \w+puts, .* does not settle"):
+            load(tmp_path / "quantised")
+
+
+def test_fp8_blocks_have_transformers_default_size_if_the_config_gives_none(tmp_path):
+    blocks_beside_groups(tmp_path)
+    assert transformers.FineGrainedFP8Config().weight_block_size == (128, 128)
+    rewrite(tmp_path / "quantised", load_file(tmp_path / "quantised/model.safetensors"), {"quant_method": "fp8"})
+    load_and_compare(tmp_path)

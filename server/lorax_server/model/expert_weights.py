@@ -11,7 +11,7 @@ from lorax_server.layout.packed_weight import Packed
 from lorax_server.model.checkpoint import Checkpoint
 from lorax_server.model.fp8 import MADE_SCHEME, MadeFp8
 from lorax_server.model.layers import Experts
-from lorax_server.model.quantised import ALL, Fp8, Mxfp4, SavedLinear
+from lorax_server.model.quantised import ALL, Fp8, Mxfp4, PackQuantized, SavedLinear
 from lorax_server.model.repacking import pack, room_for
 from lorax_server.model.sharding import Cut
 from lorax_server.model.spec import FUSED_EXPERTS
@@ -75,7 +75,8 @@ class StackedLinear:
             saved = [Mxfp4(self.fused, partial(read, n, it), outputs, inputs, scheme) for n in numbers for it in pieces]
             return saved, [self.cut] * len(saved)
         # A block of FP8 scales may span gate and up, so these are cut from one module.
-        whole = [Fp8(self.fused, partial(read, n, None), len(pieces) * outputs, inputs, scheme) for n in numbers]
+        kind = Fp8 if scheme.method == "fp8" else PackQuantized
+        whole = [kind(self.fused, partial(read, n, None), len(pieces) * outputs, inputs, scheme) for n in numbers]
         rows = self.cut.rows
         cuts = [Cut(slice(rows.start + it * outputs, rows.stop + it * outputs), self.cut.columns) for it in pieces]
         return [it for it in whole for _ in pieces], cuts * len(whole)

@@ -12,6 +12,7 @@ from lorax_server.model.files import MODELOPT_CONFIG, unsupported
 METHODS = "awq, gptq, compressed-tensors, fp8, modelopt, mxfp4, bitsandbytes, or unquantised weights"
 BITSANDBYTES = "bitsandbytes"
 MXFP4_GROUP = 32
+USUAL_GROUP = 128  # what transformers takes where a config gives no size
 FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 
 # GPTQ's first format stores each zero point less one, so a zero point of 0 underflows. Writers differ on what follows:
@@ -30,8 +31,9 @@ MODELOPT_ALGORITHMS: dict[str, Activations] = {"fp8": "static", "fp8_per_channel
 @dataclass(frozen=True)
 class Quantisation:
     method: str  # one of METHODS. ModelOpt's FP8 is "fp8"
-    group: int | None = None  # inputs that share a scale
-    block_outputs: int | None = None  # and outputs that do
+    # Each module may have any of these sizes.
+    groups: tuple[int, ...] = ()  # inputs that share a scale
+    block_outputs: tuple[int, ...] = ()  # and outputs that do
     zero_points: ZeroPoints = "exact"
     activations: Activations | None = None
     only_kv: bool = False  # the weights are dense, and only scales for keys and values were saved
@@ -57,25 +59,25 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
         case "awq":
             for field, served in (("bits", 4), ("version", "gemm"), ("format", "gemm"), ("zero_point", True)):
                 one_of(fields, field, served)
-            return Quantisation("awq", fields.get("group_size"))
+            return Quantisation("awq", _sizes(fields.get("group_size", USUAL_GROUP)))
         case "gptq":
             one_of(fields, "bits", 4, 8)
             one_of(fields, "is_marlin_format", False)
             layouts = {one_of(fields, field, "gptq", "gptq_v2") for field in ("checkpoint_format", "format")}
             zero_points = "exact" if "gptq_v2" in layouts else _first_format_zero_points(fields.get("meta"))
-            return Quantisation("gptq", fields.get("group_size"), zero_points=zero_points)
+            return Quantisation("gptq", _sizes(fields.get("group_size", USUAL_GROUP)), zero_points=zero_points)
         case "fp8" | "fbgemm_fp8":
-            height, width = fields.get("weight_block_size") or (None, None)
+            height, width = fields.get("weight_block_size", [USUAL_GROUP] * 2) or (None, None)
             named_scheme = str(fields.get("activation_scheme") or "dynamic").lower()
-            return Quantisation("fp8", width, height, activations=ACTIVATION_SCHEMES.get(named_scheme))
+            return Quantisation("fp8", _sizes(width), _sizes(height), activations=ACTIVATION_SCHEMES.get(named_scheme))
         case "modelopt":
             return _modelopt(fields, partial(unsupported, "quantization_config quant_algo"))
         case "mxfp4":
-            return Quantisation("mxfp4", MXFP4_GROUP)
+            return Quantisation("mxfp4", _sizes(MXFP4_GROUP))
         case "compressed-tensors":
             one_of(fields, "transform_config", {})
             one_of(fields.get("sparsity_config") or {}, "format", "dense")
-            group = height = None
+            blocks = []
             asked: set[Activations | None] = set()
             # A group without weights describes attention, whose KV scales are read by name.
             schemes = [it for it in (fields.get("config_groups") or {}).values() if it.get("weights")]
@@ -88,12 +90,18 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
                     one_of(weights, "num_bits", 8)
                     one_of({"format": scheme.get("format") or fields.get("format")}, "format", *FLOAT_FORMATS)
                     asked.add(_fp8_activations(scheme.get("input_activations") or {}))
-                height, group = weights.get("block_structure") or (height, weights.get("group_size") or group)
+                blocks.append(weights.get("block_structure") or (None, weights.get("group_size")))
+            heights, groups = _sizes(*(height for height, _ in blocks)), _sizes(*(width for _, width in blocks))
             # A token's own scale serves as well as a saved one, so it settles it where groups of modules differ.
             activations = None if None in asked else min(filter(None, asked), default=None)
-            return Quantisation("compressed-tensors", group, height, activations=activations, only_kv=not schemes)
+            return Quantisation("compressed-tensors", groups, heights, activations=activations, only_kv=not schemes)
         case other:
             raise unsupported("quant_method", other, METHODS)
+
+
+def _sizes(*stated: int | None) -> tuple[int, ...]:
+    """A size of -1 means one scale for all."""
+    return tuple(sorted({size for size in stated if size and size > 0}))
 
 
 def read_modelopt_file(fields: object) -> Quantisation:

@@ -23,11 +23,13 @@ WEIGHT_SUFFIXES.update(
 )
 RANGE_SUFFIXES: Final = {"activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"}
 RANGE_SUFFIXES.update(f"{it}_scale" for it in ("q", "k", "v", "kv", "prob"))
+RANGE_SUFFIXES.update(f"{it}_zero_point" for it in "qkv")
 
 # By method: what follows the name of a tensor that is fused over experts, and the word by which it is read.
 FUSED_SUFFIXES: Final = {
     "mxfp4": {"_blocks": "blocks", "_scales": "scales"},
     "fp8": {"": "weight", "_scale_inv": "weight_scale_inv"},
+    "compressed-tensors": {"_packed": "weight_packed", "_scale": "weight_scale"},
 }
 
 AWQ_NIBBLES: Final = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight outputs
@@ -86,16 +88,24 @@ class SavedLinear(ABC):
             raise UserError(f"{self.path} has {32 * words / self.inputs:.3g} bits a weight; use a model with 4 or 8")
         self.coding = "int8" if words == -(-self.inputs // 4) else "int4"
 
-    def settle_groups(self, groups: int, size: int | None, index_name: str = "") -> None:
-        """The config's `size` is used if it gives that many groups, since a short last group hides the true size."""
-        if not size or size < 0 or -(-self.inputs // size) != groups:
-            size = -(-self.inputs // groups)
-        self.group_of = torch.arange(self.inputs) // size
+    def blocks_of(self, length: int, what: str, count: int, stated: tuple[int, ...]) -> Tensor:
+        """Which of `count` scales each of `length` inputs or outputs has. A short last block hides their size."""
+        sizes = [size for size in stated if count > 1 and -(-length // size) == count]
+        if len(sizes) > 1 or (not sizes and length % count):
+            raise UserError(
+                f"{self.path} has {count} scales for {length} {what}, and quantization_config does not settle how many "
+                "share each; use the config that was saved with it, or quantise the model with one size of block"
+            )
+        return torch.arange(length) // (sizes[0] if sizes else length // count)
+
+    def settle_groups(self, groups: int, index_name: str = "") -> None:
         # Some tools save an index that is empty, all -1 or all 0 for inputs that are in order.
         if index_name and (index := self.read(index_name)) is not None and (index > 0).any():
             self.group_of = self.tensor(index_name, self.inputs, dtype=index.dtype).long()
             if not 0 <= self.group_of.min() <= self.group_of.max() < groups:
                 raise UserError(f"tensor {self.path}.{index_name} names groups that have no scale; save it again")
+        else:
+            self.group_of = self.blocks_of(self.inputs, "inputs", groups, self.scheme.groups)
 
     def unpacked(self, words: Tensor, span: slice, count: int, device: torch.device | None = None) -> Tensor:
         """`span` of the `count` codes that lie along the last axis of `words`, lowest bits first."""
@@ -113,7 +123,7 @@ class Awq(SavedLinear):
 
     def settle(self) -> None:
         self.coding = "int4"
-        self.settle_groups(len(self.tensor("scales", None, self.outputs)), self.scheme.group)
+        self.settle_groups(len(self.tensor("scales", None, self.outputs)))
 
     def in_order(self, codes: Tensor) -> Tensor:
         return codes.view(len(codes), -1, 8)[..., AWQ_NIBBLES].flatten(1)
@@ -133,7 +143,7 @@ class Gptq(SavedLinear):
 
     def settle(self) -> None:
         self.settle_bits(len(self.tensor("qweight", None, self.outputs, dtype=torch.int32)))
-        self.settle_groups(len(self.tensor("scales", None, self.outputs)), self.scheme.group, "g_idx")
+        self.settle_groups(len(self.tensor("scales", None, self.outputs)), "g_idx")
 
     def codes(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
         words = self.tensor("qweight", None, self.outputs, dtype=torch.int32)
@@ -169,7 +179,7 @@ class PackQuantized(SavedLinear):
 
     def settle(self) -> None:
         self.settle_bits(self.tensor("weight_packed", self.outputs, None, dtype=torch.int32).shape[1])
-        self.settle_groups(self.scales().shape[1], self.scheme.group, "weight_g_idx")
+        self.settle_groups(self.scales().shape[1], "weight_g_idx")
 
     def scales(self) -> Tensor:
         if (scale := self.read("weight_scale")) is not None and scale.numel() == 1:
@@ -195,7 +205,7 @@ class Fp8(SavedLinear):
 
     def settle(self) -> None:
         self.coding = "fp8"
-        self.settle_groups(self.scales().shape[1], self.scheme.group)
+        self.settle_groups(self.scales().shape[1])
 
     def scales(self) -> Tensor:
         name = "weight_scale" if self.read("weight_scale_inv") is None else "weight_scale_inv"  # both multiply
@@ -216,10 +226,8 @@ class Fp8(SavedLinear):
         return weight.view(torch.uint8)[rows, columns].to(device)
 
     def scales_and_zeros(self) -> tuple[Tensor, Tensor]:
-        scales, height = self.scales(), self.scheme.block_outputs
-        if not height or -(-self.outputs // height) != len(scales):
-            height = -(-self.outputs // len(scales))
-        scales = scales[torch.arange(self.outputs) // height]
+        scales = self.scales()
+        scales = scales[self.blocks_of(self.outputs, "outputs", len(scales), self.scheme.block_outputs)]
         return scales, torch.tensor(0).expand_as(scales)
 
 
@@ -228,7 +236,7 @@ class Mxfp4(SavedLinear):
 
     def settle(self) -> None:
         self.coding = "fp4"
-        self.settle_groups(self.exponents().shape[1], MXFP4_GROUP)
+        self.settle_groups(self.exponents().shape[1])
 
     def exponents(self) -> Tensor:
         return self.tensor("scales", self.outputs, -(-self.inputs // MXFP4_GROUP), dtype=torch.uint8)

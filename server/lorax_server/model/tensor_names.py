@@ -55,7 +55,7 @@ def is_by_expert(names: Collection[str], path: str) -> bool:
 def fused_names(spec: ModelSpec, path: str) -> dict[str, str]:
     """The names that a fused tensor of experts has if it is quantised, each with its word in `FUSED_SUFFIXES`."""
     method, experts = spec.quantisation.method if spec.quantisation else "", spec.experts[path.rpartition(".")[0]]
-    if method == "fp8" and experts.inputs_first:  # no tool writes it, so its layout is not known
+    if method != "mxfp4" and experts.inputs_first:  # no tool writes it, so its layout is not known
         return {}
     return {path + suffix: word for suffix, word in FUSED_SUFFIXES.get(method, {}).items()}
 
@@ -82,6 +82,11 @@ def refuse_leftovers(spec: ModelSpec, model: object, names: Collection[str], is_
         remedy = "use a text-generation model, with the config that was saved with its weights"
         if not spec.quantisation and (suffix in WEIGHT_SUFFIXES | RANGE_SUFFIXES or suffix.endswith(_FUSED_ENDINGS)):
             remedy = "give config.json the quantiser's settings, as `quantization_config` with a `quant_method`"
+        elif name.startswith(tuple(f"{path}." for path in spec.experts)):
+            remedy = (
+                "if that config was saved with it, its layout is not served: experts are read from a module for each "
+                f"projection, or from {' and '.join(FUSED_EXPERTS)}, dense or in MXFP4, FP8 or symmetric W4A16"
+            )
         raise UserError(
             f"the model in {model} has a tensor {name:.200}, for which its config.json has no place; {remedy}"
         )
