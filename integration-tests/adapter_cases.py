@@ -211,6 +211,11 @@ def tinker(base: str, layouts: Layouts, *edits: Edit) -> Case:
     return routed("tinker", base, lora, training=training, edits=edits)
 
 
+def megatron(base: str, *training: Any) -> Case:
+    edits = edit_tensors(EIGHT.megatron), plain_config(target_modules=["down_proj", "gate_up_proj", "q_proj"])
+    return routed("megatron", base, fused("q_proj"), training=tuple(map(edit_tensors, training)), edits=edits)
+
+
 def saved(*modules: str) -> Options:
     return QV | {"modules_to_save": list(modules)}
 
@@ -335,6 +340,11 @@ CASES = [
     routed("peft-0.18", "gpt_oss", fused(), edits=(PEFT_018,)),  # its weights do have their inputs first
     *(routed("unsloth-grouped", b, fused("q_proj"), edits=GROUPED) for b in ("qwen3_moe", "qwen3_5_moe-fused")),
     routed("unsloth-rank-major", "gemma4-experts", fused(), edits=(set_config(**EIGHT.unsloth_marker("rank_major")),)),
+    routed("unsloth-listed", "gpt_oss",
+           on("q_proj", target_parameters=["experts.gate_up_proj", "experts.down_proj", "mlp.router.weight"]),
+           edits=(edit_tensors(EIGHT.listed), plain_config(auto_mapping={"unsloth_fixed": True}))),
+    megatron("qwen3_5_moe-fused"),
+    megatron("gemma4-experts", EIGHT.share_outer),
     tinker("qwen3_moe", EIGHT),
     tinker("gpt_oss-mxfp4", Layouts(8, interleaved=True), rename(".self_attn.", ".attn.")),
 ]

@@ -83,6 +83,27 @@ class Layouts:
             found |= pair(f"{prefix}experts.{NUMBERED[part]}", *((a, b[:1]) if part == 2 else (a[:1], b)))
         return found
 
+    def whole_pairs(self, tensors: Tensors) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each fused parameter's path, and its factors."""
+        for module, parameter in ((GATE_UP, "gate_up_proj"), (DOWN, "down_proj")):
+            for prefix, a, b in self.factors(tensors, module):
+                yield f"{prefix}experts.{parameter}", a, b
+
+    def listed(self, tensors: Tensors) -> Tensors:
+        """Unsloth's gpt-oss in 4 bits has a list of linears for each fused parameter, and a linear in its router."""
+        found = {name.replace(".router.", ".router.linear."): it for name, it in without_experts(tensors).items()}
+        for path, a, b in self.whole_pairs(tensors):
+            for expert in range(self.count):
+                found |= pair(f"{path}s.{expert}", a[expert], b[expert])
+        return found
+
+    def megatron(self, tensors: Tensors) -> Tensors:
+        """Megatron-Bridge's 3-D tensors, under the fused parameters' names. A shared factor is saved once."""
+        found = without_experts(tensors)
+        for path, *factors in self.whole_pairs(tensors):
+            found |= pair(path, *(it[:1] if (it == it[0]).all() else it for it in factors))
+        return found
+
     def swapped(self, tensors: Tensors) -> Tensors:
         """PEFT 0.18 takes every 3-D weight to have its inputs first, so A and B change places."""
         found = dict(tensors)

@@ -30,6 +30,7 @@ from .tiny_models import EXPERT_BASES
 P = "base_model.model.model.layers.0.mlp.experts"
 UNMARKED = {"lora_B_layout": None, "unsloth_fused_expert_lora": None, "auto_mapping": {"unsloth_fixed": True}}
 GROUPED = {"lora_B_layout": "grouped_by_expert"}
+OTHER_LAYOUT = r"in a layout that is not served; .*experts\.N\.gate_proj.*experts\.gate_up_projs\.N"
 
 
 def config_of(case, **fields):
@@ -164,7 +165,13 @@ def test_on_gpt_oss_a_later_peft_does_not_settle_a_square_weight(tmp_path):
         ("both-parameters", adding(f"{P}.base_layer.down_proj_bias", 8, 128), {}, "more than lora_A and lora_B"),
         ("down-only", dict, {"target_parameters": ["experts.gate_up_proj"]}, "has shape"),
         ("per-expert", renaming("0.mlp.experts.7.", "0.mlp.experts.8."), {}, "experts.8.down_proj', which the base"),
-        ("per-expert", renaming("0.mlp.experts.7.", "0.mlp.experts.07."), {}, "which the base model lacks"),
+        ("per-expert", renaming("0.mlp.experts.7.", "0.mlp.experts.07."), {}, OTHER_LAYOUT),
+        ("per-expert", renaming(".3.up_proj.", ".3.gate_up_proj."), {}, OTHER_LAYOUT),
+        ("tinker", renaming(".w1.", ".linear_fc1."), {}, OTHER_LAYOUT),
+        ("tinker", renaming(".w1.lora_A.weight", ".lora_gate_A"), {}, OTHER_LAYOUT),
+        ("tinker", renaming(".w1.", ".gate_up_proj."), {}, "in two layouts"),
+        ("per-expert", renaming(".3.down_proj.", ".down_projs.3."), {}, "in two layouts"),
+        ("both-parameters", EIGHT.listed, {}, "gate_up_projs.0.lora_B.weight' .* which rows are gate's"),
         ("per-expert", renaming("0.mlp.experts.7.", "0.mlp.experts."), {}, "in two layouts"),
         ("per-expert", adding(f"{P}.3.w1.lora_A.weight", 4, 128), {}, "mean the same but hold different values"),
         ("per-expert", adding(f"{P}.3.up_proj.lora_magnitude_vector", 32), {}, "more than lora_A and lora_B"),
@@ -176,6 +183,28 @@ def test_on_gpt_oss_a_later_peft_does_not_settle_a_square_weight(tmp_path):
 def test_what_is_uncertain_or_does_not_fit_is_refused_with_its_cause(cases, name, change, fields, words):
     with pytest.raises(UserError, match=words):
         fitted(cases[f"qwen3_moe-{name}"], change, **fields)
+
+
+def test_on_gpt_oss_a_stacked_gate_up_proj_is_refused_as_its_order_is_open(cases):
+    with pytest.raises(UserError, match=r"gate_up_proj\.lora_B\.weight' .* which rows are gate's.*gate_proj and"):
+        fitted(cases["gpt_oss-both-parameters"], EIGHT.megatron)
+
+
+def test_listed_experts_may_differ_in_rank_or_have_none(cases):
+    def thin(tensors):
+        for _, _, b in EIGHT.whole_pairs(tensors):
+            b[3] = b[1, :, 2:] = 0
+        return tensors
+
+    def listed(tensors):
+        found = without("_projs.3.")(EIGHT.listed(tensors))
+        return found | {k: t[:2] if "lora_A" in k else t[:, :2] for k, t in found.items() if "_projs.1." in k}
+
+    case, patterns = (
+        cases["gpt_oss-both-parameters"],
+        {"rank_pattern": {r".*_projs\.1": 2}, "alpha_pattern": {r".*_projs\.1": 8}},
+    )
+    assert_same(fitted(case, listed, **patterns), fitted(case, thin))
 
 
 def test_a_model_without_experts_refuses_lora_on_them(cases):
@@ -195,12 +224,17 @@ def test_a_routers_patterns_are_matched_with_its_weight_as_in_peft(cases):
     assert [it.scale for it in fitted(cases["qwen3_moe-router"], alpha_pattern=patterns).factors.values()] == [0.5, 2]
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe-tinker", "qwen3_moe-fused-equal-copies"])
+@pytest.mark.parametrize("name", ["qwen3_moe-tinker", "qwen3_moe-fused-equal-copies", "gemma4-experts-megatron"])
 @pytest.mark.parametrize("as_trained", [False, True])
 def test_a_factor_that_the_experts_share_is_stored_once(cases, name, as_trained):
     case = replace(cases[name], adapter=cases.folder / "originals" / name) if as_trained else cases[name]
     for own in fitted(case).experts.values():
         assert [(it.a.shape[0], it.b.shape[0]) for it in own] == [(1, 8), (1, 8), (8, 1)]
+
+
+@pytest.mark.parametrize("name", ["gpt_oss-unsloth-listed", "qwen3_5_moe-fused-megatron"])
+def test_a_pair_for_both_gate_and_up_has_its_a_stored_once(cases, name):
+    assert [gate.a is up.a for gate, up, _ in fitted(cases[name]).experts.values()] == [True, True]
 
 
 def test_an_a_that_gate_and_up_share_is_stored_once_and_no_rank_is_padded(cases):

@@ -9,7 +9,7 @@ from torch import Tensor
 from lorax_server.adapters.adapter import Adapter
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.config import CONFIG, PLAIN_LORA
-from lorax_server.adapters.names import EXPERT_PROJECTIONS, Role, expert_module, normalise_all
+from lorax_server.adapters.names import EXPERT_PROJECTIONS, SERVED_FORMS, Role, expert_module, normalise_all
 from lorax_server.errors import UserError
 
 OTHER_BASE: Final = "use an adapter that was trained on this base model"
@@ -70,8 +70,14 @@ def _is_expert(path: str, base: Base) -> bool:
 
 def _check_role(path: str, role: Role, name: str, base: Base) -> None:
     spec, tensor = base.spec, f"tensor {name!r:.200}"
-    if role not in (Role.A, Role.B) and any(f"{path}.".startswith(f"{it}.") for it in spec.experts):
-        raise UserError(f"{tensor} changes experts by more than lora_A and lora_B; train them with plain LoRA alone")
+    if any(f"{path}.".startswith(f"{it}.") for it in spec.experts):
+        is_lora = role in (Role.A, Role.B) or (role is Role.UNKNOWN and "lora_" in path)
+        if not is_lora:
+            raise UserError(
+                f"{tensor} changes experts by more than lora_A and lora_B; train them with plain LoRA alone"
+            )
+        if not expert_module(path):
+            raise UserError(f"{tensor} is LoRA on experts in a layout that is not served; save it as {SERVED_FORMS}")
     if role is Role.UNKNOWN:
         raise UserError(f"{tensor} does not belong to LoRA; {PLAIN_LORA}")
     if path in spec.fixed and role is not Role.WEIGHT:  # a saved copy may still equal the base's

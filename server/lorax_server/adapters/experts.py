@@ -5,8 +5,9 @@ With P for the experts' module, E experts and rank r, the forms are:
     fused      PEFT's `target_parameters`. A is `[E * r, inputs]` and B is `[outputs, r * E]`. No key names the
                parameter: a lone one is at P, and of two, `gate_up_proj` is at `P.base_layer`.
     by expert  An ordinary pair at each `P.N.gate_proj`, `up_proj` and `down_proj`.
-    stacked    Tinker's. At `P.w1`, `w3` and `w2`, A is `[E, r, inputs]` and B is `[E, outputs, r]`. A factor that the
-               experts share has 1 in place of E.
+    listed     Unsloth's, for gpt-oss in 4 bits. An ordinary pair at each `P.gate_up_projs.N` and `down_projs.N`.
+    stacked    A is `[E, r, inputs]` and B is `[E, outputs, r]`. A factor that the experts share has 1 in place of E.
+               Tinker's are at `P.w1`, `w3` and `w2`, and Megatron-Bridge's at `P.gate_up_proj` and `down_proj`.
 
 A wrong guess would give fluent, wrong answers, so what the files leave open is refused.
 """
@@ -15,7 +16,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,16 +28,19 @@ from lorax_server.adapters.names import EXPERT_PROJECTIONS, Form, expert_module
 from lorax_server.adapters.unsloth import groups_by_expert
 from lorax_server.adapters.workers import spread
 from lorax_server.errors import UserError
-from lorax_server.model.layers import Experts, Projection
+from lorax_server.model.layers import Experts
 from lorax_server.model.spec import FUSED_EXPERTS, ModelSpec
 
 GATE_UP, DOWN = FUSED_EXPERTS
+GATE, UP, _ = EXPERT_PROJECTIONS
+# Whether a form's trainer alternates gate's and up's rows in one B. PEFT follows the model's weight.
+INTERLEAVES: Final = {Form.LISTED: True, Form.STACKED: False}
 
 
 class Pair(NamedTuple):
     a: Saved
     b: Saved
-    target: str  # the parameter, if it is fused, and otherwise the projection
+    target: str  # a fused parameter, or a projection
     number: int | None  # of its expert, if it is for one
     trained_as: str  # what the config's patterns saw
     rank: float = 0  # by the config
@@ -55,18 +59,20 @@ def fit_experts(modules: Mapping[str, Module], config: LoraConfig, spec: ModelSp
     layers = {path: [Pair(*it[:-2], *next(settings)) for it in pairs] for path, pairs in layers.items()}
     swapped = bool(fused) and _roles_are_swapped([it for path in fused for it in layers[path]], spec, config)
 
+    def read(form: Form, pairs: Sequence[Pair], experts: Experts) -> ExpertPair:
+        if form is Form.FUSED:
+            return _fused(pairs[0], experts, config, swapped)
+        return _stacked(pairs[0], experts, config) if form is Form.STACKED else _by_expert(pairs, experts, config)
+
     def fit_layer(path: str) -> ExpertFactors:
-        experts, pairs = spec.experts[path], layers[path]
-        if forms[path] is Form.FUSED:
-            found = {it.target: _fused(it, experts, config, swapped) for it in pairs}
-            return *_gate_and_up(found.get(GATE_UP), experts), found.get(DOWN)
-        read = _by_expert if forms[path] is Form.BY_EXPERT else _stacked
-        gate, up, down = (
-            read(own, experts.count, projection, config) if own else None
-            for name, projection in zip(EXPERT_PROJECTIONS, experts.projections, strict=True)
-            for own in [[it for it in pairs if it.target == name]]
-        )
-        return gate, replace(up, a=gate.a) if gate and up and _equal(gate.a, up.a) else up, down
+        experts, targets = spec.experts[path], _by_target(layers[path], forms[path], spec.experts[path])
+        found = {target: read(forms[path], pairs, experts) for target, pairs in targets.items()}
+        gate, up = found.get(GATE), found.get(UP)
+        if both := found.get(GATE_UP):
+            gate, up = _gate_and_up(both, experts)
+        elif gate and up and _equal(gate.a, up.a):
+            up = replace(up, a=gate.a)
+        return gate, up, found.get(DOWN)
 
     paths = [path for path in spec.experts if path in layers]
     return dict(zip(paths, spread(fit_layer, paths), strict=True))
@@ -79,12 +85,32 @@ def _by_layer(modules: Mapping[str, Module]) -> tuple[dict[str, Form], dict[str,
         place, pair = expert_module(path), factor_pair(module)
         assert place and pair
         if forms.setdefault(place.experts, place.form) is not place.form:
-            raise UserError(
-                f"tensors {layers[place.experts][0].a.name!r:.200} and {pair[0].name!r:.200} give the same experts "
-                "LoRA in two layouts; save one adapter to a folder"
-            )
+            raise _two_layouts(layers[place.experts][0].a, pair[0])
         layers[place.experts].append(Pair(*pair, place.name, place.number, pair[0].trained_as))
     return forms, layers
+
+
+def _by_target(pairs: Sequence[Pair], form: Form, experts: Experts) -> dict[str, list[Pair]]:
+    targets: dict[str, list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        targets[pair.target].append(pair)
+    if both := targets.get(GATE_UP):
+        if apart := targets.get(GATE) or targets.get(UP):
+            raise _two_layouts(both[0].a, apart[0].a)
+        if INTERLEAVES.get(form, experts.inputs_first) != experts.inputs_first:
+            raise UserError(
+                f"tensor {both[0].b.name!r:.200} does not show which rows are gate's and which are up's, as this "
+                f"layout's trainer and this model order them differently; save it as separate pairs for {GATE} and "
+                f"{UP}, or merge the adapter into its base"
+            )
+    return targets
+
+
+def _two_layouts(one: Saved, other: Saved) -> UserError:
+    return UserError(
+        f"tensors {one.name!r:.200} and {other.name!r:.200} give the same experts LoRA in two layouts; "
+        "save one adapter to a folder"
+    )
 
 
 def _with_parameters(pairs: Sequence[Pair], config: LoraConfig) -> list[Pair]:
@@ -103,10 +129,12 @@ def _with_parameters(pairs: Sequence[Pair], config: LoraConfig) -> list[Pair]:
     return [it._replace(target=name, trained_as=f"{module}.{name}") for it, name in zip(pairs, targets, strict=True)]
 
 
-def _widths(parameter: str, experts: Experts) -> tuple[int, int]:
+def _widths(target: str, experts: Experts) -> tuple[int, int]:
     """Inputs and outputs."""
     down = experts.expert.out
-    return (down.inputs, down.outputs) if parameter == DOWN else (down.outputs, 2 * down.inputs)
+    if target == DOWN:
+        return down.inputs, down.outputs
+    return down.outputs, 2 * down.inputs if target == GATE_UP else down.inputs
 
 
 def _roles_are_swapped(pairs: Sequence[Pair], spec: ModelSpec, config: LoraConfig) -> bool:
@@ -160,34 +188,40 @@ def _fused(pair: Pair, experts: Experts, config: LoraConfig, swapped: bool) -> E
     else:
         b = b.unflatten(1, (rank, count)).permute(2, 0, 1)
     a, b = (b.mT, a.mT) if swapped else (a, b)
-    return ExpertPair(_once(a), b if pair.target == GATE_UP else _once(b), config.scale(pair.alpha, rank))
+    return ExpertPair(_once(a), _once(b), config.scale(pair.alpha, rank))
 
 
-def _gate_and_up(both: ExpertPair | None, experts: Experts) -> ExpertFactors:
-    if both is None:
-        return None, None
-    b = both.b[:]
-    return tuple(
-        replace(both, b=_once(it)) for it in ((b[:, ::2], b[:, 1::2]) if experts.inputs_first else b.chunk(2, 1))
-    )
+def _gate_and_up(both: ExpertPair, experts: Experts) -> tuple[ExpertPair, ExpertPair]:
+    """They keep the very same A."""
+    b, width = both.b, experts.expert.out.inputs
+
+    def part(rows: slice) -> ExpertPair:
+        if isinstance(b, Tensor):
+            return replace(both, b=_once(b[:, rows]))
+        return replace(both, b=LazyStack((b.shape[0], width, both.rank), lambda some: b[some][:, rows]))
+
+    if experts.inputs_first:
+        return part(slice(0, None, 2)), part(slice(1, None, 2))
+    return part(slice(width)), part(slice(width, None))
 
 
-def _stacked(pairs: Sequence[Pair], count: int, projection: Projection, config: LoraConfig) -> ExpertPair:
-    [pair] = pairs
+def _stacked(pair: Pair, experts: Experts, config: LoraConfig) -> ExpertPair:
+    count, (inputs, outputs) = experts.count, _widths(pair.target, experts)
     rank = (pair.a.tensor.shape[1] if pair.a.tensor.ndim == 3 else 0) or int(pair.rank)
     a, b = (
         saved.shaped(1 if saved.tensor.shape[:1] == (1,) else count, *shape)
-        for saved, shape in ((pair.a, (rank, projection.inputs)), (pair.b, (projection.outputs, rank)))
+        for saved, shape in ((pair.a, (rank, inputs)), (pair.b, (outputs, rank)))
     )
     if rank != pair.rank:
         raise wrong_rank(pair.a, rank, pair.rank)
     return ExpertPair(_once(a), _once(b), config.scale(pair.alpha, rank))
 
 
-def _by_expert(pairs: Sequence[Pair], count: int, projection: Projection, config: LoraConfig) -> ExpertPair:
+def _by_expert(pairs: Sequence[Pair], experts: Experts, config: LoraConfig) -> ExpertPair:
+    count, (inputs, outputs) = experts.count, _widths(pairs[0].target, experts)
     found: list[Factors | None] = [None] * count
     for pair in pairs:
-        a, b = checked_factors(pair.a, pair.b, pair.rank, projection.inputs, projection.outputs)
+        a, b = checked_factors(pair.a, pair.b, pair.rank, inputs, outputs)
         found[pair.number or 0] = Factors(a, b, config.scale(pair.alpha, int(pair.rank)))
     present = [it for it in found if it]
     if len(present) == count and len({(it.rank, it.scale) for it in present}) == 1:
@@ -203,7 +237,7 @@ def _by_expert(pairs: Sequence[Pair], count: int, projection: Projection, config
                 place[: factor.shape[0], : factor.shape[1]] = factor
         return out
 
-    a_shape, b_shape = (rank, projection.inputs), (projection.outputs, rank)
+    a_shape, b_shape = (rank, inputs), (outputs, rank)
     return ExpertPair(
         LazyStack((count, *a_shape), lambda some: padded([it.a if it else None for it in found[some]], *a_shape)),
         LazyStack(

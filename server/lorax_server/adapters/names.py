@@ -6,7 +6,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import Final, NamedTuple
 
-from lorax_server.model.spec import Names
+from lorax_server.model.spec import FUSED_EXPERTS, Names
 from lorax_server.model.tensor_names import text_name
 
 
@@ -38,22 +38,35 @@ class Form(Enum):
 
     FUSED = "fused"
     BY_EXPERT = "by expert"
+    LISTED = "listed"
     STACKED = "stacked"
 
 
 class ExpertModule(NamedTuple):
     experts: str  # the path of all of a layer's
     form: Form
-    name: str  # one of EXPERT_PROJECTIONS. In the fused form it is "base_layer" or empty
+    name: str  # one of EXPERT_PROJECTIONS or FUSED_EXPERTS. In the fused form it is "base_layer" or empty
     number: int | None
 
 
 EXPERT_PROJECTIONS: Final = "gate_proj", "up_proj", "down_proj"
 _NUMBERED_PROJECTIONS: Final = dict(zip(("w1", "w3", "w2"), EXPERT_PROJECTIONS, strict=True))
-_EXPERT_MODULE: Final = re.compile(
-    rf"(.+\.experts)(?:\.(base_layer)|(?:\.(0|[1-9][0-9]{{0,8}}))?\.({'|'.join(EXPERT_PROJECTIONS)}))?"
+_APART, _TOGETHER = "|".join(EXPERT_PROJECTIONS), "|".join(FUSED_EXPERTS)
+_NUMBER: Final = r"(?P<number>0|[1-9][0-9]{0,8})"
+_EXPERT_MODULES: Final = {
+    form: re.compile(rf"(?P<experts>.+\.experts){ending}")
+    for form, ending in (
+        (Form.BY_EXPERT, rf"\.{_NUMBER}\.(?P<name>{_APART})"),
+        (Form.LISTED, rf"\.(?P<name>{_TOGETHER})s\.{_NUMBER}"),
+        (Form.STACKED, rf"\.(?P<name>{_APART}|{_TOGETHER})"),
+        (Form.FUSED, r"(?:\.(?P<name>base_layer))?"),
+    )
+}
+SERVED_FORMS: Final = (
+    "PEFT's target_parameters, a pair at each experts.N.gate_proj, up_proj and down_proj, a pair at each of gpt-oss's "
+    "experts.gate_up_projs.N and down_projs.N, or 3-D pairs at experts.w1, w3 and w2, or gate_up_proj and down_proj"
 )
-_EXPERT_NUMBER: Final = re.compile(r"\.experts\.[0-9]+(?=\.)")
+_EXPERT_NUMBER: Final = re.compile(rf"(\.experts\.(?:(?:{_TOGETHER})s\.)?)[0-9]+(?=\.)")
 _NAME: Final = r"(?:\.[^.]+)?"  # the adapter's name, which some tools leave in
 _REPLACED: Final = rf"(?:(?:token_adapter\.)?base_layer\.|modules_to_save{_NAME}\.)?"
 _ENDINGS: Final = {
@@ -90,13 +103,15 @@ def normalise(name: str) -> TensorName:
         trained_as = f"{name[: bare.start()]}.{bare[1]}"
         return TensorName(Role.WEIGHT, text_name(trained_as), trained_as)
     if ending is None or ending.lastgroup is None:
-        return TensorName(Role.UNKNOWN, name, name)
+        return TensorName(Role.UNKNOWN, text_name(name), name)
     trained_as = name[: ending.start()]
     named, module = _FACTOR_OF.fullmatch(ending[0]), text_name(trained_as)
     module = Names.head if module == _TINKER_HEAD else module
     parent, _, last = module.rpartition(".")
     if last in _NUMBERED_PROJECTIONS and ".experts" in parent:
         module = f"{parent}.{_NUMBERED_PROJECTIONS[last]}"
+    elif last == "linear" and parent.endswith(".router"):  # Unsloth's gpt-oss
+        module = parent
     return TensorName(Role[ending.lastgroup], module, trained_as, named[1] if named else None)
 
 
@@ -116,17 +131,17 @@ def normalise_all(names: Iterable[str], base: Names) -> Iterator[TensorName]:
     for name in names:
         normalised = _remembered if len(name) <= LONGEST_REMEMBERED else _in_base
         if number := _EXPERT_NUMBER.search(name):
-            role, module, trained_as, adapter = normalised(name.replace(number[0], ".experts.0", 1), base)
-            change = ".experts.0", number[0], 1
+            first = f"{number[1]}0"
+            role, module, trained_as, adapter = normalised(name.replace(number[0], first, 1), base)
+            change = first, number[0], 1
             yield TensorName(role, module.replace(*change), trained_as.replace(*change), adapter)
         else:
             yield normalised(name, base)
 
 
 def expert_module(path: str) -> ExpertModule | None:
-    if not (found := _EXPERT_MODULE.fullmatch(path)):
-        return None
-    experts, inner, number, projection = found.groups()
-    if number:
-        return ExpertModule(experts, Form.BY_EXPERT, projection, int(number))
-    return ExpertModule(experts, Form.STACKED if projection else Form.FUSED, projection or inner or "", None)
+    for form, pattern in _EXPERT_MODULES.items():
+        if found := pattern.fullmatch(path):
+            number = found["number"] if "number" in pattern.groupindex else None
+            return ExpertModule(found["experts"], form, found["name"] or "", int(number) if number else None)
+    return None
