@@ -216,6 +216,13 @@ def megatron(base: str, *training: Any) -> Case:
     return routed("megatron", base, fused("q_proj"), training=tuple(map(edit_tensors, training)), edits=edits)
 
 
+def head_as_embedding(tensors: Tensors) -> Tensors:
+    """Tinker's converter gives a tied head's factors the embedding's name."""
+    return {
+        k.replace(".lm_head.", ".model.language_model.embed_tokens."): t for k, t in tensors.items() if ".lora_" in k
+    }
+
+
 def saved(*modules: str) -> Options:
     return QV | {"modules_to_save": list(modules)}
 
@@ -318,6 +325,8 @@ CASES = [
     separate_qkv("separate-qkv", "qwen3_5", "all-linear"),
     separate_qkv("separate-qkv", "qwen3_5-wrapped",
                  ["in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z", "out_proj", "q_proj", "down_proj"]),
+    hybrid("tinker-converted", "qwen3_5-wrapped", on("q_proj", "lm_head"),
+           edits=(edit_tensors(head_as_embedding), plain_config(target_modules=["embed_tokens", "q_proj"]))),
 
     *(routed("base", b, None) for b in EXPERT_BASES),
     *(routed("all-linear", b, {}) for b in EXPERT_BASES),

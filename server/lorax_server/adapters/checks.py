@@ -48,6 +48,8 @@ def by_module(
             continue
         if lacks_body:
             path = f"{base.spec.names.layers.partition('.')[0]}.{path}"
+        if path == base.spec.names.embedding and _is_for_tied_head(role, tensor, base):
+            path = base.spec.names.head
         is_expert = (role is Role.A or role is Role.B) and (path in of_experts or _is_expert(path, base))
         if not is_expert:
             _check_role(path, role, name, base)
@@ -61,6 +63,16 @@ def by_module(
     if len(adapters) > 1:
         raise UserError(f"the tensors are of several adapters, {sorted(adapters)!r:.200}; save one adapter to a folder")
     return modules, of_experts
+
+
+def _is_for_tied_head(role: Role, tensor: Tensor, base: Base) -> bool:
+    """Tinker's converter gives a tied head's factors the embedding's name. They keep a linear's roles and shapes."""
+    spec = base.spec
+    if not spec.tied_head or spec.hidden == spec.vocab:
+        return False
+    if role is Role.A:
+        return tensor.shape[1:] == (spec.hidden,)
+    return role is Role.B and tensor.shape[:1] == (spec.vocab,)
 
 
 def _is_expert(path: str, base: Base) -> bool:

@@ -13,6 +13,7 @@ from lorax_server.adapters.base import Base
 from lorax_server.adapters.builder import adapter_in
 from lorax_server.adapters.folder import Folder
 from lorax_server.adapters.packed_file import PackedAdapter
+from lorax_server.errors import UserError
 
 from .support import BASE_CONFIG, CONFIG, EMBEDDING, TOKENIZER, WEIGHTS, Q, lora, read_factors, refusal, write_adapter
 
@@ -355,3 +356,16 @@ def test_another_tools_folder_is_named_as_such(loader, work, files, tool):
         (work / name).write_text("{}")
     assert tool in refusal(loader.resolve, work)
     assert loader.resolve(write_adapter(work)).rank, "beside PEFT's files, they are ignored"
+
+
+def test_a_heads_factors_under_the_embeddings_name_are_the_heads_only_on_a_tied_base(tmp_path):
+    def targets(**base):
+        (tmp_path / "config.json").write_text(json.dumps(BASE_CONFIG | base))
+        tensors = lora(f"{PREFIX}model.embed_tokens", outputs=(BASE_CONFIG | base)["vocab_size"])
+        folder = Folder(write_adapter(tmp_path / "a", tensors))
+        return list(adapter_in(folder, folder.read(), Base(tmp_path, None)).factors)
+
+    assert targets() == ["lm_head"]
+    for unclear in ({"tie_word_embeddings": False}, {"vocab_size": BASE_CONFIG["hidden_size"]}):
+        with pytest.raises(UserError, match="which is an embedding"):
+            targets(**unclear)
