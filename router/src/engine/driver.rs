@@ -63,8 +63,8 @@ struct Driver {
     /// These two wait until the commands are sent.
     updates: Vec<(RequestId, Update)>,
     releases: Vec<(AdapterHandle, Release)>,
-    /// Those who wait for a pause to take effect.
-    pausers: Vec<oneshot::Sender<()>>,
+    /// Those who wait for a pause to take effect. They are told whether it did.
+    pausers: Vec<oneshot::Sender<bool>>,
     log: Arc<Mutex<Log>>,
 }
 
@@ -257,7 +257,7 @@ impl Driver {
 
     fn tell_pausers(&mut self) {
         if !self.pausers.is_empty() && !self.scheduler.is_pausing() {
-            self.pausers.drain(..).for_each(|reply| _ = reply.send(()));
+            self.pausers.drain(..).for_each(|reply| _ = reply.send(self.scheduler.is_paused()));
         }
     }
 

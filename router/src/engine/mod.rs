@@ -136,7 +136,7 @@ enum Message {
     Forget(u64),
     Retire(AdapterHandle),
     /// Answered once the pause has taken effect, or has been lifted.
-    Pause(Pause, oneshot::Sender<()>),
+    Pause(Pause, oneshot::Sender<bool>),
     Resume,
     IsPaused(oneshot::Sender<bool>),
     ResetPrefixCache,
@@ -206,8 +206,8 @@ impl Engine {
         self.send(Message::Retire(adapter));
     }
 
-    /// Returns once no step is running, and none will be until `resume`.
-    pub async fn pause(&self, mode: Pause) -> Result<()> {
+    /// Returns once no step is running, and none will be until `resume`. False if that came first.
+    pub async fn pause(&self, mode: Pause) -> Result<bool> {
         self.ask(|reply| Message::Pause(mode, reply)).await
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::Json;
+use axum::body::to_bytes;
 use axum::extract::{Request, State};
 use axum::http::{Method, Uri};
 use axum::response::{IntoResponse, Response};
@@ -10,6 +11,7 @@ use axum::routing::any;
 use lorax_scheduler::Pause;
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::time::timeout;
 
 use super::access;
 use super::failure::Api;
@@ -20,6 +22,7 @@ use crate::http::App;
 use crate::pipeline::Service;
 use crate::settings::LogprobsMode;
 
+const EMPTY_BODY_BYTES: usize = 1024;
 /// Those by which TRL sends merged weights over NCCL.
 const WEIGHT_TRANSFER: [&str; 5] = [
     "/get_world_size",
@@ -139,10 +142,12 @@ async fn server_info(State(app): State<Arc<App>>) -> Response {
 async fn pause(State(app): State<Arc<App>>, request: Request) -> Response {
     let query = request.uri().query().unwrap_or_default().to_owned();
     let paused = async {
-        let engine = &controlled(&app, request)?.engine;
+        let engine = &controlled(&app, request).await?.engine;
         let (mode, clears_cache) = parse_pause(&query)?;
         tracing::info!("generation is paused until `/resume` is called");
-        engine.pause(mode).await?;
+        if !engine.pause(mode).await? {
+            return Err(Error::invalid("`/resume` was called before the pause took effect; pause again"));
+        }
         if clears_cache {
             engine.reset_prefix_cache();
         }
@@ -174,7 +179,7 @@ fn parse_pause(query: &str) -> Result<(Pause, bool)> {
 }
 
 async fn resume(State(app): State<Arc<App>>, request: Request) -> Response {
-    respond(controlled(&app, request).map(|service| {
+    respond(controlled(&app, request).await.map(|service| {
         tracing::info!("generation is resumed");
         service.engine.resume();
         Status { status: "resumed" }
@@ -186,17 +191,25 @@ async fn is_paused(State(app): State<Arc<App>>) -> Response {
 }
 
 async fn reset_prefix_cache(State(app): State<Arc<App>>, request: Request) -> Response {
-    respond(controlled(&app, request).map(|service| {
+    respond(controlled(&app, request).await.map(|service| {
         service.engine.reset_prefix_cache();
         Success { success: true }
     }))
 }
 
 /// The service, if the caller may act on the whole of it.
-fn controlled(app: &App, request: Request) -> Result<Arc<Service>> {
+///
+/// A setting in the body is refused. If it were lost, a pause that was meant to keep requests would abort them.
+async fn controlled(app: &App, request: Request) -> Result<Arc<Service>> {
     let (head, body) = request.into_parts();
-    body::discard(body.into_data_stream());
+    let body = timeout(app.settings.client_timeout, to_bytes(body, EMPTY_BODY_BYTES)).await;
     access::check_may_control(&app.settings, &access::caller(&head.extensions), &head.headers)?;
+    if !matches!(body, Ok(Ok(bytes)) if matches!(bytes.trim_ascii(), b"" | b"{}" | b"null")) {
+        return Err(Error::invalid(format!(
+            "`{}` takes no body; send none, and put any settings in the query, as in `/pause?mode=keep`",
+            head.uri.path()
+        )));
+    }
     app.ready()
 }
 

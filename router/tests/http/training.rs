@@ -46,6 +46,7 @@ async fn each_client_gets_the_kind_of_logprobs_that_the_server_reports() {
 async fn a_trainer_gets_no_filter_that_it_cannot_correct_for() {
     let mut harness = Harness::unattached(|_, _| {}).await;
     harness.write("generation_config.json", r#"{"do_sample": true, "top_k": 20, "min_p": 0.1}"#);
+    harness.write("chat_template.jinja", "{{ messages[0].content }}");
     harness.attach().await.unwrap();
     let trl = json!({"prompt": "a", "logprobs": 0, "return_tokens_as_token_ids": true, "top_p": 1.0});
     let skyrl = json!({"prompt": "a", "logprobs": true, "return_token_ids": true});
@@ -54,12 +55,23 @@ async fn a_trainer_gets_no_filter_that_it_cannot_correct_for() {
         let sampling = harness.shard.admissions().pop().unwrap().sampling.unwrap();
         assert_eq!((sampling.top_k, sampling.min_p), filters, "{body}");
     }
-    for (name, value) in [("top_k", 5.0), ("top_p", 0.9), ("min_p", 0.1)] {
-        let mut body = trl.clone();
-        body[name] = value.into();
-        harness.post(COMPLETIONS, body.clone()).await.assert_error(400, &format!("`{name}` would bias"));
-        body["logprobs_mode"] = "processed_logprobs".into();
-        assert!(!gets_raw(&harness, COMPLETIONS, &body).await);
+    let chat = json!({"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "logprobs": true,
+                      "return_tokens_as_token_ids": true});
+    let verifiers = json!({"token_ids": [97], "sampling_params": {"logprobs": 1, "max_tokens": 1}});
+    let forms = [
+        (COMPLETIONS, trl, ""),
+        (COMPLETIONS, skyrl, ""),
+        ("/v1/chat/completions", chat, ""),
+        (GENERATE, verifiers, "/sampling_params"),
+    ];
+    for (path, form, settings) in forms {
+        for (name, value) in [("top_k", 5.0), ("top_p", 0.9), ("min_p", 0.1)] {
+            let mut body = form.clone();
+            body.pointer_mut(settings).unwrap()[name] = value.into();
+            harness.post(path, body.clone()).await.assert_error(400, &format!("`{name}` would bias"));
+            body.pointer_mut(settings).unwrap()["logprobs_mode"] = "processed_logprobs".into();
+            assert!(!gets_raw(&harness, path, &body).await);
+        }
     }
 }
 
@@ -129,6 +141,8 @@ async fn a_pause_holds_requests_which_then_start_in_order_of_priority() {
     assert_eq!(load("org/A").await.body, json!({"status": "ok"}));
     assert_eq!(ask(0, 0).await.unwrap().text(), "A");
     harness.post("/pause?mode=sleep", json!({})).await.assert_error(400, "`keep`, `wait` or `abort`");
+    harness.post("/pause", json!({"mode": "keep"})).await.assert_error(400, "`/pause?mode=keep`");
+    assert_eq!(harness.metric("lorax_paused").await, 0.0);
     assert_eq!(harness.post("/pause?mode=keep&clear_cache=false", json!({})).await.body, json!({"status": "paused"}));
 
     let mut held = Vec::new();
@@ -147,6 +161,21 @@ async fn a_pause_holds_requests_which_then_start_in_order_of_priority() {
     admissions.sort_by_key(|admission| admission.slot);
     assert_eq!(admissions.into_iter().map(|it| it.sampling.unwrap().seed).collect::<Vec<_>>(), [2, 3, 1]);
     assert_eq!(ask(0, 0).await.unwrap().text(), "B");
+}
+
+#[tokio::test]
+async fn a_pause_that_is_resumed_before_it_takes_effect_says_so() {
+    let state = tempdir().unwrap();
+    let harness = Harness::on_state(state.path()).await;
+    harness.shard.allow_steps(0);
+    let running = harness.post_in_background(COMPLETIONS, json!({"prompt": "a", "max_tokens": 4}));
+    harness.until_metric("lorax_batch_current_size", 1.0).await;
+    let pause = harness.post_in_background("/pause?mode=wait", json!({}));
+    harness.until_metric("lorax_paused", 1.0).await;
+    harness.post("/resume", json!({})).await;
+    pause.await.unwrap().assert_error(400, "before the pause took effect");
+    harness.shard.open();
+    assert_eq!(running.await.unwrap().status, 200);
 }
 
 #[tokio::test]

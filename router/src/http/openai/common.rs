@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 pub use super::leftovers::refuse_leftovers;
 use super::{bad_words, constraint, prediction};
 use crate::adapters::AdapterChoice;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::http::choices::MAX_N;
 use crate::http::schema::common_fields;
 use crate::http::schema::fields::{FieldType, Fields};
@@ -83,6 +83,26 @@ impl Common {
         common.is_rollout = common.shape.id_labels;
         common.prediction = prediction::parse(fields)?;
         Ok(common)
+    }
+
+    /// For a request that wants logprobs. A filter leaves them normalised over the tokens which it kept. A trainer
+    /// normalises its own over all, unless it is told which those were, and at most warns.
+    pub fn refuse_filtered_rollout(&self) -> Result<()> {
+        let Self { sampling, is_rollout, logprobs_mode, .. } = self;
+        let filters = [
+            ("top_k", sampling.top_k.is_some_and(|tokens| tokens > 0)),
+            ("top_p", sampling.top_p.is_some_and(|share| share < 1.0)),
+            ("min_p", sampling.min_p.is_some_and(|share| share > 0.0)),
+        ];
+        match filters.into_iter().find(|&(_, is_on)| is_on) {
+            Some((name, _)) if *is_rollout && logprobs_mode.is_none() && sampling.temperature != Some(0.0) => {
+                Err(Error::invalid(format!(
+                    "`{name}` would bias a trainer's importance ratios, since this server does not report which tokens \
+                     each draw kept; train without it, or if you use no such ratios, also send `logprobs_mode`"
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The fields that vLLM keeps in `sampling_params`. `parse_request` adds the rest.

@@ -63,6 +63,9 @@ fn parse(mut fields: Fields) -> Result<Body> {
     let mut common = Common::parse_sampling(&mut params)?.parse_request(&mut fields)?;
     common.shape.prompt_logprobs = prompt_logprobs::parse(&mut params)?;
     common.is_rollout = true;
+    if logprobs.is_some() {
+        common.refuse_filtered_rollout()?;
+    }
     fields.refuse_unsupported(UNSUPPORTED)?;
     refuse_misplaced(&fields, &params, "inside")?;
     refuse_misplaced(&params, &fields, "beside")?;

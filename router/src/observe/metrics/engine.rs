@@ -17,6 +17,7 @@ const MAX_LISTED: usize = 256;
 #[derive(Default)]
 pub struct Snapshot {
     stats: Stats,
+    is_paused: bool,
     adapters: Vec<AdapterStatus>,
     /// The public names of those adapters.
     names: Vec<(String, AdapterHandle)>,
@@ -31,12 +32,14 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub async fn of(service: &Service, view: View) -> Option<Self> {
-        let (stats, adapters) = tokio::join!(service.engine.stats(), service.engine.adapters());
+        let engine = &service.engine;
+        let (stats, adapters, is_paused) = tokio::join!(engine.stats(), engine.adapters(), engine.is_paused());
         let known: BTreeSet<_> = adapters.iter().map(|adapter| adapter.handle.0).collect();
         let names = service.adapters.names_of(|id| view >= View::Adapters && known.contains(&id.0));
         let names = names.iter().filter_map(|(reference, id)| Some((public_name(reference)?.to_owned(), *id)));
         Some(Self {
             stats: stats?,
+            is_paused: is_paused.ok()?,
             adapters,
             names: names.collect(),
             fetches: service.adapters.fetch_times(),
@@ -62,6 +65,7 @@ impl Snapshot {
         let Stats { gauges, steps, .. } = &self.stats;
         page.gauge("lorax_queue_length", "Requests waiting for a slot.").value(gauges.waiting);
         page.gauge("lorax_batch_current_size", "Requests running.").value(gauges.running);
+        page.gauge("lorax_paused", "1 from `/pause` until `/resume`.").value(u32::from(self.is_paused));
         page.counter("lorax_steps_total", "Steps finished.").value(steps.finished);
         page.counter("lorax_step_tokens_total", "Tokens in finished steps, prompt and generated.").value(steps.tokens);
         for (name, help, seconds) in [

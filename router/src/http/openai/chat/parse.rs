@@ -49,6 +49,9 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
     let max_tokens = newer.or(fields.count("max_tokens", "The older name of `max_completion_tokens`, which wins.")?);
     let logprobs = logprobs(&mut fields)?;
     let mut common = Common::parse(&mut fields)?;
+    if logprobs.is_some() {
+        common.refuse_filtered_rollout()?;
+    }
     let about = "A thought is ended after this many tokens. By default, the model ends it.";
     let budget = fields.whole("thinking_token_budget", 0..=u32::MAX, about)?;
     let expect = Expect {

@@ -41,7 +41,7 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
     // SkyRL's form. OpenAI's own `logprobs` is a number on this route.
     common.is_rollout |= is_switch && common.shape.token_ids;
     if logprobs.is_some() {
-        refuse_filtered_rollout(&common)?;
+        common.refuse_filtered_rollout()?;
     }
     common.shape.prompt_logprobs = prompt_logprobs::parse(&mut fields)?;
     let best_of = best_of(&mut fields, &common)?;
@@ -50,25 +50,6 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
     let prompts = prompts(prompt, common.add_special_tokens.unwrap_or(true), MAX_SAMPLES / best_of)?;
     let prompts = fields.required("prompt", prompts, "a string that is not empty, token ids, or a list of either")?;
     Ok(Body { common, prompts, max_tokens, best_of, echo, logprobs })
-}
-
-/// A filter leaves logprobs that are normalised over the tokens which it kept. TRL normalises its own over all, unless it
-/// is told which those were, and at most warns. Its requests are known by `return_tokens_as_token_ids`.
-fn refuse_filtered_rollout(Common { sampling, shape, logprobs_mode, .. }: &Common) -> Result<()> {
-    let filters = [
-        ("top_k", sampling.top_k.is_some_and(|tokens| tokens > 0)),
-        ("top_p", sampling.top_p.is_some_and(|share| share < 1.0)),
-        ("min_p", sampling.min_p.is_some_and(|share| share > 0.0)),
-    ];
-    match filters.into_iter().find(|&(_, is_on)| is_on) {
-        Some((name, _)) if shape.id_labels && logprobs_mode.is_none() && sampling.temperature != Some(0.0) => {
-            Err(Error::invalid(format!(
-                "`{name}` would bias a trainer's importance ratios, since this server does not report which tokens \
-                 each draw kept; train without it, or if you use no such ratios, also send `logprobs_mode`"
-            )))
-        }
-        _ => Ok(()),
-    }
 }
 
 /// Also says whether it was given as `true`.
