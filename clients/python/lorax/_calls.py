@@ -255,7 +255,7 @@ def embed_many(
 ) -> Call[list[list[float]]]:
     """Like `embed`, for several texts. This is the server's `/v1/embeddings`, and `fields` may be any other of its."""
     body = _pooling.openai_body(locals())
-    return Call("POST", "/v1/embeddings", lambda payload, _: [it["embedding"] for it in payload["data"]], body)
+    return Call("POST", "/v1/embeddings", lambda payload, _: _pooling.vectors(payload), body)
 
 
 def classify_texts(
@@ -302,8 +302,8 @@ def push_adapter(
 ) -> Call[PushedAdapter]:
     """Store an adapter as `name`, in place of any that had the name. It is ready to serve when this returns.
 
-    `adapter` is a PEFT folder, a live PEFT model, or a state dict together with its `config`. Of a model with several
-    adapters, the one called `peft_name` is sent, or else the active one.
+    `adapter` is a PEFT folder, a live PEFT model or SentenceTransformer, or a state dict together with its `config`. Of
+    a model with several adapters, the one called `peft_name` is sent, or else the active one.
     """
     path, files = _adapter_path(name), _push.files(adapter, config, peft_name)
     return Call("PUT", path, lambda payload, _: PushedAdapter(**payload), files=files, least_timeout=PUSH_SECONDS)

@@ -5,6 +5,7 @@ torch, PEFT and safetensors are imported only for a caller who hands us their ob
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final, Protocol, TypeAlias
@@ -89,6 +90,9 @@ def _of_model(model: Any, peft_name: str | None) -> Mapping[str, bytes]:
     # torch.compile and DistributedDataParallel each keep the model as their only child.
     while inner := [child for name, child in getattr(model, "_modules", {}).items() if name in ("_orig_mod", "module")]:
         model = inner[0]
+    if any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__):
+        # The adapter comes first: without one, the save would write the whole model.
+        return {**_of_model(getattr(model[0], "auto_model", model[0]), peft_name), **_of_embedder(model)}
     if not getattr(model, "peft_config", None):
         kind = type(model).__name__
         raise ValidationError(f"this {kind} has no adapter; give a PEFT model, its folder, or a state dict and config")
@@ -106,6 +110,14 @@ def _of_model(model: Any, peft_name: str | None) -> Mapping[str, bytes]:
     tensors = get_peft_model_state_dict(model, adapter_name=peft_name)
     labels = {"config.json": model.config.to_json_string().encode()} if config["task_type"] in CLASSIFIERS else {}
     return {"config": _config_json(config), "weights": _safetensors(tensors), **labels}
+
+
+def _of_embedder(model: Any) -> Mapping[str, bytes]:
+    """Its tokenizer, prompts and pooling."""
+    with tempfile.TemporaryDirectory(prefix="lorax-push-") as folder:
+        model.save(folder, create_model_card=False)
+        saved = {name: Path(folder, name) for name in (*TEXT_FILES, *EMBEDDER_FILES)}
+        return {name: file.read_bytes() for name, file in saved.items() if file.is_file()}
 
 
 def _config_json(config: Config) -> bytes:
