@@ -27,6 +27,9 @@ pub struct OwnTokens {
     pub prefix: Option<Vec<u32>>,
     /// And those after a text that is embedded or classified.
     pub suffix: Option<Vec<u32>>,
+    /// Whether the base's byte-level step is to put a space before a text.
+    pub prefix_space: Option<bool>,
+    pub cuts_left: Option<bool>,
     /// With this, `added_tokens` replace the base's.
     pub model: Option<BPE>,
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
+use super::Overflow;
 use super::generation::{GenerationConfig, token_id};
 
 pub const TOKENIZER: &str = "tokenizer.json";
@@ -51,6 +52,8 @@ pub struct Files {
     pub listed_tokens: BTreeMap<u32, String>,
     pub templates: Option<TemplateSources>,
     pub generation: Option<GenerationConfig>,
+    /// From `truncation_side`.
+    pub keeps: Option<Overflow>,
 }
 
 #[derive(Clone, Debug)]
@@ -69,7 +72,8 @@ impl Files {
         let special = object(SPECIAL_TOKENS)?.unwrap_or_default();
         let generation = object(GENERATION)?.as_ref().map(GenerationConfig::parse).transpose();
         let generation = generation.map_err(|cause| BrokenFile::new(GENERATION, cause))?;
-        let mut files = Self { generation, ..Self::default() };
+        let keeps = config.get("truncation_side").and_then(Value::as_str).map(|side| Overflow::cutting(side == "left"));
+        let mut files = Self { generation, keeps, ..Self::default() };
 
         // The map is the older of the two, and has the last word only beside a config as old as itself.
         let described = config.get("added_tokens_decoder").filter(|tokens| !tokens.is_null());
@@ -131,6 +135,7 @@ impl Files {
         files.listed_tokens.extend(top.listed_tokens.clone());
         files.templates = top.templates.clone().or(files.templates);
         files.generation = top.generation.clone().or(files.generation);
+        files.keeps = top.keeps.or(files.keeps);
         files
     }
 }

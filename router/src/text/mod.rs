@@ -38,6 +38,8 @@ pub struct Text {
     /// The model reads and writes ids below this. The tokenizer may have more, or fewer.
     pub vocab_size: u32,
     pub generation: GenerationDefaults,
+    /// What a cut leaves of a text that is embedded or classified, unless the request says.
+    pub keeps: Overflow,
     templates: Arc<Templates>,
     named_tokens: Arc<NamedTokens>,
     /// The tokens that users and tools may not write in a chat.
@@ -65,6 +67,7 @@ impl Text {
         let named = files.named_tokens.iter().filter_map(|(name, token)| Some((name.clone(), token.clone()?)));
         let named_tokens = Arc::new(named.collect());
         let reserved_names = tokenizer.names_with_markers_of(templates.sources());
-        Self { tokenizer, end_tokens, vocab_size, generation, templates, named_tokens, reserved_names }
+        let keeps = files.keeps.unwrap_or(tokenizer.keeps);
+        Self { tokenizer, end_tokens, vocab_size, generation, keeps, templates, named_tokens, reserved_names }
     }
 }

@@ -138,8 +138,11 @@ async fn a_model_that_is_asked_for_another_task_says_where_it_belongs() {
         ("/embed", json!({"input": "a"}), 422, "did you mean `inputs`?"),
         (EMBEDDINGS, json!({"model": "org/g", "input": "a"}), 400, "adapter `org/g` was not made for embeddings"),
         (EMBEDDINGS, json!({"model": "embed-dense/d", "input": "a"}), 400, "it has a Dense; drop that"),
-        (EMBEDDINGS, json!({"model": "embed-mean/e", "input": ["a", ""]}), 400, "`input` must be"),
-        (EMBEDDINGS, json!({"model": "embed-mean/e", "input": []}), 400, "empty"),
+        (EMBEDDINGS, json!({"model": "embed-mean/e", "input": ["a", ""]}), 400, "`input[1]` must be"),
+        (EMBEDDINGS, json!({"model": "embed-mean/e", "input": [[]]}), 400, "`input[0]` must be"),
+        ("/classify", json!({"model": "classes/c", "input": ["a", "b", null]}), 400, "`input[2]` must be"),
+        ("/classify_batch", json!({"inputs": ["a", ""]}), 422, "`inputs[1]` must be a string that is not empty"),
+        (EMBEDDINGS, json!({"model": "embed-mean/e", "input": []}), 400, "not empty, or a list of 1 to 8192"),
         (EMBEDDINGS, json!({"model": "embed-mean/e", "input": [[1000]]}), 400, "token id 1000"),
     ] {
         harness.post(path, body).await.assert_error(status, words);

@@ -25,7 +25,7 @@ from lorax_server.adapters.packing import Directory, Pages
 from lorax_server.adapters.workers import in_order
 from lorax_server.pb.loader_pb2 import Head
 
-FORMAT: Final = 8  # raise it with any change to what the file holds or how, or cached files would be misread
+FORMAT: Final = 9  # raise it with any change to what the file holds or how, or cached files would be misread
 MAGIC: Final = b"LORAXIMG"
 PREFIX: Final = struct.Struct("<8sIIII")  # magic, format, pages, header bytes, header checksum
 ALIGNMENT: Final = 4096

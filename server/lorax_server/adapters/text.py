@@ -7,7 +7,7 @@ from typing import Any
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.tokenizer import parse_bounded
 from lorax_server.errors import UserError
-from lorax_server.model.files import TOKENIZER
+from lorax_server.model.files import TOKENIZER, TOKENIZER_CONFIG
 
 
 def own_text(files: Mapping[str, bytes], base: Base, with_suffix: bool) -> dict[str, bytes]:
@@ -15,7 +15,17 @@ def own_text(files: Mapping[str, bytes], base: Base, with_suffix: bool) -> dict[
     own = {name: content for name, content in files.items() if content != base.text.get(name)}
     if TOKENIZER in own and (reduced := base.tokenizer.reduce(own.pop(TOKENIZER), with_suffix)):
         return {TOKENIZER: reduced} | own
+    is_asked = with_suffix and TOKENIZER not in files and _sets_prefix_space(own) and not _sets_prefix_space(base.text)
+    if is_asked and base.tokenizer.lacks_prefix_space():
+        raise UserError(
+            f"its {TOKENIZER_CONFIG} sets `add_prefix_space`, but it has no {TOKENIZER} to follow; save the "
+            "tokenizer that it was trained with there"
+        )
     return own
+
+
+def _sets_prefix_space(files: Mapping[str, bytes]) -> bool:
+    return bool(parse_bounded(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG, b"{}")).get("add_prefix_space"))
 
 
 def added_tokens(text: Mapping[str, bytes], base: Base) -> dict[int, str]:

@@ -6,6 +6,8 @@ an adapter's steps are only ever compared, as JSON, with the base's. The file th
     added_tokens  those that the base lacks, or all of them if there is a `model`
     prefix        the ids that go before a prompt, if they are not the base's
     suffix        likewise those after a text that is embedded or classified. A prompt to be continued gets none
+    cuts_left     for such a text too, whether the file truncates on the left, if the base's does otherwise
+    prefix_space  `add_prefix_space` for the base's byte-level step, if it is not the base's
     model         the BPE model, if its vocabulary or merges are not the base's
 """
 
@@ -30,6 +32,8 @@ MAX_PREFIX_TOKENS: Final = 8
 REMEMBERED_FILES: Final = 256
 MAX_REMEMBERED_BYTES: Final = 256 << 10
 SEQUENCES: Final = ("normalizers", "pretokenizers", "processors", "decoders")
+# Without its file, an adapter would be served, but with other tokens than it was trained on.
+OWN_BASE: Final = "train it with the base's tokenizer, or merge it into the base and serve that with --model-id"
 
 Json = dict[str, Any]
 
@@ -52,6 +56,12 @@ class TokenizerFile:
         self.normalizer, self.pre_tokenizer = _steps(fields.get("normalizer")), _steps(fields.get("pre_tokenizer"))
         self.decoder = [step["type"] == "ByteLevel" or step for step in _steps(fields.get("decoder"))]
         self.processors = [step for step in _steps(fields.get("post_processor")) if step["type"] != "ByteLevel"]
+        self.prefix_space = any(step.get("add_prefix_space") for step in self.pre_tokenizer)
+        self.cuts_left = (fields.get("truncation") or {}).get("direction") == "Left"
+
+    def pre_tokenizer_with(self, prefix_space: bool) -> list[Json]:
+        changed = {"add_prefix_space": prefix_space}
+        return [_without_off(step | changed) if step["type"] == "ByteLevel" else step for step in self.pre_tokenizer]
 
 
 class BaseTokenizer:
@@ -68,6 +78,10 @@ class BaseTokenizer:
 
     def has_token(self, token: int, text: str) -> bool:
         return self.id_of(text) == token
+
+    def lacks_prefix_space(self) -> bool:
+        """Whether `add_prefix_space=True` would change it."""
+        return any(form.pre_tokenizer_with(True) != form.pre_tokenizer for form in self._forms[:1])
 
     def reduce(self, content: bytes, with_suffix: bool = False) -> bytes:
         """Empty if the adapter's file adds nothing."""
@@ -114,15 +128,16 @@ class BaseTokenizer:
 def tokenize_alike(one: Mapping[str, bytes], other: Mapping[str, bytes]) -> bool:
     """Of two adapters' own text files. Their added tokens are not compared."""
     first, second = (json.loads(text.get(TOKENIZER, b"{}")) for text in (one, other))
-    return all(first.get(key) == second.get(key) for key in ("model", "prefix", "suffix"))
+    return all(first.get(key) == second.get(key) for key in ("model", "prefix", "suffix", "prefix_space"))
 
 
 def _check_steps(own: TokenizerFile, forms: list[TokenizerFile]) -> None:
     alike = [form for form in forms if form.normalizer == own.normalizer]
     if not alike:
         raise _not_the_bases("normalizer")
-    if not any(form.pre_tokenizer == own.pre_tokenizer for form in alike):
-        raise _not_the_bases("pre_tokenizer")
+    if not any(own.pre_tokenizer in (it.pre_tokenizer, it.pre_tokenizer_with(own.prefix_space)) for it in alike):
+        ours, bases = ([step.get("prepend_scheme") for step in it.pre_tokenizer] for it in (own, forms[0]))
+        raise _not_the_bases("pre_tokenizer", "add_prefix_space" if any(ours) and any(bases) and ours != bases else "")
     if not any(form.decoder == own.decoder for form in forms):
         raise _not_the_bases("decoder")
     for name in own.options | forms[0].options:
@@ -131,10 +146,11 @@ def _check_steps(own: TokenizerFile, forms: list[TokenizerFile]) -> None:
             raise _not_the_bases(f"model.{name:.80}")
 
 
-def _not_the_bases(step: str) -> UserError:
+def _not_the_bases(step: str, setting: str = "") -> UserError:
+    cause = f" (it was saved with another `{setting}`)" if setting else ""
     return UserError(
-        f"the `{step}` in its {TOKENIZER} is not the base model's, and an adapter may only bring tokens; remove the "
-        "file to use the base model's tokenizer, or save that one again with the adapter's tokens added"
+        f"the `{step}` in its {TOKENIZER} is not the base model's{cause}, and an adapter may only bring tokens; "
+        f"{OWN_BASE}"
     )
 
 
@@ -152,6 +168,10 @@ def _differences(own: TokenizerFile, forms: list[TokenizerFile], with_suffix: bo
                 raise _not_the_bases("post_processor")
             if ids != _added_ids(forms[0].processors, side):
                 found[side] = ids
+    if own.prefix_space != forms[0].prefix_space and all(form.pre_tokenizer != own.pre_tokenizer for form in forms):
+        found["prefix_space"] = own.prefix_space
+    if with_suffix and own.cuts_left != forms[0].cuts_left:
+        found["cuts_left"] = own.cuts_left
     return found
 
 
@@ -164,7 +184,7 @@ def _own_model(own: TokenizerFile, served: TokenizerFile) -> Json:
     if too_long or len(pieces) > MAX_PIECES or len(own.merges) > MAX_MERGES:
         raise UserError(
             f"the vocabulary in its {TOKENIZER} is over the limit of {MAX_PIECES:,} tokens of {MAX_PIECE_BYTES:,} "
-            f"bytes each, and {MAX_MERGES:,} merges; remove the file to use the base model's tokenizer"
+            f"bytes each, and {MAX_MERGES:,} merges; {OWN_BASE}"
         )
     if not all(left in pieces and right in pieces for left, right in own.merges):
         raise ValueError("a merge of tokens that are not in the vocabulary")
@@ -207,4 +227,8 @@ def _steps(step: Json | None) -> list[Json]:
     elif step["type"] == "Metaspace":
         scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
         step = {"split": True} | step | {"prepend_scheme": scheme, "add_prefix_space": None, "str_rep": None}
-    return [{name: value for name, value in step.items() if value is not None and value is not False}]
+    return [_without_off(step)]
+
+
+def _without_off(step: Json) -> Json:
+    return {name: value for name, value in step.items() if value is not None and value is not False}

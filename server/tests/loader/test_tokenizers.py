@@ -7,6 +7,8 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from lorax_server.adapters.base import Base
+from lorax_server.adapters.text import own_text
 from lorax_server.adapters.tokenizer import BaseTokenizer
 from lorax_server.errors import UserError
 from lorax_server.loader.tokenizer import build_tokenizer
@@ -123,6 +125,27 @@ def test_only_the_tokens_that_differ_are_kept(base_tokenizer, built):
 
     renamed = json.loads(llama_2().replace(b"</s>", b"<|im_end|>"))
     assert reduced(base_tokenizer, renamed)["model"]["vocab"]["<|im_end|>"] == 2
+
+
+@pytest.mark.parametrize("kind", [transformers.GPT2Tokenizer, transformers.Qwen2Tokenizer])
+def test_a_byte_level_tokenizer_may_add_a_prefix_space(tmp_path, kind):
+    pieces = {piece: id for id, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    folder = write_files(tmp_path, base_files())
+    kind(vocab=pieces, merges=[]).save_pretrained(folder)
+    base = Base(folder, None, tokenizer=build_tokenizer(folder, "org/base").json)
+    kind.from_pretrained(folder, add_prefix_space=True).save_pretrained(tmp_path / "own")
+    files = {file.name: file.read_bytes() for file in (tmp_path / "own").iterdir()}
+    assert json.loads(own_text(files, base, True)["tokenizer.json"]) == {"prefix_space": True}
+
+    del files["tokenizer.json"]
+    with pytest.raises(UserError, match="sets `add_prefix_space`"):
+        own_text(files, base, True)
+
+
+def test_any_other_prefix_space_is_refused_by_name(base_tokenizer, llama):
+    own = transformers.AutoTokenizer.from_pretrained(llama, add_prefix_space=False)
+    with pytest.raises(UserError, match=r"another `add_prefix_space`.*merge it into the base"):
+        base_tokenizer.reduce(own.backend_tokenizer.to_str().encode())
 
 
 TEXT = {"Sequence": {"id": "A", "type_id": 0}}

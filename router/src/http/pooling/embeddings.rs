@@ -1,5 +1,7 @@
 //! OpenAI's `/v1/embeddings`, and LoRAX's `/embed`.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,8 +14,12 @@ use crate::http::failure::Api;
 use crate::http::schema::fields::{FieldType, Fields, Neutral, refuse_unknown};
 use crate::pb::Embedder;
 use crate::pb::head::Kind;
+use crate::pipeline::prompts::{Encoder, Whole};
 use crate::pipeline::request::Prompt;
-use crate::text::{Chat, Input};
+use crate::text::{Chat, Input, Overflow};
+
+/// Two texts that end in different tokens. They are those that sentence-transformers finds a template's ending with.
+const FILLERS: [&str; 2] = ["0", "1 2 3 4"];
 
 pub struct Body {
     inputs: Inputs,
@@ -52,7 +58,7 @@ pub fn parse(mut fields: Fields) -> Result<Body> {
 pub fn parse_native(mut top: Fields) -> Result<Body> {
     let (text, mut parameters) = (parse::one_text(&mut top), top.object("parameters", "How to embed.")?);
     let (adapter, options) = parse::native(&mut top, &mut parameters)?;
-    let truncate = parameters.count("truncate", "Keep only this many of the text's first tokens.")?;
+    let truncate = parameters.count("truncate", "Cut the text to this many tokens, on the tokenizer's side.")?;
     let options = Options { truncate, remedy: "shorten it, or set `parameters.truncate`", ..options };
     let shape = shape(&mut parameters)?;
     refuse_unknown(&[&top, &parameters], &[("input", "inputs")])?;
@@ -105,15 +111,38 @@ async fn embed(call: Call, api: Api, inputs: Inputs, shape: Shape) -> Result<(Jo
     };
 
     let _prompts = job.call.memory.charge(prompt.len() * takes_prompt.len())?;
+    let conversation = match &inputs.source {
+        Source::Chat { chat, add_special_tokens } if embedder.as_chat => {
+            Some((chat.filled_with(""), *add_special_tokens))
+        }
+        _ => None,
+    };
     let mut texts = Vec::with_capacity(takes_prompt.len());
     for (text, &takes_prompt) in job.prompts(inputs.source).await?.into_iter().zip(&takes_prompt) {
         texts.push(match text {
-            Prompt::Text(input) if takes_prompt => with_prompt(&job, embedder, prompt, input).await?,
+            Prompt::Text(input) if takes_prompt => Prompt::Text(with_prompt(&job, embedder, prompt, input).await?),
             other => other,
         });
     }
     let skipped = excluded_tokens(&job, embedder, prompt).await?;
-    let tokens = job.encoder(embedder.max_tokens).all(texts, |_| Ok(())).await?;
+    let encoder = job.encoder(embedder.max_tokens);
+    let full = encoder.truncate.or(embedder.max_tokens).filter(|_| embedder.as_chat);
+    let mut tokens = encoder.all(texts, |_| Ok(())).await?;
+
+    // As in sentence-transformers, a text that fills the limit gets the template's ending in place of its last tokens.
+    let is_rendered = |index: usize| takes_prompt[index] || conversation.is_some();
+    let cut: Vec<_> =
+        (0..tokens.len()).filter(|&it| is_rendered(it) && Some(tokens[it].len() as u32) == full).collect();
+    if let Some(full) = full.filter(|_| !cut.is_empty()) {
+        let filled = async |filler| match &conversation {
+            Some((chat, add_special_tokens)) => job.render(chat.filled_with(filler), *add_special_tokens).await,
+            None => with_prompt(&job, embedder, prompt, Input::raw(filler, false)).await,
+        };
+        let ending = shared_ending(&job, filled(FILLERS[0]).await?, filled(FILLERS[1]).await?, full).await?;
+        for index in cut {
+            Arc::make_mut(&mut tokens[index])[full as usize - ending.len()..].copy_from_slice(&ending);
+        }
+    }
 
     let pooling = |index: usize| embedder.pooling(tokens[index].len(), if takes_prompt[index] { skipped } else { 0 });
     let finish = |index: usize, mut pooled: Vec<f32>| {
@@ -128,18 +157,33 @@ async fn embed(call: Call, api: Api, inputs: Inputs, shape: Shape) -> Result<(Jo
 }
 
 /// The text as sentence-transformers would give it to the tokenizer.
-async fn with_prompt(job: &Job, embedder: &Embedder, prompt: &str, mut input: Input) -> Result<Prompt> {
+async fn with_prompt(job: &Job, embedder: &Embedder, prompt: &str, mut input: Input) -> Result<Input> {
     if embedder.as_chat {
         let chat = Chat::of_user(&input.text).after_system(Some(prompt).filter(|prompt| !prompt.is_empty()));
         let chat = Chat { add_generation_prompt: embedder.add_generation_prompt, ..chat };
-        input = job.call.service.renderer.render(job.call.caller.tenant, &job.request.text, chat).await?.0;
+        input = job.render(chat, false).await?;
     } else if !prompt.is_empty() {
         input.text = format!("{prompt}{}", input.text).into();
     }
     if embedder.lower_case {
         input.text = input.text.chars().flat_map(char::to_lowercase).collect::<String>().into();
     }
-    Ok(Prompt::Text(input))
+    Ok(input)
+}
+
+/// Up to `most` tokens that both end with. Equal texts have none, since nothing shows where their ending starts.
+async fn shared_ending(job: &Job, one: Input, other: Input, most: u32) -> Result<Vec<u32>> {
+    if one.text == other.text {
+        return Ok(Vec::new());
+    }
+    let last_tokens = |input| {
+        let encoder = job.encoder(None);
+        let whole = encoder.whole.map(|whole| Whole { keeps: Overflow::KeepLast, ..whole });
+        Encoder { truncate: Some(most), whole, ..encoder }.one(Prompt::Text(input))
+    };
+    let (one, other) = (last_tokens(one).await?, last_tokens(other).await?);
+    let shared = one.iter().rev().zip(other.iter().rev()).take_while(|(one, other)| one == other).count();
+    Ok(one[one.len() - shared..].to_vec())
 }
 
 /// As sentence-transformers counts them: the prompt is tokenised alone, and a special token at its end is not counted.
@@ -148,7 +192,7 @@ async fn excluded_tokens(job: &Job, embedder: &Embedder, prompt: &str) -> Result
         return Ok(0);
     }
     let alone = with_prompt(job, embedder, "", Input::raw(prompt, true)).await?;
-    let tokens = job.encoder(embedder.max_tokens).one(alone).await?;
+    let tokens = job.encoder(embedder.max_tokens).one(Prompt::Text(alone)).await?;
     Ok(tokens.len() - usize::from(job.request.text.tokenizer.special_name(tokens[tokens.len() - 1]).is_some()))
 }
 

@@ -38,7 +38,9 @@ pub fn parse_one(mut top: Fields) -> Result<Body> {
 
 pub fn parse_many(mut top: Fields) -> Result<Body> {
     let texts = top.list::<String>("inputs", 1..=MAX_INPUTS, "strings", "The texts.")?;
-    let texts = texts.filter(|texts| !texts.iter().any(String::is_empty));
+    if let Some(index) = texts.iter().flatten().position(String::is_empty) {
+        return Err(top.must_be(&format!("inputs[{index}]"), "a string that is not empty"));
+    }
     let texts = top.required("inputs", texts, "a list of strings that are not empty");
     parse_rest(top, texts.map(|texts| texts.into_iter().map(|text| Input::raw(text, true)).collect()), true)
 }

@@ -19,6 +19,7 @@ use crate::http::{headers, openai};
 use crate::pb;
 use crate::pipeline::prompts::{Encoder, Whole};
 use crate::pipeline::request::{Prompt, Request};
+use crate::text::{Chat, Input};
 
 /// A number as it is kept, and then in the answer's JSON.
 pub const BYTES_PER_NUMBER: usize = 20;
@@ -75,12 +76,16 @@ impl Job {
         match source {
             Source::Prompts(prompts) => Ok(prompts),
             Source::Chat { chat, add_special_tokens } => {
-                let renderer = &self.call.service.renderer;
-                let (mut input, _) = renderer.render(self.call.caller.tenant, &self.request.text, *chat).await?;
-                input.add_special_tokens = add_special_tokens;
-                Ok(vec![Prompt::Text(input)])
+                Ok(vec![Prompt::Text(self.render(*chat, add_special_tokens).await?)])
             }
         }
+    }
+
+    pub async fn render(&self, chat: Chat, add_special_tokens: bool) -> Result<Input> {
+        let (mut input, _) =
+            self.call.service.renderer.render(self.call.caller.tenant, &self.request.text, chat).await?;
+        input.add_special_tokens = add_special_tokens;
+        Ok(input)
     }
 
     /// `own_limit` is the longest text that the model was made for.
@@ -88,6 +93,7 @@ impl Job {
         let Options { field, remedy, truncate, keeps, .. } = self.options;
         let (service, text) = (self.call.service.clone(), self.request.text.clone());
         let limit = service.max_input_length.min(own_limit.unwrap_or(u32::MAX));
+        let keeps = keeps.unwrap_or(text.keeps);
         Encoder {
             tenant: self.call.caller.tenant,
             service,

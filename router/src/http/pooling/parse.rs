@@ -33,7 +33,8 @@ pub struct Options {
     pub remedy: &'static str,
     /// The most tokens to keep of each. It may be above the model's limit.
     pub truncate: Option<u32>,
-    pub keeps: Overflow,
+    /// `None` leaves it to the tokenizer.
+    pub keeps: Option<Overflow>,
     pub cache_salt: Option<CacheSalt>,
     pub priority: i64,
 }
@@ -61,13 +62,14 @@ pub fn openai(mut fields: Fields) -> Result<Inputs> {
     let chat = openai::finished_conversation(&mut fields)?;
     let about = "Have the tokenizer put its special tokens around a text. By default true, but false with `messages`.";
     let add_special_tokens = fields.take("add_special_tokens", about)?.unwrap_or(chat.is_none());
-    let side = fields.take("truncation_side", "Where a text is cut. By default `right`, which keeps its start.")?;
+    let about = "Where a text is cut. By default as the tokenizer was saved, or else `right`, which keeps its start.";
+    let side = fields.take::<Side>("truncation_side", about)?;
     let priority = "Of the waiting requests with one key, the lowest starts first. 0 by default.";
     let options = Options {
         field: "input",
         remedy: "shorten it, or set `truncate_prompt_tokens` to -1",
         truncate: truncate(&mut fields)?,
-        keeps: if side == Some(Side::Left) { Overflow::KeepLast } else { Overflow::KeepFirst },
+        keeps: side.map(|side| Overflow::cutting(side == Side::Left)),
         cache_salt: common_fields::cache_salt(&mut fields)?,
         priority: fields.take("priority", priority)?.unwrap_or(0),
     };
@@ -75,10 +77,7 @@ pub fn openai(mut fields: Fields) -> Result<Inputs> {
     fields.take_value("user", "Ignored.", || json!({"type": "string"}));
     openai::refuse_leftovers(&fields)?;
     let source = match (input, chat) {
-        (Some(input), None) => Source::Prompts(prompts(input, add_special_tokens).ok_or_else(|| {
-            let expected = format!("a string that is not empty, token ids, or a list of up to {MAX_INPUTS} of either");
-            fields.must_be("input", &expected)
-        })?),
+        (Some(input), None) => Source::Prompts(prompts(&fields, input, add_special_tokens)?),
         (None, Some(chat)) => Source::Chat { chat: Box::new(chat), add_special_tokens },
         (Some(_), Some(_)) => return Err(Error::invalid("`input` and `messages` exclude each other; send one")),
         (None, None) => return Err(Error::invalid("there is no text; send it in `input`")),
@@ -97,17 +96,23 @@ fn truncate(fields: &mut Fields) -> Result<Option<u32>> {
     }
 }
 
-/// `None` if it has none of the forms.
-fn prompts(input: Value, add_special_tokens: bool) -> Option<Vec<Prompt>> {
-    let items = match input {
-        Value::Array(items) if items.first().is_some_and(|item| !item.is_number()) => items,
-        one => vec![one],
-    };
+fn prompts(fields: &Fields, input: Value, add_special_tokens: bool) -> Result<Vec<Prompt>> {
+    const ONE: &str = "a string or a list of token ids, and not empty";
     let prompt = |item| match item {
         Value::String(text) if !text.is_empty() => Some(Prompt::Text(Input::raw(text, add_special_tokens))),
-        ids => serde_json::from_value(ids).ok().map(Prompt::Tokens),
+        ids => serde_json::from_value(ids).ok().filter(|ids: &Vec<u32>| !ids.is_empty()).map(Prompt::Tokens),
     };
-    (items.len() <= MAX_INPUTS).then(|| items.into_iter().map(prompt).collect())?
+    let misshapen = || fields.must_be("input", &format!("{ONE}, or a list of 1 to {MAX_INPUTS} of those"));
+    match input {
+        Value::Array(items) if items.first().is_some_and(|item| !item.is_number()) => {
+            if items.len() > MAX_INPUTS {
+                return Err(misshapen());
+            }
+            let placed = |(index, item)| prompt(item).ok_or_else(|| fields.must_be(&format!("input[{index}]"), ONE));
+            items.into_iter().enumerate().map(placed).collect()
+        }
+        one => Ok(vec![prompt(one).ok_or_else(misshapen)?]),
+    }
 }
 
 /// LoRAX's `parameters`, and the `stream` that its client sends with every request.
@@ -120,7 +125,7 @@ pub fn native(top: &mut Fields, parameters: &mut Fields) -> Result<(AdapterChoic
         field: "inputs",
         remedy: "shorten it",
         truncate: None,
-        keeps: Overflow::KeepFirst,
+        keeps: None,
         cache_salt: common_fields::cache_salt(parameters)?,
         priority: 0,
     };

@@ -55,6 +55,15 @@ impl Chat {
         self
     }
 
+    /// With `filler` in place of all that was said, but for system messages.
+    pub fn filled_with(&self, filler: &str) -> Self {
+        let mut chat = self.clone();
+        for message in chat.messages.iter_mut().filter(|it| it.get("role").is_none_or(|role| role != "system")) {
+            message.insert("content".to_owned(), filler.into());
+        }
+        chat
+    }
+
     /// In bytes. The count stops early once it is plainly large.
     pub(super) fn rough_size(&self) -> usize {
         fn add(total: usize, value: &Value) -> Option<usize> {

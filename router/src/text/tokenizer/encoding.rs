@@ -41,6 +41,10 @@ pub enum Overflow {
 }
 
 impl Overflow {
+    pub fn cutting(on_the_left: bool) -> Self {
+        if on_the_left { Self::KeepLast } else { Self::KeepFirst }
+    }
+
     pub fn cut(self, ids: &mut Vec<u32>, limit: usize) {
         match self {
             Self::Refuse => {}

@@ -7,7 +7,9 @@ use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use tokenizers::{AddedToken, AddedVocabulary, DecoderWrapper, Encoding, Token};
+use tokenizers::{
+    AddedToken, AddedVocabulary, DecoderWrapper, Encoding, PreTokenizerWrapper, Token, TruncationDirection,
+};
 
 pub use self::encoding::{Encoded, Input, Overflow, Span};
 use super::SpecialNames;
@@ -23,6 +25,8 @@ pub struct Tokenizer {
     /// What goes after a text that is embedded or classified. A prompt gets none: trainers save their tokenizer with an
     /// end token there, which would close the prompt.
     suffix: Vec<u32>,
+    /// As its file was last used. transformers goes by that where the config has no `truncation_side`.
+    pub(super) keeps: Overflow,
     /// The special tokens' names, by id.
     special: HashMap<u32, String>,
     pub(super) special_names: Arc<SpecialNames>,
@@ -45,6 +49,7 @@ impl Tokenizer {
     }
 
     pub fn new(mut inner: tokenizers::Tokenizer, key: String) -> tokenizers::Result<Self> {
+        let cuts_left = inner.get_truncation().is_some_and(|it| it.direction == TruncationDirection::Left);
         // Trainers save these settings with the tokenizer, where they would cut or pad prompts in silence.
         inner.with_truncation(None)?.with_padding(None);
         let added = inner.get_added_tokens_decoder().into_iter();
@@ -54,6 +59,7 @@ impl Tokenizer {
         let mut tokenizer = Self {
             prefix,
             suffix,
+            keeps: Overflow::cutting(cuts_left),
             special_names: Arc::new(SpecialNames::new(special.values().cloned().collect())),
             special,
             byte_level: has(|stage| matches!(stage, DecoderWrapper::ByteLevel(_))),
@@ -97,18 +103,24 @@ impl Tokenizer {
     /// A copy with an adapter's tokens. `json` is an `OwnTokens`.
     pub fn with_own(&self, json: &[u8], key: String) -> tokenizers::Result<Self> {
         without_panic(|| {
-            let OwnTokens { added_tokens, prefix, suffix, model } = serde_json::from_slice(json)?;
+            let OwnTokens { added_tokens, prefix, suffix, prefix_space, cuts_left, model } =
+                serde_json::from_slice(json)?;
             let additions = added_tokens.into_iter().map(|placed| (placed.id, placed.token)).collect();
             let (mut inner, mut kept) = (self.inner.clone(), self.added_tokens());
             if let Some(model) = model {
                 inner.with_model(model);
                 kept.clear();
             }
+            if let Some((adds, mut stage)) = prefix_space.zip(inner.get_pre_tokenizer().cloned()) {
+                set_prefix_space(&mut stage, adds);
+                inner.with_pre_tokenizer(Some(stage));
+            }
             let own =
                 self.rebuild(inner, kept, additions, key).map_err(|error| format!("its added tokens: {error}"))?;
             Ok(Self {
                 prefix: prefix.unwrap_or_else(|| self.prefix.clone()),
                 suffix: suffix.unwrap_or_else(|| self.suffix.clone()),
+                keeps: cuts_left.map_or(self.keeps, Overflow::cutting),
                 ..own
             })
         })
@@ -129,7 +141,12 @@ impl Tokenizer {
         inner.with_added_vocabulary(AddedVocabulary::new()).add_tokens(tokens.into_values())?;
         match additions.iter().find(|&(&id, token)| inner.token_to_id(&token.content) != Some(id)) {
             Some((id, token)) => Err(format!("{} cannot have id {id}", Quoted(&token.content)).into()),
-            None => Ok(Self { prefix: self.prefix.clone(), suffix: self.suffix.clone(), ..Self::new(inner, key)? }),
+            None => Ok(Self {
+                prefix: self.prefix.clone(),
+                suffix: self.suffix.clone(),
+                keeps: self.keeps,
+                ..Self::new(inner, key)?
+            }),
         }
     }
 
@@ -178,6 +195,14 @@ fn ids_around_text(library: &tokenizers::Tokenizer) -> tokenizers::Result<(Vec<u
     let processed = library.post_process(text, None, true)?;
     let mut sides = processed.get_ids().split(|&id| id == TEXT).map(<[u32]>::to_vec);
     Ok((sides.next().unwrap_or_default(), sides.next_back().unwrap_or_default()))
+}
+
+fn set_prefix_space(stage: &mut PreTokenizerWrapper, adds: bool) {
+    match stage {
+        PreTokenizerWrapper::Sequence(stages) => stages.as_mut().iter_mut().for_each(|it| set_prefix_space(it, adds)),
+        PreTokenizerWrapper::ByteLevel(stage) => stage.add_prefix_space = adds,
+        _ => {}
+    }
 }
 
 fn has_stage(decoder: &DecoderWrapper, test: fn(&DecoderWrapper) -> bool) -> bool {
