@@ -51,6 +51,8 @@ pub struct Model {
     pub hub_cache: Option<String>,
     pub hub_token: Option<Secret>,
     pub weights_override: Option<String>,
+    /// Whether it must embed, whatever it was made for.
+    pub embeds: bool,
 }
 
 #[derive(Debug)]
@@ -104,6 +106,7 @@ impl Config {
             hub_cache: model.hub_cache.clone(),
             token: model.hub_token.as_ref().map(|token| token.expose().to_owned()),
             weights_override: model.weights_override.clone(),
+            embeds: model.embeds,
             start: probed.map(|(place, _)| self.start_request(&pb::FetchedModel::default(), place)),
             device: probed.map(|(_, device)| device.clone()),
         }
@@ -141,6 +144,7 @@ impl Config {
             named_roots_only: !self.address.is_loopback,
             state_dir: self.router.state_dir.as_ref().map(|folder| folder.display().to_string()),
             hub_cache: self.model.hub_cache.clone(),
+            embeds: self.model.embeds,
         }
     }
 }

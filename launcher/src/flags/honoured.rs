@@ -14,6 +14,7 @@ use super::base_model::BaseModel;
 use super::chat::Chat;
 use super::lengths::{self, Length};
 use super::sharding::Sharding;
+use super::task::Task;
 use super::values;
 use crate::config::{self, Config};
 use crate::environment::Environment;
@@ -44,6 +45,11 @@ pub struct Flags {
 struct Model {
     #[command(flatten)]
     base: BaseModel,
+    /// The Hub token. Prefer the variable HF_TOKEN, since other users of this machine can read a command line
+    #[arg(long, value_name = "TOKEN", num_args = 0..=1, default_missing_value = "")]
+    hf_token: Option<String>,
+    #[command(flatten)]
+    task: Task,
     /// More names for the base model in requests
     #[arg(long, value_name = "NAME", num_args = 1.., value_parser = NonEmpty::new())]
     served_model_name: Vec<String>,
@@ -180,7 +186,8 @@ struct Server {
 impl Flags {
     /// Checks the flags against each other and fills in what depends on the environment.
     pub fn into_config(self, environment: &Environment, mut notices: Vec<String>) -> Result<Config, String> {
-        let hub_token = environment.hub_token();
+        let typed_token = self.model.hf_token.as_deref().map(str::trim).filter(|token| !token.is_empty());
+        let hub_token = typed_token.map(Secret::new).or_else(|| environment.hub_token());
         let (id, revision) = self.model.base.id_and_revision()?;
         if revision.is_some() && Path::new(&id).is_dir() {
             notices.push("`--revision` has no effect: `--model-id` is a folder, which is served as it is".to_owned());
@@ -202,6 +209,7 @@ impl Flags {
                 hub_cache: model.huggingface_hub_cache,
                 hub_token,
                 weights_override: model.weights_cache_override,
+                embeds: model.task.embeds(&mut notices),
             },
             shard: config::Shard {
                 device: model.device,

@@ -18,6 +18,7 @@ pub mod manual;
 mod pasted;
 mod sharding;
 mod spelling;
+mod task;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -51,7 +52,7 @@ lorax-launcher [OPTIONS]
        lorax-launcher <COMMAND>";
 
 const AFTER_HELP: &str = "\
-Each flag but --env can be set by the variable of its name: --model-id by MODEL_ID. --hostname's is LORAX_HOSTNAME.
+Most flags can be set by the variable of their name: --model-id by MODEL_ID. --hostname's is LORAX_HOSTNAME.
 LoRAX's other flags, and common ones of vLLM and SGLang, get a notice or a refusal. docs/flags.md lists them.";
 
 pub fn parse(args: impl IntoIterator<Item = OsString>, environment: &Environment) -> Result<Invocation, Error> {
@@ -115,8 +116,9 @@ pub fn command() -> Command {
 
 /// The environment variable that stands in for a flag.
 fn variable(arg: &Arg) -> Option<String> {
-    // Shells give ENV another meaning. vLLM reads no CHAT_TEMPLATE.
-    arg.get_long().filter(|long| !["env", "chat-template"].contains(long) && !pasted::has(long)).map(variable_name)
+    // Shells give ENV another meaning, and HF_TOKEN has its place among the Hub's variables. vLLM reads none of the rest.
+    const WITHOUT: [&str; 7] = ["env", "hf-token", "chat-template", "convert", "runner", "task", "is-embedding"];
+    arg.get_long().filter(|long| !WITHOUT.contains(long) && !pasted::has(long)).map(variable_name)
 }
 
 fn variable_name(long: &str) -> String {

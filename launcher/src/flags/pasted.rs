@@ -1,6 +1,6 @@
 //! More flags that do nothing here, from the command lines in the docs of vLLM, TRL and SGLang.
 //!
-//! Unlike those in `inert`, they have no variables: SEED or TASK is most likely set for another program.
+//! Unlike those in `inert`, they have no variables: SEED or CONFIG is most likely set for another program.
 
 use super::inert::Flag::{Switch, Value, ValueBut, Values};
 use super::inert::Group;
@@ -41,7 +41,6 @@ pub const NOTICED: &[Group] = &[
         reason: "a trainer's adapter is loaded by its path or pushed, and whole weights are not taken",
     },
     Group { flags: &[Switch("enable-scale-out")], reason: "the routes that trainers call are always served" },
-    Group { flags: &[Switch("is-embedding")], reason: "a model's own files say whether it embeds" },
     Group { flags: &[Value("scheduling-policy")], reason: "tenants and adapters always take turns fairly" },
     Group {
         flags: &[Value("max-logprobs")],
@@ -52,7 +51,12 @@ pub const NOTICED: &[Group] = &[
         reason: "only the language model is loaded",
     },
     Group {
-        flags: &[Switch("disable-log-requests"), Switch("no-enable-log-requests"), Switch("disable-log-stats")],
+        flags: &[
+            Switch("enable-log-requests"),
+            Switch("disable-log-requests"),
+            Switch("no-enable-log-requests"),
+            Switch("disable-log-stats"),
+        ],
         reason: "prompts and running statistics are never logged",
     },
     Group {
@@ -101,12 +105,8 @@ pub const REFUSED: &[Group] = &[
         reason: "the weights stay on the GPU; serve a quantised checkpoint, or add GPUs with `--tensor-parallel-size`",
     },
     Group {
-        flags: &[
-            ValueBut("task", &["auto", "generate", "embed", "embedding", "classify"]),
-            ValueBut("runner", &["auto", "generate", "pooling"]),
-            ValueBut("convert", &["auto", "none", "embed", "classify"]),
-        ],
-        reason: "this server generates, embeds and classifies, as each model's files allow; remove it",
+        flags: &[ValueBut("chat-template-content-format", &["auto"])],
+        reason: "each chat template is tried, and is given strings or lists of parts as it needs; remove it",
     },
     Group {
         flags: &[Value("pooler-config")],

@@ -197,6 +197,29 @@ fn the_first_hub_token_that_is_not_empty_wins_and_is_never_printed() {
 }
 
 #[test]
+fn a_typed_hub_token_wins_and_is_never_printed() {
+    for (line, token) in [("--hf-token hf_typed", "hf_typed"), ("--hf-token --eager", "hf_set")] {
+        let config = parse_with(line, &[("HF_API_TOKEN", "hf_set")]).unwrap();
+        assert_eq!(config.fetch_model_request(None).token.as_deref(), Some(token));
+        assert!(!format!("{config:?}").contains(token));
+    }
+}
+
+#[test]
+fn each_way_to_ask_for_embeddings_reaches_the_loader() {
+    let embeds = |line| {
+        let config = config(line);
+        let embeds = config.configure_request(&Default::default(), &Default::default()).embeds;
+        assert_eq!(config.fetch_model_request(None).embeds, embeds);
+        embeds
+    };
+    assert_eq!(["--convert embed", "--task embed", "--task embedding", "--runner pooling"].map(embeds), [true; 4]);
+    assert_eq!(["", "--task generate", "--runner pooling --convert classify"].map(embeds), [false; 3]);
+    assert!(config("--task classify").notices[0].contains("SEQ_CLS adapter"));
+    assert!(refusal("--task reward").contains("possible values"));
+}
+
+#[test]
 fn every_flag_of_lorax_and_those_that_vllm_users_bring_is_known() {
     let lorax = "model-id revision source adapter-id adapter-source default-adapter-source preloaded-adapter-source \
         preloaded-adapter-ids dtype max-total-tokens max-input-length max-concurrent-requests max-best-of \
@@ -345,7 +368,8 @@ fn command_lines_of_vllm_trl_and_sglang_mean_what_ours_do() {
         ("--max-model-len 8K --max-num-batched-tokens 1.5k", "--max-model-len 8192 --max-num-batched-tokens 1500"),
         ("serve a/b --max-model-len auto --max-num-batched-tokens -1 -p8000", "--model a/b --port 8000"),
         ("serve a/b --seed 0 --load-format auto --pipeline-parallel-size 1 -dp 1 --kv-cache-dtype auto", "--model a/b"),
-        ("serve a/b --generation-config auto --no-enforce-eager --is-embedding", "--model a/b"),
+        ("serve a/b --generation-config auto --no-enforce-eager --is-embedding", "--model a/b --convert embed"),
+        ("serve a/b --chat-template-content-format auto --enable-log-requests --hf-token", "--model a/b"),
         ("serve a/b --disable-log-requests --no-enable-prefix-caching", "--model a/b --prefix-caching false"),
         (r#"serve a/b --weight-transfer-config {"backend":"nccl"} --max-logprobs -1"#, "--model a/b"),
         ("serve a/b --enable-lora --lora_modules=my_sql=/a_b", "--model a/b --lora-modules my_sql=/a_b"),
@@ -367,6 +391,7 @@ fn a_pasted_value_that_asks_for_something_else_is_refused() {
     for words in ["`seed` in each request", "no pipeline parallelism", "`--load-format` is refused"] {
         assert!(message.contains(words), "{message}");
     }
+    assert!(refusal("--chat-template-content-format openai").contains("as it needs; remove it"));
     for length in ["0", "1", "8kk", "nank", "5000M"] {
         assert!(refusal(&format!("--max-model-len {length}")).contains("8K (8,192)"), "{length}");
     }
@@ -376,9 +401,9 @@ fn a_pasted_value_that_asks_for_something_else_is_refused() {
 
 #[test]
 fn unknown_flags_are_listed_at_once_with_a_tip_only_for_a_slip() {
-    let message = refusal("serve a/b --ep-size 2 --hf-token=hunter2 -ep --prot 1 --decode-context-parallel-size 2");
+    let message = refusal("serve a/b --ep-size 2 --hf-secret=hunter2 -ep --prot 1 --decode-context-parallel-size 2");
     let listed =
-        "`--ep-size`, `--hf-token`, `-ep`, `--prot` (did you mean `--port`?), `--decode-context-parallel-size`\n";
+        "`--ep-size`, `--hf-secret`, `-ep`, `--prot` (did you mean `--port`?), `--decode-context-parallel-size`\n";
     assert!(message.contains(listed) && !message.contains("hunter2"), "{message}");
 }
 

@@ -25,7 +25,8 @@ impl Service {
     /// `task` ends the sentence "it cannot". The message says what it can do, and where.
     pub fn wrong_task(&self, adapter: Option<&Lease>, task: &str) -> Error {
         let who = adapter.map_or("the base model".to_owned(), |it| format!("adapter {}", Quoted(&it.reference.name)));
-        let embeds = "a model that sentence-transformers saved, or a FEATURE_EXTRACTION adapter";
+        let embeds = "a model that sentence-transformers saved or a FEATURE_EXTRACTION adapter, or start the server \
+                      with `--convert embed`";
         let reason = match &self.head(adapter).kind {
             Some(Kind::Classifier(classifier)) if classifier.per_token => {
                 "is a TOKEN_CLS adapter; send `inputs` and `parameters.adapter_id` to `/classify`".to_owned()

@@ -17,18 +17,25 @@ from lorax_server.model.suitability import quantised_as
 
 class Base:
     def __init__(
-        self, folder: Path, weights: Path | None, shards: int = 1, tokenizer: bytes = b"", quantisation: str = ""
+        self,
+        folder: Path,
+        weights: Path | None,
+        shards: int = 1,
+        tokenizer: bytes = b"",
+        quantisation: str = "",
+        embeds: bool = False,
     ) -> None:
         """Without the folder of its `weights`, adapters can be checked and sized but not served.
 
-        `tokenizer` is the `tokenizer.json` that transformers built, if it could. `quantisation` is `--quantize`.
+        `tokenizer` is the `tokenizer.json` that transformers built, if it could. `quantisation` is `--quantize`, and
+        `embeds` is `--convert embed`.
         """
         self.spec, self.shards = quantised_as(quantisation, read_spec(folder)), shards
         self._weights, self._stamps = weights, _stamps(weights, self.spec) if weights else []
         self.text = {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
         self.tokenizer = BaseTokenizer(tokenizer, self.text.get(TOKENIZER, b""))
         self.config = json.loads((folder / MODEL_CONFIG).read_bytes())
-        self.head = head_of_base(folder, self.spec.hidden)
+        self.head = head_of_base(folder, self.spec.hidden, embeds)
         self._tokenizer_hash = hashlib.sha256(tokenizer).digest()
 
     @cached_property

@@ -54,7 +54,7 @@ def fetch_model(request: pb.FetchModelRequest, with_weights: bool = True) -> Ite
     if os.path.isdir(request.model_id) or request.model_id.startswith(("/", ".", "~")):
         folder = _existing_folder(request.model_id, "--model-id")
         _check_folder(folder, with_weights)
-        yield _ready(folder)
+        yield _ready(request, folder)
     else:
         yield from _fetch_remote(request, with_weights)
 
@@ -67,8 +67,10 @@ def has_weights(folder: Path) -> bool:
     return True
 
 
-def _ready(folder: Path, sha: str | None = None, pipeline_tag: str | None = None) -> pb.FetchModelEvent:
-    head = head_of_base(folder, read_spec(folder).hidden)
+def _ready(
+    request: pb.FetchModelRequest, folder: Path, sha: str | None = None, pipeline_tag: str | None = None
+) -> pb.FetchModelEvent:
+    head = head_of_base(folder, read_spec(folder).hidden, request.embeds)
     return pb.FetchModelEvent(ready=pb.FetchedModel(path=str(folder), sha=sha, pipeline_tag=pipeline_tag, head=head))
 
 
@@ -95,7 +97,7 @@ def _fetch_remote(request: pb.FetchModelRequest, with_weights: bool) -> Iterator
         if not is_offline():
             log.warning("using the cached copy of %s, because %s", repo.id, error)
         _check_folder(cached, with_weights)
-        yield _ready(cached, cached.name)
+        yield _ready(request, cached, cached.name)
         return
 
     folder = repo.snapshot(commit)
@@ -104,7 +106,7 @@ def _fetch_remote(request: pb.FetchModelRequest, with_weights: bool) -> Iterator
     _check_folder(folder, with_weights)
     if with_weights or not (cached and has_weights(cached)):  # else a start without the source would lose its copy
         repo.remember(commit)
-    yield _ready(folder, commit.sha, commit.pipeline_tag)
+    yield _ready(request, folder, commit.sha, commit.pipeline_tag)
 
 
 def _download(

@@ -28,7 +28,12 @@ class Resolver:
         torch.set_num_threads(1)  # work is spread by tensor, and a team of threads under each would only contend
         weights = Path(settings.weights_path or settings.model_path)
         base = Base(
-            Path(settings.model_path), weights, settings.shards or 1, settings.tokenizer_json, settings.quantisation
+            Path(settings.model_path),
+            weights,
+            settings.shards or 1,
+            settings.tokenizer_json,
+            settings.quantisation,
+            settings.embeds,
         )
         capacity = settings.disk_cache_bytes if settings.HasField("disk_cache_bytes") else None
         cache = DiskCache(Path(settings.cache_dir), base, DTYPES[settings.dtype], capacity)

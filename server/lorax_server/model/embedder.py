@@ -33,13 +33,17 @@ def default_head(hidden: int) -> Head:
     return Head(embedder=Embedder(mode=Embedder.LAST_TOKEN, normalise=True, width=hidden))
 
 
-def head_of_base(folder: Path, hidden: int) -> Head:
+def head_of_base(folder: Path, hidden: int, must_embed: bool) -> Head:
     names = (*EMBEDDER_FILES, TOKENIZER_CONFIG, MODEL_CONFIG)
     files = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
     if MODULES in files:
-        return head_in(files, hidden)
+        head = head_in(files, hidden)
+        if must_embed and head.cannot_embed:
+            raise UserError(f"the flags ask for embeddings, which the model cannot give: {head.cannot_embed}")
+        return head
     architecture = str((json.loads(files[MODEL_CONFIG]).get("architectures") or [""])[0])
-    return default_head(hidden) if architecture.endswith("Model") and "LMHead" not in architecture else Head()
+    is_bare = architecture.endswith("Model") and "LMHead" not in architecture
+    return default_head(hidden) if is_bare or must_embed else Head()
 
 
 def head_in(files: Mapping[str, bytes], hidden: int) -> Head:

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FetchModelRequest(_message.Message):
-    __slots__ = ("model_id", "revision", "hub_cache", "token", "weights_override", "source", "start", "device")
+    __slots__ = ("model_id", "revision", "hub_cache", "token", "weights_override", "source", "start", "device", "embeds")
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     HUB_CACHE_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class FetchModelRequest(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    EMBEDS_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     revision: str
     hub_cache: str
@@ -25,7 +26,8 @@ class FetchModelRequest(_message.Message):
     source: str
     start: _shard_pb2.StartRequest
     device: _shard_pb2.Device
-    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., token: _Optional[str] = ..., weights_override: _Optional[str] = ..., source: _Optional[str] = ..., start: _Optional[_Union[_shard_pb2.StartRequest, _Mapping]] = ..., device: _Optional[_Union[_shard_pb2.Device, _Mapping]] = ...) -> None: ...
+    embeds: bool
+    def __init__(self, model_id: _Optional[str] = ..., revision: _Optional[str] = ..., hub_cache: _Optional[str] = ..., token: _Optional[str] = ..., weights_override: _Optional[str] = ..., source: _Optional[str] = ..., start: _Optional[_Union[_shard_pb2.StartRequest, _Mapping]] = ..., device: _Optional[_Union[_shard_pb2.Device, _Mapping]] = ..., embeds: bool = ...) -> None: ...
 
 class FetchModelEvent(_message.Message):
     __slots__ = ("progress", "ready")
@@ -152,7 +154,7 @@ class BuiltTokenizer(_message.Message):
     def __init__(self, json: _Optional[bytes] = ..., named_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
-    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "shards", "named_roots_only", "state_dir", "tokenizer_json", "quantisation")
+    __slots__ = ("model_path", "dtype", "cache_dir", "disk_cache_bytes", "adapter_roots", "hub_cache", "weights_path", "shards", "named_roots_only", "state_dir", "tokenizer_json", "quantisation", "embeds")
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +167,7 @@ class ConfigureRequest(_message.Message):
     STATE_DIR_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
     QUANTISATION_FIELD_NUMBER: _ClassVar[int]
+    EMBEDS_FIELD_NUMBER: _ClassVar[int]
     model_path: str
     dtype: str
     cache_dir: str
@@ -177,7 +180,8 @@ class ConfigureRequest(_message.Message):
     state_dir: str
     tokenizer_json: bytes
     quantisation: str
-    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., shards: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ..., tokenizer_json: _Optional[bytes] = ..., quantisation: _Optional[str] = ...) -> None: ...
+    embeds: bool
+    def __init__(self, model_path: _Optional[str] = ..., dtype: _Optional[str] = ..., cache_dir: _Optional[str] = ..., disk_cache_bytes: _Optional[int] = ..., adapter_roots: _Optional[_Iterable[str]] = ..., hub_cache: _Optional[str] = ..., weights_path: _Optional[str] = ..., shards: _Optional[int] = ..., named_roots_only: bool = ..., state_dir: _Optional[str] = ..., tokenizer_json: _Optional[bytes] = ..., quantisation: _Optional[str] = ..., embeds: bool = ...) -> None: ...
 
 class ConfigureResponse(_message.Message):
     __slots__ = ()
