@@ -16,9 +16,9 @@ from lorax_server.errors import UserError
 from lorax_server.layout.pooling import MAX_LABELS, MAX_TOKEN_LABELS
 from lorax_server.model.embedder import default_head, head_in
 from lorax_server.model.files import MODEL_CONFIG, MODULES, TOKENIZER_CONFIG
+from lorax_server.model.tensor_names import HEAD_MODULES
 from lorax_server.pb.loader_pb2 import Classifier, Head
 
-HEAD_MODULES: Final = ("score", "classifier")
 MAX_LABEL_LENGTH: Final = 256
 ACTIVATIONS: Final = {
     "regression": Classifier.NONE,
@@ -55,16 +55,20 @@ def split_head(
             f"make it {' or '.join(CLASSIFIERS)}"
         )
     layers = base.spec.names.layers.partition(".")[2]
-    lacks_body = task in (EMBEDDER, None) and any(
-        name.removeprefix("base_model.model.").startswith(f"{layers}.") for name in tensors
-    )
+    lacks_body = any(name.removeprefix("base_model.model.").startswith(f"{layers}.") for name in tensors)
     head = Head()
     if MODULES in files:
         head = head_in({TOKENIZER_CONFIG: base.text.get(TOKENIZER_CONFIG, b"{}"), **files}, base.spec.hidden)
     elif base.head.WhichOneof("kind"):
         head.CopyFrom(base.head)
-    elif lacks_body or task == EMBEDDER:
+    elif task == EMBEDDER or (lacks_body and task is None):
         head = default_head(base.spec.hidden)
+    elif lacks_body:
+        raise UserError(
+            f"its tensors are for `{layers}`, which the base model lacks unless it is loaded without its head, but "
+            f"{CONFIG} has task_type {task!r:.80}; to embed with it, save or push the whole SentenceTransformer, or "
+            f"make that {EMBEDDER}"
+        )
     head.headless = lacks_body
     return tensors, OwnHead(head, lacks_body=lacks_body)
 
@@ -95,7 +99,7 @@ def _classifier(
         labels=_labels(own, count),
         bias=bias,
         activation=_activation(own, count),
-        pad_token=_pad_token(own) if own else _assumed_pad_token(files, base),
+        pad_token=_pad_token(own, files, base),
     )
     return classifier, Rows(torch.arange(count), weight)
 
@@ -124,19 +128,18 @@ def _activation(config: dict[str, Any], count: int) -> Classifier.Activation:
     return Classifier.SIGMOID if count == 1 and problem != "regression" else ACTIVATIONS[problem]
 
 
-def _pad_token(config: dict[str, Any]) -> int | None:
-    text = config.get("text_config")
-    token = (text if isinstance(text, dict) else config).get("pad_token_id")
-    return token if type(token) is int and 0 <= token < 2**32 else None
+def _pad_token(own: dict[str, Any], files: Mapping[str, bytes], base: Base) -> int | None:
+    """The one that its `own` config names, or else the base's, which PEFT loads it with.
 
-
-def _assumed_pad_token(files: Mapping[str, bytes], base: Base) -> int | None:
-    """A batch cannot be trained without one, so transformers' Trainer and most scripts take the tokenizer's.
-
-    It matters where texts end with that token, as all do with Qwen3-Embedding's tokenizer.
+    A batch cannot be trained without one, so transformers' Trainer and most scripts take the tokenizer's. So does this,
+    unless `own` records that there was none. It matters where texts end with that token, as with Qwen3-Embedding.
     """
-    if (token := _pad_token(base.config)) is not None:
-        return token
+    configs = [text if isinstance(text := it.get("text_config"), dict) else it for it in (own, base.config)]
+    for config in configs:
+        if type(token := config.get("pad_token_id")) is int:
+            return token if 0 <= token < 2**32 else None
+    if "pad_token_id" in configs[0]:
+        return None
     settings = files.get(TOKENIZER_CONFIG) or base.text.get(TOKENIZER_CONFIG, b"{}")
     named = parse_bounded(TOKENIZER_CONFIG, settings).get("pad_token")
     text = named.get("content") if isinstance(named, dict) else named

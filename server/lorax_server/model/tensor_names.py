@@ -13,6 +13,7 @@ from lorax_server.model.spec import FUSED_EXPERTS, ModelSpec, Names
 _LANGUAGE_MODEL: Final = re.compile(r"(?:model\.)?language_model\.(?:language_model\.|model\.)*")
 # bitsandbytes names its tensors as parts of the weight. Here they are named as the module's, like other formats'.
 _OF_THE_WEIGHT: Final = re.compile(r"\.weight\.(\w+)(?:\.bitsandbytes__nf4)?$")
+HEAD_MODULES: Final = ("score", "classifier")  # a classifier's
 _FUSED_ENDINGS: Final = tuple(suffix for each in FUSED_SUFFIXES.values() for suffix in each if suffix)
 
 
@@ -79,6 +80,12 @@ def refuse_leftovers(spec: ModelSpec, model: object, names: Collection[str], is_
         )
         if placed or name in bare or (spec.quantisation and suffix in RANGE_SUFFIXES):
             continue
+        if path.partition(".")[2] in HEAD_MODULES:
+            raise UserError(
+                f"the model in {model} is a whole classifier, as from AutoModelForSequenceClassification, and only "
+                "adapters classify here; serve the model that it was trained from, and name a LoRA adapter that PEFT "
+                "saved with task_type SEQ_CLS or TOKEN_CLS, unmerged"
+            )
         remedy = "use a text-generation model, with the config that was saved with its weights"
         if not spec.quantisation and (suffix in WEIGHT_SUFFIXES | RANGE_SUFFIXES or suffix.endswith(_FUSED_ENDINGS)):
             remedy = "give config.json the quantiser's settings, as `quantization_config` with a `quant_method`"

@@ -4,10 +4,14 @@ import json
 
 import pytest
 import torch
+import transformers
 
 from lorax_server.adapters.base import Base
 from lorax_server.adapters.config import parse_config
 from lorax_server.adapters.heads import split_head
+from lorax_server.errors import UserError
+from lorax_server.model.checkpoint import Checkpoint
+from lorax_server.model.config import read_spec
 from lorax_server.pb.loader_pb2 import Classifier, Embedder
 
 from .support import adapter_files, base_files, lora, refusal, write_adapter, write_files
@@ -76,7 +80,11 @@ def test_a_head_that_cannot_be_served_is_refused_by_its_fault(loader, work, tens
         (None, {"tokenizer_config.json": {"pad_token": {"content": "3"}}}, 3),
         (None, {"config.json": {"pad_token_id": None}}, None),
         (None, {"config.json": {"pad_token_id": 2}}, 2),
+        (None, {"config.json": {"problem_type": "regression"}}, 7),
         (5, {}, 5),
+        (5, {"config.json": {"problem_type": "regression"}}, 5),
+        (5, {"config.json": {"pad_token_id": None}}, 5),
+        (5, {"config.json": {"text_config": {"pad_token_id": 2}}}, 2),
     ],
 )
 def test_padding_that_no_config_names_is_the_tokenizers_as_in_training(work, in_config, own, token):
@@ -118,4 +126,22 @@ def test_names_without_their_first_word_are_an_embedders_unless_the_config_says_
     bare = lora("base_model.model.layers.0.self_attn.q_proj")
     head = loader.resolve(write_adapter(work / "a", bare)).head
     assert head.headless and head.embedder.normalise
-    assert "the base model lacks" in refusal(loader.resolve, write_adapter(work / "b", bare, task_type="CAUSAL_LM"))
+    folder = write_adapter(work / "b", bare, task_type="CAUSAL_LM")
+    message = refusal(loader.resolve, folder)
+    assert "the base model lacks" in message and "make that FEATURE_EXTRACTION" in message
+    head = loader.resolve(with_files(folder, embedder_files(pooling_mode="max"))).head
+    assert head.headless and head.embedder.mode == Embedder.MAX
+
+
+def test_a_base_that_must_embed_and_cannot_is_refused(work):
+    folder = with_files(work, base_files() | embedder_files([*KINDS[:2], "Dense"]))
+    with pytest.raises(UserError, match=r"ask for embeddings.*Dense"):
+        Base(folder, None, embeds=True)
+
+
+@pytest.mark.parametrize("kind", ["Sequence", "Token"])
+def test_a_whole_classifier_is_refused_as_one(work, kind):
+    config = transformers.AutoConfig.from_pretrained(write_files(work, base_files()))
+    getattr(transformers, f"AutoModelFor{kind}Classification").from_config(config).save_pretrained(work / "whole")
+    with pytest.raises(UserError, match=r"is a whole classifier.*SEQ_CLS"):
+        Checkpoint(read_spec(work / "whole"), work / "whole").refuse_leftovers()
