@@ -64,11 +64,12 @@ def save_embedder(base: Path, folder: Path, mode: str, *, adapter=True, normalis
     plain = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
     modality = {} if chat else {"modality_config": plain, "module_output_name": "token_embeddings"}
     body = Transformer(str(base), model_kwargs={"dtype": torch.float32}, **modality)
+    task = settings.pop("task", "FEATURE_EXTRACTION")
     pooling = Pooling(body.get_embedding_dimension(), mode, settings.pop("include_prompt", True))
     modules = [body, pooling, *[Normalize()] * normalise]
     model = SentenceTransformer(modules=modules, prompts=PROMPTS, device="cpu", **settings)
     if adapter:
-        model.add_adapter(lora_config(folder, "FEATURE_EXTRACTION"))
+        model.add_adapter(lora_config(folder, task))
     model.save_pretrained(str(folder), create_model_card=False)
     if mode == "lasttoken":
         closing_tokenizer().save_pretrained(folder)
@@ -79,6 +80,10 @@ def load_embedder(folder: Path):
     from sentence_transformers import SentenceTransformer
 
     return SentenceTransformer(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
+
+
+def edit_json(file: Path, **fields) -> None:
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 
 
 def as_published(folder: Path) -> None:

@@ -2,13 +2,16 @@
 
 import json
 import random
+import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import openai
+import peft
 import pytest
 import torch
 import transformers
@@ -16,8 +19,8 @@ import transformers
 import lorax
 
 from .harness import OFFLINE, SMALL, launcher_path, serve, wait_for
-from .heads import as_published, load_embedder, save_adapter, save_embedder
-from .tiny_models import TEXT, build_tokenizer
+from .heads import as_published, edit_json, load_embedder, lora_config, save_adapter, save_embedder
+from .tiny_models import EXACT, TEXT, build_tokenizer
 
 CLOSE = {"rtol": 0, "atol": 1e-4}
 STEP_TOKENS = 48
@@ -33,6 +36,7 @@ EMBEDDERS = {
     "sqrt": {"mode": "mean_sqrt_len_tokens", "normalise": False},
     "max": {"mode": "max", "truncate_dim": 40},
     "chat": {"mode": "mean", "chat": True, "default_prompt_name": "query"},
+    "causal": {"mode": "mean", "task": "CAUSAL_LM"},
 }
 
 
@@ -117,12 +121,76 @@ def test_a_conversation_is_scored_as_a_reward_model_was_trained_to(served, model
     np.testing.assert_allclose([entry["probs"]], wanted.numpy(), **CLOSE)
 
 
-def test_entities_match_the_pipeline_of_transformers(served, models, root):
-    model = models["tags"].get_base_model()
-    pipeline = transformers.pipeline(
-        "ner", model, tokenizer=build_tokenizer(), aggregation_strategy="simple", device=-1
-    )
-    answers = lorax.Client(served.url).classify_batch(TEXTS, str(root / "tags"))
+def test_a_conversation_that_is_cut_is_scored_as_transformers_cuts_it(served, models, root):
+    messages = [{"role": "user", "content": LONG}]
+    cut = build_tokenizer().apply_chat_template(messages, return_tensors="pt", truncation=True, max_length=20)
+    with torch.no_grad():
+        wanted = models["reward"](**cut).logits
+    [entry] = post(served, "/classify", model=str(root / "reward"), messages=messages, truncate_prompt_tokens=20)[
+        "data"
+    ]
+    np.testing.assert_allclose([entry["probs"]], wanted.numpy(), **CLOSE)
+
+
+def test_a_config_with_only_labels_leaves_the_padding_as_it_is(served, models, root):
+    folder = shutil.copytree(root / "moods", root / "by-hand")
+    (folder / "config.json").write_text(json.dumps({"id2label": MOODS}))
+    wanted = [logits(models["moods"], "the boat<pad>").numpy()]
+    np.testing.assert_allclose(ask(served, folder, ["the boat<pad>"], use_activation=False), wanted, **CLOSE)
+
+
+@pytest.mark.parametrize("saved_in", ["tokenizer_config.json", "tokenizer.json"])
+def test_a_text_is_cut_on_the_side_that_the_tokenizer_was_saved_with(served, models, root, saved_in):
+    tokenizer = build_tokenizer()
+    if saved_in == "tokenizer.json":
+        tokenizer.truncation_side = "left"
+        tokenizer(LONG, truncation=True, max_length=9)
+    classifier, embedder = (shutil.copytree(root / name, root / saved_in / name) for name in ("moods", "max"))
+    for folder in (classifier, embedder):
+        tokenizer.save_pretrained(folder)
+        if saved_in == "tokenizer_config.json":
+            edit_json(folder / saved_in, truncation_side="left")
+    model, tokenizer = load_embedder(embedder), transformers.AutoTokenizer.from_pretrained(classifier)
+    model.max_seq_length = 20
+    assert tokenizer.truncation_side == "left"
+
+    np.testing.assert_allclose(ask(served, embedder, truncate_prompt_tokens=20), model.encode(TEXTS), **CLOSE)
+    native = post(served, "/embed", inputs=LONG, parameters={"adapter_id": str(embedder), "truncate": 20})
+    np.testing.assert_allclose(native["embeddings"], model.encode(LONG), **CLOSE)
+    for side in (None, "right"):
+        tokenizer.truncation_side = side or tokenizer.truncation_side
+        wanted = logits(models["moods"], LONG, partial(tokenizer, truncation=True, max_length=20))
+        got = ask(served, classifier, [LONG], truncate_prompt_tokens=20, truncation_side=side, use_activation=False)
+        np.testing.assert_allclose(got, [wanted.numpy()], **CLOSE)
+
+
+@pytest.mark.parametrize(("side", "length"), [("right", 40), ("left", 40), ("right", 3)])
+def test_a_cut_keeps_the_chat_templates_ending(served, models, root, side, length):
+    folder = shutil.copytree(root / "chat", root / f"{side}-{length}" / "chat")
+    edit_json(folder / "tokenizer_config.json", model_max_length=length, truncation_side=side)
+    edit_json(folder / "1_Pooling/config.json", pooling_mode="lasttoken")
+    edit_json(folder / "config_sentence_transformers.json", default_prompt_name=None)
+    opens_turn = {"chat_template": {"add_generation_prompt": True}}
+    edit_json(folder / "sentence_bert_config.json", processing_kwargs=opens_turn)
+    model = load_embedder(folder)
+    for name in (None, "query"):
+        got = ask(served, folder, truncate_prompt_tokens=-1, prompt_name=name)
+        np.testing.assert_allclose(got, model.encode(TEXTS, prompt_name=name, batch_size=1), **CLOSE)
+    messages = [{"role": "user", "content": "the boat"}, {"role": "assistant", "content": LONG}]
+    got = ask(served, folder, None, messages=messages, add_generation_prompt=True, truncate_prompt_tokens=-1)
+    np.testing.assert_allclose(got, model.encode([messages]), **CLOSE)
+
+
+@pytest.mark.parametrize("prefix_space", [False, True])
+def test_entities_match_the_pipeline_of_transformers(served, models, root, prefix_space):
+    model, folder, tokenizer = models["tags"].get_base_model(), root / "tags", build_tokenizer()
+    if prefix_space:
+        folder = shutil.copytree(folder, root / "spaced")
+        tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
+        tokenizer.save_pretrained(folder)
+        assert tokenizer(LONG).input_ids != build_tokenizer()(LONG).input_ids
+    pipeline = transformers.pipeline("ner", model, tokenizer=tokenizer, aggregation_strategy="simple", device=-1)
+    answers = lorax.Client(served.url).classify_batch(TEXTS, str(folder))
     assert len(answers[-1].entities) > 20
     for text, answer in zip(TEXTS, answers, strict=True):
         wanted = [it for it in pipeline(text) if text[it["start"] : it["end"]].strip()]
@@ -192,6 +260,38 @@ def test_a_push_brings_labels_and_pooling_with_it(served, models, root):
     assert loading.status_code == 200, loading.text
     np.testing.assert_allclose(client.embed_many(TEXTS, "pushed"), ask(served, root / "max"), **CLOSE)
     np.testing.assert_allclose(client.embed(TEXTS[1], "loaded").embeddings, ask(served, root / "max")[1], **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["last", "mean", "chat"])
+def test_a_live_sentence_transformer_is_pushed_with_its_pooling_prompts_and_tokenizer(served, models, name):
+    client = lorax.Client(served.url)
+    client.push_adapter("live-embedder", models[name])
+    wanted = models[name].encode(TEXTS, prompt_name="query", batch_size=1)
+    np.testing.assert_allclose(client.embed_many(TEXTS, "live-embedder", prompt_name="query"), wanted, **CLOSE)
+
+
+def test_the_sdk_takes_arrays_and_reads_base64(served, models, root):
+    client, texts = lorax.Client(served.url), np.array(TEXTS)
+    got = client.embed_many(texts, str(root / "max"), encoding_format="base64")
+    np.testing.assert_allclose(got, models["max"].encode(TEXTS, batch_size=1), **CLOSE)
+    found = client.classify_batch(texts, str(root / "tags"))
+    assert [len(it.entities) for it in found] == list(map(len, ask(served, root / "tags")))
+
+
+def test_a_language_model_and_its_adapters_embed_when_the_flag_asks(cases, root, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(cases.base(), **EXACT)
+
+    @torch.no_grad()
+    def wanted():
+        last = model.model(**build_tokenizer()(LONG, return_tensors="pt")).last_hidden_state[0, -1]
+        return [(last / last.norm()).numpy()]
+
+    with small_steps(cases.base(), root, tmp_path, "--convert", "embed") as server:
+        client, folder = lorax.Client(server.url), root / "generating"
+        np.testing.assert_allclose(client.embed_many([LONG]), wanted(), **CLOSE)
+        peft.get_peft_model(model, lora_config(folder, "CAUSAL_LM")).save_pretrained(folder)
+        np.testing.assert_allclose(client.embed_many([LONG], str(folder)), wanted(), **CLOSE)
+        assert server.post("the boat").status_code == 200
 
 
 def test_a_batch_file_may_embed_and_classify(served, models, root, tmp_path):
