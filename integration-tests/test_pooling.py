@@ -210,6 +210,12 @@ def test_an_adapters_embeddings_match_sentence_transformers(served, models, root
     )
 
 
+@pytest.mark.parametrize("name", ["max", "chat"])
+def test_a_special_tokens_name_in_a_text_is_that_token_as_in_sentence_transformers(served, models, root, name):
+    texts = ["the </s> boat"]
+    np.testing.assert_allclose(ask(served, root / name, texts), models[name].encode(texts), **CLOSE)
+
+
 def assert_same_under_any_load(server, folders):
     """To the bit on a GPU. A CPU's GEMMs round a little differently for each number of rows."""
     alone = [[ask(server, folder, [text], cache_salt=text)[0] for text in TEXTS] for folder in folders]

@@ -160,7 +160,7 @@ async fn embed(call: Call, api: Api, inputs: Inputs, shape: Shape) -> Result<(Jo
 async fn with_prompt(job: &Job, embedder: &Embedder, prompt: &str, mut input: Input) -> Result<Input> {
     if embedder.as_chat {
         let chat = Chat::of_user(&input.text).after_system(Some(prompt).filter(|prompt| !prompt.is_empty()));
-        let chat = Chat { add_generation_prompt: embedder.add_generation_prompt, ..chat };
+        let chat = Chat { add_generation_prompt: embedder.add_generation_prompt, trusts_special_tokens: true, ..chat };
         input = job.render(chat, false).await?;
     } else if !prompt.is_empty() {
         input.text = format!("{prompt}{}", input.text).into();
