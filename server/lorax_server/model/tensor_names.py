@@ -80,14 +80,14 @@ def refuse_leftovers(spec: ModelSpec, model: object, names: Collection[str], is_
         )
         if placed or name in bare or (spec.quantisation and suffix in RANGE_SUFFIXES):
             continue
+        remedy = "use a text-generation model, with the config that was saved with its weights"
         if path.partition(".")[2] in HEAD_MODULES:
-            raise UserError(
-                f"the model in {model} is a whole classifier, as from AutoModelForSequenceClassification, and only "
-                "adapters classify here; serve the model that it was trained from, and name a LoRA adapter that PEFT "
+            remedy = (
+                "it is a whole classifier, as from AutoModelForSequenceClassification, and only adapters classify "
+                "here, so serve the text-generation model that it was trained from, and name a LoRA adapter that PEFT "
                 "saved with task_type SEQ_CLS or TOKEN_CLS, unmerged"
             )
-        remedy = "use a text-generation model, with the config that was saved with its weights"
-        if not spec.quantisation and (suffix in WEIGHT_SUFFIXES | RANGE_SUFFIXES or suffix.endswith(_FUSED_ENDINGS)):
+        elif not spec.quantisation and (suffix in WEIGHT_SUFFIXES | RANGE_SUFFIXES or suffix.endswith(_FUSED_ENDINGS)):
             remedy = "give config.json the quantiser's settings, as `quantization_config` with a `quant_method`"
         elif name.startswith(tuple(f"{path}." for path in spec.experts)):
             remedy = (
