@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 import transformers
 
 from .adapter_cases import TEXT, VOCAB
@@ -68,6 +69,33 @@ def in_repository():
     (REPOSITORY / "target").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=REPOSITORY / "target") as folder:
         yield Path(folder)
+
+
+def with_mistrals_fixed_regex(folder):
+    """transformers does this only to a vocabulary of over 100,000 tokens, so its method is called directly."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    (folder / "config.json").write_text(json.dumps({"model_type": "mistral", "transformers_version": "4.50.0"}))
+    backend = tokenizer.backend_tokenizer
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer._patch_mistral_regex(backend, str(folder), is_local=True, init_kwargs={}, fix_mistral_regex=True)
+    (folder / "config.json").unlink()
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "load",
+    [lambda _: transformers.Qwen2Tokenizer.from_pretrained(SMOL), with_mistrals_fixed_regex],
+    ids=["qwen2", "mistral"],
+)
+def test_an_adapter_that_was_trained_with_other_steps_of_transformers_gets_them(smol, in_repository, load):
+    folder = shutil.copytree(REPOSITORY / "examples/adapters/pirate", in_repository / "pirate")
+    (tokenizer := load(folder)).save_pretrained(folder)
+    text = "In  2023 I'm cafe\u0301:\n\n  1. iPhone"
+
+    def ids(**fields):
+        return smol.http.post("/tokenize", json={"prompt": text} | fields).json().get("tokens")
+
+    assert ids(model=str(folder)) == tokenizer(text).input_ids != ids()
 
 
 def test_a_tokenizer_saved_to_append_an_end_token_appends_none(smol, in_repository):

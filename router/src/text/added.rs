@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use serde::Deserialize;
-use tokenizers::AddedToken;
 use tokenizers::models::bpe::BPE;
+use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::Tokenizer;
 use super::files::Files;
@@ -30,8 +30,16 @@ pub struct OwnTokens {
     /// Whether the base's byte-level step is to put a space before a text.
     pub prefix_space: Option<bool>,
     pub cuts_left: Option<bool>,
+    pub steps: Option<StockSteps>,
     /// With this, `added_tokens` replace the base's.
     pub model: Option<BPE>,
+}
+
+/// In place of the base's. They are the loader's own copy of steps that transformers has.
+#[derive(Deserialize)]
+pub struct StockSteps {
+    pub normalizer: Option<NormalizerWrapper>,
+    pub pre_tokenizer: PreTokenizerWrapper,
 }
 
 #[derive(Deserialize)]

@@ -1,13 +1,14 @@
 """Reduces an adapter's `tokenizer.json` to the tokens in which it differs from the base's.
 
 A tokenizer's steps are a program: a normaliser can multiply a text's length, and a pattern can backtrack for hours. So
-an adapter's steps are only ever compared, as JSON, with the base's. The file that the router gets has no steps at all:
+an adapter's steps are only ever compared, as JSON, with the base's and `stock_steps`. The router gets none of them:
 
     added_tokens  those that the base lacks, or all of them if there is a `model`
     prefix        the ids that go before a prompt, if they are not the base's
     suffix        likewise those after a text that is embedded or classified. A prompt to be continued gets none
     cuts_left     for such a text too, whether the file truncates on the left, if the base's does otherwise
     prefix_space  `add_prefix_space` for the base's byte-level step, if it is not the base's
+    steps         our own copy of the stock steps that it has, if it lacks the base's
     model         the BPE model, if its vocabulary or merges are not the base's
 """
 
@@ -15,10 +16,12 @@ import hashlib
 import json
 import threading
 from collections.abc import Mapping
+from copy import copy
 from functools import cached_property
 from typing import Any, Final
 
 from lorax_server.adapters.config import parse_json
+from lorax_server.adapters.stock_steps import stock_steps
 from lorax_server.errors import UserError
 from lorax_server.model.files import TOKENIZER
 
@@ -53,11 +56,23 @@ class TokenizerFile:
         self.vocabulary = model["vocab"]
         self.merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges") or []]
         self.options = {name: value for name, value in model.items() if name not in ("vocab", "merges")}
-        self.normalizer, self.pre_tokenizer = _steps(fields.get("normalizer")), _steps(fields.get("pre_tokenizer"))
+        self._take_steps(fields)
         self.decoder = [step["type"] == "ByteLevel" or step for step in _steps(fields.get("decoder"))]
         self.processors = [step for step in _steps(fields.get("post_processor")) if step["type"] != "ByteLevel"]
-        self.prefix_space = any(step.get("add_prefix_space") for step in self.pre_tokenizer)
         self.cuts_left = (fields.get("truncation") or {}).get("direction") == "Left"
+
+    def _take_steps(self, fields: Json) -> None:
+        self.normalizer, self.pre_tokenizer = _steps(fields.get("normalizer")), _steps(fields.get("pre_tokenizer"))
+        self.prefix_space = any(step.get("add_prefix_space") for step in self.pre_tokenizer)
+
+    def with_steps(self, steps: Json) -> "TokenizerFile":
+        changed = copy(self)
+        changed._take_steps(steps)
+        return changed
+
+    def splits_as(self, form: "TokenizerFile") -> bool:
+        pre_tokenizers = form.pre_tokenizer, form.pre_tokenizer_with(self.prefix_space)
+        return self.normalizer == form.normalizer and self.pre_tokenizer in pre_tokenizers
 
     def pre_tokenizer_with(self, prefix_space: bool) -> list[Json]:
         changed = {"add_prefix_space": prefix_space}
@@ -116,8 +131,10 @@ class BaseTokenizer:
         forms, fields = self._forms, parse_bounded(TOKENIZER, content)
         try:
             own = TokenizerFile(fields)
+            if stock := _stock_steps_of(own, forms):
+                forms = [form.with_steps(stock) for form in forms]
             _check_steps(own, forms)
-            reduced = _differences(own, forms, with_suffix)
+            reduced = _differences(own, forms, with_suffix) | ({"steps": stock} if stock else {})
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             raise UserError(
                 f"{TOKENIZER} does not hold a model and its added tokens properly; save it again or remove it"
@@ -128,14 +145,20 @@ class BaseTokenizer:
 def tokenize_alike(one: Mapping[str, bytes], other: Mapping[str, bytes]) -> bool:
     """Of two adapters' own text files. Their added tokens are not compared."""
     first, second = (json.loads(text.get(TOKENIZER, b"{}")) for text in (one, other))
-    return all(first.get(key) == second.get(key) for key in ("model", "prefix", "suffix", "prefix_space"))
+    return all(first.get(key) == second.get(key) for key in ("model", "prefix", "suffix", "prefix_space", "steps"))
+
+
+def _stock_steps_of(own: TokenizerFile, forms: list[TokenizerFile]) -> Json | None:
+    is_byte_level = any(step["type"] == "ByteLevel" for form in forms for step in form.pre_tokenizer)
+    if not is_byte_level or any(map(own.splits_as, forms)):
+        return None
+    return next((steps for steps in stock_steps() if own.splits_as(forms[0].with_steps(steps))), None)
 
 
 def _check_steps(own: TokenizerFile, forms: list[TokenizerFile]) -> None:
-    alike = [form for form in forms if form.normalizer == own.normalizer]
-    if not alike:
+    if all(form.normalizer != own.normalizer for form in forms):
         raise _not_the_bases("normalizer")
-    if not any(own.pre_tokenizer in (it.pre_tokenizer, it.pre_tokenizer_with(own.prefix_space)) for it in alike):
+    if not any(map(own.splits_as, forms)):
         ours, bases = ([step.get("prepend_scheme") for step in it.pre_tokenizer] for it in (own, forms[0]))
         raise _not_the_bases("pre_tokenizer", "add_prefix_space" if any(ours) and any(bases) and ours != bases else "")
     if not any(form.decoder == own.decoder for form in forms):

@@ -175,4 +175,4 @@ def test_the_bytes_of_a_packed_adapter_change_only_with_its_format_number(spec, 
         "text": {"chat_template.jinja": b"{{ messages }}"},
     }
     write_packed_file(tmp_path / "packed", spec, {(1, 4): factors}, torch.float32, **extras)
-    assert (FORMAT, zlib.crc32((tmp_path / "packed").read_bytes())) == (8, 1417581576)
+    assert (FORMAT, zlib.crc32((tmp_path / "packed").read_bytes())) == (9, 1354306131)

@@ -67,6 +67,16 @@ def test_the_ids_and_the_end_token_are_autotokenizers(llama, built):
     assert built.named_tokens["eos_token"] == "</s>"  # which no file says
 
 
+@pytest.mark.parametrize(("base", "trained"), [("Qwen2", "GPT2"), ("Qwen3_5", "Qwen2")])
+def test_the_steps_of_the_class_that_a_checkpoint_names_are_kept_for_its_adapter(base_tokenizer, base, trained):
+    built, own = (getattr(transformers, f"{it}Tokenizer")().backend_tokenizer.to_str() for it in (base, trained))
+    own, byte_level = json.loads(own), BaseTokenizer(built.encode(), b"")
+    assert reduced(byte_level, own)["steps"] == {name: own[name] for name in ("normalizer", "pre_tokenizer")}
+    assert reduced(byte_level, json.loads(built)) == {}
+    with pytest.raises(UserError, match="`pre_tokenizer`"):
+        reduced(base_tokenizer, json.loads(llama_2()) | {"pre_tokenizer": own["pre_tokenizer"]})
+
+
 def test_byte_order_marks_change_nothing(llama, built, tmp_path):
     write_files(tmp_path, {file.name: codecs.BOM_UTF8 + file.read_bytes() for file in llama.iterdir()})
     assert build_tokenizer(tmp_path, "org/base") == built

@@ -103,13 +103,16 @@ impl Tokenizer {
     /// A copy with an adapter's tokens. `json` is an `OwnTokens`.
     pub fn with_own(&self, json: &[u8], key: String) -> tokenizers::Result<Self> {
         without_panic(|| {
-            let OwnTokens { added_tokens, prefix, suffix, prefix_space, cuts_left, model } =
+            let OwnTokens { added_tokens, prefix, suffix, prefix_space, cuts_left, steps, model } =
                 serde_json::from_slice(json)?;
             let additions = added_tokens.into_iter().map(|placed| (placed.id, placed.token)).collect();
             let (mut inner, mut kept) = (self.inner.clone(), self.added_tokens());
             if let Some(model) = model {
                 inner.with_model(model);
                 kept.clear();
+            }
+            if let Some(steps) = steps {
+                inner.with_normalizer(steps.normalizer)?.with_pre_tokenizer(Some(steps.pre_tokenizer));
             }
             if let Some((adds, mut stage)) = prefix_space.zip(inner.get_pre_tokenizer().cloned()) {
                 set_prefix_space(&mut stage, adds);
