@@ -4,7 +4,9 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import peft
 import pytest
+import torch
 import transformers
 
 from .harness import token_ids
@@ -89,6 +91,25 @@ def test_a_generation_config_gives_the_end_tokens_and_sampling_defaults(server, 
     adapter = with_files(case, scratch / "own-generation", files)
     assert choice_of(chat(server, adapter, case.prompt))["token_ids"] == case.tokens[: end + 1]
     assert choice_of(chat(server, adapter, case.prompt, ignore_eos=True))["token_ids"] == case.tokens
+
+
+def test_suppressed_tokens_are_never_written_but_in_a_trainers_rollout(server, cases, scratch):
+    case = cases["rank-1"]
+    suppressed = case.tokens[2:4]
+    adapter = with_files(case, scratch / "suppressing", {"generation_config.json": {"suppress_tokens": suppressed}})
+    base = transformers.AutoModelForCausalLM.from_pretrained(case.base)
+    settings = {"max_new_tokens": 6, "suppress_tokens": suppressed, "do_sample": False}
+    written = peft.PeftModel.from_pretrained(base, case.adapter).generate(torch.tensor([case.prompt_ids]), **settings)
+    expected = written[0, len(case.prompt_ids) :].tolist()
+    assert expected != case.tokens[:6]
+
+    def completion(**fields):
+        body = {"model": adapter, "prompt": case.prompt_ids, "max_tokens": 6, "temperature": 0} | fields
+        return choice_of(server.http.post("/v1/completions", json=body | {"return_token_ids": True}))["token_ids"]
+
+    assert token_ids(server.generate(case.prompt, adapter_id=adapter, max_new_tokens=6)) == completion() == expected
+    assert completion(return_tokens_as_token_ids=True) == case.tokens[:6]
+    assert completion(logit_bias=dict.fromkeys(suppressed, 0)) == case.tokens[:6]
 
 
 def test_a_changed_template_serves_the_next_request(server, cases, scratch):

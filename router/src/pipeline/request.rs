@@ -19,6 +19,8 @@ const MAX_STOP_BYTES: usize = 4096;
 /// Values are clamped to these ranges. That changes no outcome, and keeps the logits from overflowing or vanishing.
 const TEMPERATURES: (f64, f64) = (1e-6, 1e12);
 const REPETITION_PENALTIES: (f64, f64) = (1e-6, 1e6);
+/// Finite, so that a grammar which allows only such a token still has one to draw.
+const SUPPRESSED_BIAS: f32 = -1e4;
 
 /// Checked, tokenised, and holding its adapter.
 #[derive(Clone)]
@@ -133,6 +135,14 @@ impl SamplingOptions {
             presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
             ..self
         }
+    }
+
+    /// Bars the model's suppressed tokens, but for those that the request has its own bias for.
+    pub fn suppressing(mut self, text: &Text) -> Self {
+        for &token in &text.suppressed {
+            self.logit_bias.entry(token).or_insert(SUPPRESSED_BIAS);
+        }
+        self
     }
 
     pub fn check(self, text: &Text) -> Result<Sampling> {

@@ -134,7 +134,10 @@ impl Files {
         files.described_tokens.extend(top.described_tokens.clone());
         files.listed_tokens.extend(top.listed_tokens.clone());
         files.templates = top.templates.clone().or(files.templates);
-        files.generation = top.generation.clone().or(files.generation);
+        if let Some(mut generation) = top.generation.clone() {
+            generation.suppressed = generation.suppressed.or(files.generation.and_then(|config| config.suppressed));
+            files.generation = Some(generation);
+        }
         files.keeps = top.keeps.or(files.keeps);
         files
     }

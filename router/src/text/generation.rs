@@ -1,4 +1,4 @@
-//! `generation_config.json`: the end tokens, and the sampling defaults of `/v1`.
+//! `generation_config.json`: the end tokens, the suppressed ones, and the sampling defaults of `/v1`.
 //!
 //! People edit this file by hand, so `1.0` and `"1"` are read as 1. A value that cannot be read is an error, since
 //! dropping it would change every answer.
@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 #[derive(Clone, Debug, Default)]
 pub struct GenerationConfig {
     pub end_tokens: Vec<u32>,
+    pub suppressed: Option<Vec<u32>>,
     pub defaults: GenerationDefaults,
 }
 
@@ -45,8 +46,8 @@ impl GenerationConfig {
             frequency_penalty: penalty("frequency_penalty")?,
             presence_penalty: penalty("presence_penalty")?,
         };
-        let end_tokens = read(fields, "eos_token_id", "a token id or a list of them", token_ids)?;
-        Ok(Self { end_tokens: end_tokens.unwrap_or_default(), defaults })
+        let ids = |name| read(fields, name, "a token id or a list of them", token_ids);
+        Ok(Self { end_tokens: ids("eos_token_id")?.unwrap_or_default(), suppressed: ids("suppress_tokens")?, defaults })
     }
 }
 

@@ -15,6 +15,7 @@ mod stop;
 mod tests;
 mod tokenizer;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use self::base::Base;
@@ -35,6 +36,8 @@ pub struct Text {
     pub tokenizer: Arc<Tokenizer>,
     /// Each is below `vocab_size`.
     pub end_tokens: Vec<u32>,
+    /// The tokens that the model is not to write, such as Gemma 4's for images. Each is below `vocab_size`.
+    pub suppressed: BTreeSet<u32>,
     /// The model reads and writes ids below this. The tokenizer may have more, or fewer.
     pub vocab_size: u32,
     pub generation: GenerationDefaults,
@@ -64,10 +67,22 @@ impl Text {
         end_tokens.sort_unstable();
         end_tokens.dedup();
         let generation = files.generation.as_ref().map(|config| config.defaults).unwrap_or_default();
+        let suppressed = files.generation.iter().flat_map(|config| config.suppressed.iter().flatten().copied());
+        let suppressed = suppressed.filter(|&id| id < vocab_size).collect();
         let named = files.named_tokens.iter().filter_map(|(name, token)| Some((name.clone(), token.clone()?)));
         let named_tokens = Arc::new(named.collect());
         let reserved_names = tokenizer.names_with_markers_of(templates.sources());
         let keeps = files.keeps.unwrap_or(tokenizer.keeps);
-        Self { tokenizer, end_tokens, vocab_size, generation, keeps, templates, named_tokens, reserved_names }
+        Self {
+            tokenizer,
+            end_tokens,
+            suppressed,
+            vocab_size,
+            generation,
+            keeps,
+            templates,
+            named_tokens,
+            reserved_names,
+        }
     }
 }

@@ -133,7 +133,7 @@ async fn validate(call: &Call, body: Body) -> Result<Request> {
     Ok(Request {
         prompt: encoder.one(prompt).await?,
         max_new_tokens,
-        sampling: Sampling { alternatives: body.alternatives, ..body.sampling.check(&text)? },
+        sampling: Sampling { alternatives: body.alternatives, ..body.sampling.suppressing(&text).check(&text)? },
         grammar: service.grammar(tenant, adapter.as_ref(), &text, body.schema.map(Source::of_schema)).await?,
         prompt_logprobs: body.decoder_input_details.then_some(0),
         end_tokens: if body.ignore_eos_token { Arc::default() } else { text.end_tokens.as_slice().into() },

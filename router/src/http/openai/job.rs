@@ -20,7 +20,7 @@ use crate::pipeline::backlog::Share;
 use crate::pipeline::prompts::Encoder;
 use crate::pipeline::request::{Request, check_stop_strings, check_token_ids};
 use crate::settings::LogprobsMode;
-use crate::text::{GenerationDefaults, StopText};
+use crate::text::StopText;
 use crate::tools::grammar::Source;
 
 /// The route sets what only it knows, such as `request.max_new_tokens`, before it calls `encoder`.
@@ -59,13 +59,14 @@ impl Common {
         let source = self.constraint.map(Source::raw).transpose()?;
         // A trainer computes its own logprobs with no filter or penalty but those that it sent.
         let takes_defaults = settings.follows_generation_config && !self.is_rollout;
-        let defaults = if takes_defaults { text.generation } else { GenerationDefaults::default() };
+        let sampling =
+            if takes_defaults { self.sampling.or(text.generation).suppressing(&text) } else { self.sampling };
         let logprobs_mode = self.logprobs_mode.unwrap_or(settings.default_logprobs_mode(self.is_rollout));
         let request = Request {
             sampling: Sampling {
                 raw_logprobs: logprobs_mode == LogprobsMode::Raw,
                 bad_words: bad_words::encode(service, call.caller.tenant, &text, self.bad_words).await?,
-                ..self.sampling.or(defaults).check(&text)?
+                ..sampling.check(&text)?
             },
             prompt_logprobs: self.shape.prompt_logprobs,
             priority: self.priority,
