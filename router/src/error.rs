@@ -40,13 +40,20 @@ pub enum Kind {
 pub struct Error {
     pub kind: Kind,
     pub message: String,
+    /// Its kind is usually final, but this time the same request may succeed later.
+    pub may_pass: bool,
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), may_pass: false }
+    }
+
+    /// The loader or the adapter's source gave no verdict on the adapter.
+    pub fn adapter_out_of_reach(message: impl Into<String>) -> Self {
+        Self { may_pass: true, ..Self::new(Kind::AdapterFailed, message) }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

@@ -142,7 +142,7 @@ impl Resolver {
     ) -> Result<(Arc<PackedAdapter>, Arc<Answer>)> {
         let arrived_at = Instant::now();
         let failed = |cause: String| {
-            Error::new(Kind::AdapterFailed, format!("the packed file of adapter {} {cause}", Quoted(&reference.name)))
+            Error::adapter_out_of_reach(format!("the packed file of adapter {} {cause}", Quoted(&reference.name)))
         };
         let mut cached = self.state.lock().unwrap().answers.get(reference).cloned();
         let is_known = cached.is_some();
@@ -266,12 +266,16 @@ fn explain(status: &Status, reference: &Reference) -> Error {
     // Only a status made on this side, from a broken connection, has a source. The loader's own are fit to show.
     if std::error::Error::source(status).is_some() {
         let name = Quoted(&reference.name);
-        return Error::new(Kind::AdapterFailed, format!("the loader stopped before it had adapter {name}; retry"));
+        return Error::adapter_out_of_reach(format!("the loader stopped before it had adapter {name}; retry"));
     }
-    let kind = match status.code() {
-        Code::PermissionDenied => Kind::AdapterDenied,
-        Code::NotFound => Kind::AdapterNotFound,
-        _ => Kind::AdapterFailed,
-    };
-    Error::new(kind, reference.with_names(status.message()))
+    let message = reference.with_names(status.message());
+    match status.code() {
+        Code::PermissionDenied => Error::new(Kind::AdapterDenied, message),
+        Code::NotFound => Error::new(Kind::AdapterNotFound, message),
+        // The source is down, or the loader is starting, short of memory or stopping.
+        Code::Aborted | Code::ResourceExhausted | Code::Unavailable | Code::Cancelled => {
+            Error::adapter_out_of_reach(message)
+        }
+        _ => Error::new(Kind::AdapterFailed, message),
+    }
 }

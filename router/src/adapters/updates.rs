@@ -101,7 +101,7 @@ impl Adapters {
         }
         match self.check(tenant, draft).await {
             Ok(checked) if checked.record.version == original.packed.version.hash => Ok(checked),
-            Err(error) if error.kind != Kind::AdapterFailed => Err(error),
+            Err(error) if error.kind != Kind::AdapterFailed || error.may_pass => Err(error),
             _ => Err(changed()),
         }
     }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, Kind};
 
+const RETRY_SECONDS: u16 = 1;
 /// Those outside `/v1` whose errors have OpenAI's form.
 const VLLM_ROUTES: [&str; 9] = [
     "/detokenize",
@@ -44,8 +45,8 @@ impl Api {
 
     pub fn respond(self, error: &Error) -> Response {
         let mut response = (self.status(error.kind), Json(self.body(error))).into_response();
-        if matches!(error.kind, Kind::Overloaded | Kind::Unavailable) {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        if error.may_pass || matches!(error.kind, Kind::Overloaded | Kind::Unavailable) {
+            response.headers_mut().insert(header::RETRY_AFTER, RETRY_SECONDS.into());
         }
         if error.kind == Kind::Unauthorized {
             response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -55,7 +56,7 @@ impl Api {
 
     /// Also the last event of a stream that fails.
     pub fn body(self, error: &Error) -> Value {
-        match self {
+        let mut body = match self {
             Self::Native => json!(NativeError { error: &error.message, error_type: native_type(error.kind) }),
             Self::OpenAi => {
                 let status = self.status(error.kind);
@@ -72,7 +73,12 @@ impl Api {
                 };
                 json!(AnthropicError { r#type: "error", error: cause })
             }
+        };
+        // Its status does not tell, and not every reader has the headers.
+        if error.may_pass {
+            body["retry_after"] = RETRY_SECONDS.into();
         }
+        body
     }
 
     fn status(self, kind: Kind) -> StatusCode {
@@ -210,6 +216,21 @@ mod tests {
             assert_eq!(shown(Api::Native), (native.0, json!({"error": "why", "error_type": native.1})), "{kind:?}");
             let cause = json!({"message": "why", "type": openai.1, "param": null, "code": openai.0});
             assert_eq!(shown(Api::OpenAi), (openai.0, json!({"error": cause})), "{kind:?}");
+        }
+    }
+
+    #[test]
+    fn an_adapters_fault_that_may_pass_differs_only_by_saying_when_to_retry() {
+        let (lasting, passing) = (Error::new(Kind::AdapterFailed, "why"), Error::adapter_out_of_reach("why"));
+        for api in [Api::Native, Api::OpenAi, Api::Anthropic] {
+            let head = |error| {
+                let response = api.respond(error);
+                (response.status().as_u16(), response.headers().get(header::RETRY_AFTER).cloned())
+            };
+            assert_eq!([head(&lasting), head(&passing)], [(424, None), (424, Some(1.into()))]);
+            let mut body = api.body(&passing);
+            assert_eq!(body.as_object_mut().unwrap().remove("retry_after"), Some(json!(1)));
+            assert_eq!(body, api.body(&lasting));
         }
     }
 }

@@ -126,7 +126,7 @@ class BucketFolder(Remote):
         if status == 404 and not isinstance(error, FileNotFoundError):
             return NotFoundError(f"there is no bucket {scheme}{self.address.bucket}; check the spelling")
         if status in (404, 412, 416):
-            return UserError(f"{self.id} changed while it was being read; try again once it is fully written")
+            return SourceError(f"{self.id} changed while it was being read; try again once it is fully written")
         if re.search("redirect without LOCATION|<Code>(AuthorizationHeaderMalformed|PermanentRedirect)<", text):
             return UserError(f"the bucket of {self.id} is in another region; set the server's AWS_REGION to it")
         if status in (400, 401, 403):

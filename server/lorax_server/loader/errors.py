@@ -13,3 +13,7 @@ class NotFoundError(UserError):
 
 class SourceError(UserError):
     """The source gave no verdict: it is down, slow or out of reach."""
+
+
+class NotReadyError(UserError):
+    """The loader has only just started."""

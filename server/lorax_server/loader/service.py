@@ -11,7 +11,7 @@ import grpc
 
 from lorax_server.adapters import cancellation
 from lorax_server.errors import UserError
-from lorax_server.loader.errors import NotFoundError, OutsideRootsError, SourceError
+from lorax_server.loader.errors import NotFoundError, NotReadyError, OutsideRootsError, SourceError
 from lorax_server.loader.models import fetch_model
 from lorax_server.loader.resolver import Resolver
 from lorax_server.loader.tokenizer import build_tokenizer
@@ -24,6 +24,7 @@ CODES: Final[dict[type[Exception], grpc.StatusCode]] = {
     OutsideRootsError: grpc.StatusCode.PERMISSION_DENIED,
     NotFoundError: grpc.StatusCode.NOT_FOUND,
     SourceError: grpc.StatusCode.ABORTED,  # not UNAVAILABLE, which gRPC uses for a loader that is gone
+    NotReadyError: grpc.StatusCode.ABORTED,
 }
 MAX_QUOTED_ID: Final = 300
 MAX_MESSAGE_BYTES: Final = 2000  # a status travels in a header, percent-encoded, and clients cap those at 8 KiB
@@ -50,7 +51,7 @@ class LoaderService(loader_pb2_grpc.LoaderServicer):
         tokens = [request.token, *(part.token for part in request.merge.parts)]
         with _reported(context, tokens, f"adapter {request.id[:MAX_QUOTED_ID]!r}: "):
             if self._resolver is None:
-                raise UserError("the loader has not been told the base model yet; try again in a moment")
+                raise NotReadyError("the loader has not been told the base model yet; try again in a moment")
             with cancellation.only_while(context.is_active):
                 return self._resolver.resolve(request)
 

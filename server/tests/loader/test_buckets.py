@@ -178,7 +178,7 @@ def test_a_file_that_changes_between_its_pieces_is_an_error(loader, buckets, mon
     monkeypatch.setattr(bucket, "PARALLEL_PIECES", 1)
     rewrite, delete = lambda: buckets.put("models/a", adapter_files(1)), buckets.objects.clear
     buckets.faults["weights"] = [None, rewrite if change == "rewrite" else delete]
-    assert "changed while it was being read" in refusal(loader.resolve, "s3://models/a", "s3")
+    assert "changed while it was being read" in source_failure(loader, "s3://models/a", "s3")
 
 
 @both

@@ -18,7 +18,7 @@ import torch
 from lorax_server import sizes
 from lorax_server.adapters import budget, builder, cancellation, merge, packing
 from lorax_server.loader import hub as hub_module
-from lorax_server.loader import resolver, sources, stores
+from lorax_server.loader import resolver, service, sources, stores
 from lorax_server.pb import loader_pb2 as pb
 from lorax_server.pb import loader_pb2_grpc
 
@@ -227,3 +227,8 @@ def test_merges_that_together_need_thrice_the_memory_limit_are_all_built(work, t
             assert loader.resolve(write_adapter(work / "b", modules[0], r=192)).rank == 192
             assert [call.result().rank for call in calls] == [384] * 12
             assert "the merge takes" in refusal(loader.resolve, "merge", merge=merge_of([part] * 8, 1, "cat"))
+
+
+def test_a_loader_that_has_not_been_configured_yet_gives_no_verdict(start_loader, work, monkeypatch):
+    monkeypatch.setattr(service, "Resolver", lambda _: None)
+    assert "try again" in refusal(start_loader().resolve, write_adapter(work / "a"), code=grpc.StatusCode.ABORTED)
