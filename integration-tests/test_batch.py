@@ -1,9 +1,12 @@
-"""`run-batch` and `lorax.launch`, each on a server of its own. launcher/tests/batch.rs has the bad files and faults."""
+"""`run-batch` and `lorax.launch`, each with a real server. launcher/tests/batch.rs has the bad files and faults."""
 
 import json
 import os
+import runpy
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import httpx
 import psutil
@@ -12,8 +15,10 @@ import pytest
 import lorax
 
 from .forking import forking_python
-from .harness import OFFLINE, SMALL, launcher_path
-from .processes import assert_all_end
+from .harness import OFFLINE, SMALL, launcher_path, serve
+from .processes import assert_all_end, child
+
+Hub = runpy.run_path(str(Path(__file__).parents[1] / "server/tests/loader/hub_stand_in.py"))["Hub"]
 
 
 @pytest.fixture
@@ -40,6 +45,38 @@ def test_a_batch_starts_its_server_and_answers_as_peft_does(cases, environment, 
     assert "Did you mean `tiny`?" in results.pop("slip")["error"]["message"]
     tokens = {name: it["response"]["body"]["choices"][0]["token_ids"] for name, it in results.items()}
     assert tokens == {name: case.tokens for name, case in chosen.items()} != {}
+
+
+def test_a_dead_loader_and_a_hub_that_is_down_fail_no_line(cases, tmp_path):
+    adapter = Path(cases["rank-16"].adapter)
+    models = {f"{kind} {n}": model for n in range(20) for kind, model in [("local", str(adapter)), ("hub", "org/a")]}
+    with (tmp_path / "in").open("w") as file:
+        for name, model in models.items():
+            body = {"model": model, "prompt": "a", "max_tokens": 1}
+            print(json.dumps({"custom_id": name, "url": "/v1/completions", "body": body}), file=file)
+
+    def run(*flags):
+        command = [launcher_path(), "run-batch", "-i", tmp_path / "in", "-o", tmp_path / "out", "--url", server.url]
+        done = subprocess.run([*command, *flags], capture_output=True, text=True)
+        results = [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
+        assert [it["error"] for it in results if it["error"]] == []
+        return done.returncode, done.stdout + done.stderr, sorted(it["custom_id"] for it in results)
+
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        hub.push("org/a", {file.name: file.read_bytes() for file in adapter.iterdir()}, statuses=[503] * 1000)
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path / "hub")}
+        with serve(cases.base(), tmp_path / "cache", "--adapter-root", cases.folder, *SMALL, env=env) as server:
+            refused = server.post("a", adapter_id="org/a")
+            assert (refused.status_code, refused.headers.get("retry-after")) == (424, "1")
+            status, _, ids = run("--timeout", "3")
+            assert status == 1 and not any(name.startswith("hub") for name in ids)
+
+            hub.repos["org/a"].statuses.clear()
+            child(server, "loader").kill()
+            status, log, ids = run()
+            assert (status, ids) == (0, sorted(models)) and "the loader stopped" in log, log
+        hub.shutdown()
 
 
 def test_launch_gives_a_private_server_and_stops_it(cases, environment, monkeypatch):

@@ -1,13 +1,16 @@
 //! `run-batch --url` against a fake server on loopback, which answers with the body that it was sent.
 
+use std::collections::HashSet;
 use std::fs;
 use std::process::{Command, Stdio};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -32,10 +35,19 @@ async fn complete(State(seen): State<Seen>, Json(body): Json<Value>) -> (StatusC
         "crash, as LoRAX says it" if is_first_try => 424,
         "revoked" if is_first_try => 401,
         "down" => 503,
+        "unfit" => 424,
         "invalid" => return (StatusCode::BAD_REQUEST, json!({"error": {"message": "too long"}}).to_string()),
         _ => 200,
     };
     (StatusCode::from_u16(status).unwrap(), format!("{body:#}"))
+}
+
+fn out_of_reach() -> (StatusCode, String) {
+    (StatusCode::FAILED_DEPENDENCY, json!({"error": {"message": "no verdict"}, "retry_after": 1}).to_string())
+}
+
+fn answered() -> (StatusCode, String) {
+    (StatusCode::OK, "{}".to_owned())
 }
 
 fn request(id: &str, model: &str, prompt: &str) -> String {
@@ -45,9 +57,20 @@ fn request(id: &str, model: &str, prompt: &str) -> String {
 
 impl Batch {
     fn of(input: &str) -> Self {
+        Self::served_by(post(complete), input)
+    }
+
+    /// `count` lines for each model, whose ids and prompts are the model and a number.
+    fn of_models(models: &[&str], count: usize, handler: MethodRouter<Seen>) -> Self {
+        let line = |model, id: String| request(&id, model, &id) + "\n";
+        let lines = (0..count).flat_map(|n| models.iter().map(move |model| line(model, format!("{model} {n}"))));
+        Self::served_by(handler, &lines.collect::<String>())
+    }
+
+    fn served_by(handler: MethodRouter<Seen>, input: &str) -> Self {
         let (runtime, seen) = (tokio::runtime::Runtime::new().unwrap(), Seen::default());
-        let routes = Router::new().route("/v1/models", get("{}")).route("/v1/completions", post(complete));
-        let app = routes.route("/embed", post(complete)).with_state(seen.clone());
+        let routes = Router::new().route("/v1/models", get("{}")).route("/v1/completions", handler.clone());
+        let app = routes.route("/embed", handler).with_state(seen.clone());
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         runtime.spawn(async { axum::serve(listener, app).await });
@@ -89,6 +112,12 @@ impl Batch {
 
     fn ids(&self) -> Vec<String> {
         self.results().iter().map(|result| result["custom_id"].as_str().unwrap().to_owned()).collect()
+    }
+
+    #[track_caller]
+    fn assert_successes(&self, count: usize) {
+        assert_eq!((self.ids().len(), HashSet::<String>::from_iter(self.ids()).len()), (count, count));
+        assert!(self.results().iter().all(|result| result["error"].is_null()));
     }
 }
 
@@ -180,6 +209,57 @@ fn a_fault_of_the_server_is_not_a_lines_result() {
     batch.run("--timeout 1", 1, "no line was answered");
     batch.run(&format!("--url {}/elsewhere", batch.url), 1, "check `--url`");
     assert_eq!(batch.read("out"), "");
+}
+
+#[test]
+fn an_adapter_that_is_out_of_reach_for_a_moment_fails_no_line() {
+    static TRIES: AtomicUsize = AtomicUsize::new(0);
+    let handler = post(async || if (3..6).contains(&TRIES.fetch_add(1, SeqCst)) { out_of_reach() } else { answered() });
+    let batch = Batch::of_models(&["a", "b", "c", "d"], 10, handler);
+    batch.run("--concurrency 4", 0, "each of the 40 lines");
+    batch.assert_successes(40);
+}
+
+#[test]
+fn an_adapter_that_cannot_be_served_is_its_lines_result() {
+    let batch = Batch::of_prompts(&["unfit"]);
+    batch.run("", 0, "1 failed");
+    assert_eq!(batch.seen.lock().unwrap().len(), 1);
+}
+
+#[test]
+fn lines_whose_source_stays_down_hold_up_no_others_and_are_left_for_the_next_run() {
+    static IS_BACK: AtomicBool = AtomicBool::new(false);
+    static REFUSALS: AtomicUsize = AtomicUsize::new(0);
+    let handler = post(async |Json(body): Json<Value>| {
+        if IS_BACK.load(SeqCst) || body["model"].as_str().unwrap().starts_with("local") {
+            return answered();
+        }
+        REFUSALS.fetch_add(1, SeqCst);
+        out_of_reach()
+    });
+    let batch = Batch::of_models(&["hub/a", "local-a", "hub/b", "local-b", "local-c"], 50, handler);
+    batch.run("--timeout 6", 1, "the adapters of 100 of the lines cannot be fetched, so they have no result");
+    batch.assert_successes(150);
+    assert!(REFUSALS.load(SeqCst) <= 2 * 3, "each adapter is tried once in each round");
+    IS_BACK.store(true, SeqCst);
+    batch.run("", 0, "each of the 250 lines");
+    batch.assert_successes(250);
+}
+
+#[test]
+fn an_adapter_that_keeps_stopping_the_loader_does_not_keep_the_others_from_their_results() {
+    const ADAPTERS: usize = 3;
+    // The first adapter that is asked for stops the loader, which then stays away for the rest of that round.
+    let handler = post(async |State(seen): State<Seen>, Json(body): Json<Value>| {
+        let mut seen = seen.lock().unwrap();
+        seen.push(body);
+        let round = seen.chunks(ADAPTERS).last().unwrap();
+        if round.contains(&seen[0]) { out_of_reach() } else { answered() }
+    });
+    let batch = Batch::of_models(&["a", "b", "c"], 1, handler);
+    batch.run("--timeout 6", 1, "the adapters of 1 of the lines cannot be fetched");
+    batch.assert_successes(ADAPTERS - 1);
 }
 
 #[test]

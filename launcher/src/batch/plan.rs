@@ -20,9 +20,23 @@ pub struct Plan {
     pub failed: u64,
 }
 
-pub struct Tasks(Sorted<6>);
+/// The lines that are left, in rounds. Once a line is put off to the next round, so are the rest of its adapter's.
+pub struct Tasks {
+    now: Sorted<6>,
+    later: Option<Later>,
+}
+
+struct Later {
+    tasks: Sorter<6>,
+    /// The first adapter that was put off. It may be what stopped the loader, so the next round starts just after it.
+    first: u64,
+    /// The last in the round's order. No earlier one has lines left to take.
+    last: u64,
+}
 
 pub struct Task {
+    /// The place of its adapter in this round's order.
+    adapter: u64,
     pub place: Place,
     /// The line that has the same `custom_id`, and keeps it.
     pub repeats: Option<u64>,
@@ -93,15 +107,36 @@ impl Plan {
             }
         }
         output.mend()?;
-        Ok(Self { tasks: Tasks(by_adapter.sorted()?), lines, done, failed })
+        Ok(Self { tasks: Tasks { now: by_adapter.sorted()?, later: None }, lines, done, failed })
     }
 }
 
 impl Tasks {
     pub fn take(&mut self) -> Result<Option<Task>> {
-        Ok(self.0.next().transpose()?.map(|[_, number, offset, length, digest, repeats]| Task {
-            place: Place { number, offset, length, digest },
-            repeats: (repeats > 0).then_some(repeats),
-        }))
+        while let Some([adapter, number, offset, length, digest, repeats]) = self.now.next().transpose()? {
+            let place = Place { number, offset, length, digest };
+            let task = Task { adapter, place, repeats: (repeats > 0).then_some(repeats) };
+            if self.later.as_ref().is_none_or(|later| later.last != adapter) {
+                return Ok(Some(task));
+            }
+            self.put_off(&task)?;
+        }
+        Ok(None)
+    }
+
+    pub fn put_off(&mut self, task: &Task) -> Result<()> {
+        let Task { adapter, place: Place { number, offset, length, digest }, repeats } = *task;
+        let later = self.later.get_or_insert_with(|| Later { tasks: Sorter::default(), first: adapter, last: adapter });
+        later.last = later.last.max(adapter);
+        let rotated = adapter.wrapping_sub(later.first).wrapping_sub(1);
+        Ok(later.tasks.push([rotated, number, offset, length, digest, repeats.unwrap_or(0)])?)
+    }
+
+    /// Call it once every task is finished or put off.
+    pub fn next_round(&mut self) -> Result<()> {
+        if let Some(later) = self.later.take() {
+            self.now = later.tasks.sorted()?;
+        }
+        Ok(())
     }
 }

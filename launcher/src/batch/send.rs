@@ -1,7 +1,8 @@
 //! Sends the planned lines, and records what comes back.
 //!
 //! A line gets an error only for a fault of its own. While the server is away, full or refuses the key, the line waits or
-//! is left for the next run.
+//! is left for the next run. A line whose adapter cannot be fetched for now is put off to a later round, so that all such
+//! lines share one wait and hold up no others.
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
@@ -12,16 +13,21 @@ use futures_util::TryStreamExt;
 use futures_util::stream::FuturesUnordered;
 use lorax_loadgen::{Connection, Endpoint, Reply, error_message};
 use lorax_router::{Secret, pb};
+use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
+use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use super::input::{Fault, Input, Line, Request};
 use super::output::{Output, Response};
-use super::plan::{Task, Tasks};
+use super::plan::Tasks;
 use crate::console::{Console, Progress};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const FIRST_PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_secs(1);
+/// It doubles up to this while no line is answered, which outlasts the loader's slowest restart. Then the run stops.
+const LAST_PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_secs(64);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 /// A shard most often fails under another request, but a line that makes it fail must not repeat for ever.
@@ -44,6 +50,8 @@ pub struct Run<'a> {
     timeout: Duration,
     last_result: Cell<Instant>,
     last_warning: Cell<Option<Instant>>,
+    /// Why the first line of this round was put off.
+    put_off: RefCell<Option<String>>,
 }
 
 impl<'a> Run<'a> {
@@ -64,6 +72,7 @@ impl<'a> Run<'a> {
             timeout,
             last_result: Instant::now().into(),
             last_warning: None.into(),
+            put_off: None.into(),
         }
     }
 
@@ -72,8 +81,7 @@ impl<'a> Run<'a> {
         self.last_result.set(Instant::now());
         let work = async {
             self.check_server(&endpoint).await?;
-            let workers: FuturesUnordered<_> = (0..concurrency).map(|_| self.work(&endpoint)).collect();
-            workers.try_collect::<()>().await
+            self.send_in_rounds(&endpoint, concurrency).await
         };
         tokio::select! {
             outcome = work => outcome,
@@ -108,10 +116,35 @@ impl<'a> Run<'a> {
         bail!("no line was answered in {} s; check the server, or raise `--timeout`", self.timeout.as_secs())
     }
 
-    async fn work(&self, endpoint: &Endpoint) -> Result<()> {
-        let mut connection = None;
+    async fn send_in_rounds(&self, endpoint: &Endpoint, concurrency: usize) -> Result<()> {
+        let (mut starts, mut pause) = (Semaphore::new(concurrency), FIRST_PAUSE_BETWEEN_ROUNDS);
         loop {
-            let Some(Task { place, repeats }) = self.tasks.borrow_mut().take()? else { return Ok(()) };
+            let done_before = self.counts.get().done;
+            let workers: FuturesUnordered<_> = (0..concurrency).map(|_| self.work(endpoint, &starts)).collect();
+            workers.try_collect::<()>().await?;
+            let Some(cause) = self.put_off.take() else { return Ok(()) };
+            let Counts { lines, done, .. } = self.counts.get();
+            if done > done_before {
+                pause = FIRST_PAUSE_BETWEEN_ROUNDS;
+            }
+            let left = format!("the adapters of {} of the lines cannot be fetched", lines - done);
+            if pause > LAST_PAUSE_BETWEEN_ROUNDS || self.last_result.get().elapsed() + pause >= self.timeout {
+                bail!("{left}, so they have no result; check the adapters' sources and the server's log. {cause}");
+            }
+            tracing::warn!("Trying again in {} s: {left}. {cause}", pause.as_secs());
+            sleep(pause).await;
+            self.tasks.borrow_mut().next_round()?;
+            // With all lines sent at once, an adapter that stops the loader would take the others with it every time.
+            (starts, pause) = (Semaphore::new(1), 2 * pause);
+        }
+    }
+
+    /// Waits for one of `starts`, and lets one more worker start for each reply that it gets.
+    async fn work(&self, endpoint: &Endpoint, starts: &Semaphore) -> Result<()> {
+        let (_start, mut connection) = (starts.acquire().await?, None);
+        loop {
+            let Some(task) = self.tasks.borrow_mut().take()? else { return Ok(()) };
+            let (place, repeats) = (task.place, task.repeats);
             let bytes = self.input.read(place)?;
             let Line { custom_id, request } = Line::parse(&bytes);
             let (response, fault) = match (repeats, request) {
@@ -121,7 +154,17 @@ impl<'a> Run<'a> {
                     (None, Some(Fault { code: "duplicate_custom_id", message }))
                 }
                 (None, Err(fault)) => (None, Some(fault)),
-                (None, Ok(request)) => result_of(self.send(endpoint, &mut connection, &request).await?)?,
+                (None, Ok(request)) => {
+                    let reply = self.send(endpoint, &mut connection, &request).await?;
+                    starts.add_permits(1);
+                    if is_adapter_out_of_reach(&reply) {
+                        let cause = || format!("For line {}, {}", place.number, reply_fault(&reply));
+                        self.put_off.borrow_mut().get_or_insert_with(cause);
+                        self.tasks.borrow_mut().put_off(&task)?;
+                        continue;
+                    }
+                    result_of(reply)?
+                }
             };
             let (counts, failed) = (self.counts.get(), u64::from(fault.is_some()));
             // The error for a repeated id does not bear it, or it could replace the answer in a reader's table.
@@ -150,6 +193,7 @@ impl<'a> Run<'a> {
                 Ok(reply) => match reply.status {
                     401 => return Err(wrong_key(&reply)),
                     408 | 429 | 502..=504 => reply_fault(&reply),
+                    _ if is_adapter_out_of_reach(&reply) => return Ok(reply),
                     status if tries_left > 0 && may_be_the_shards_fault(request.route, status) => {
                         tries_left -= 1;
                         reply_fault(&reply)
@@ -169,6 +213,10 @@ impl<'a> Run<'a> {
         }
         sleep(pause).await;
     }
+}
+
+fn is_adapter_out_of_reach(reply: &Reply) -> bool {
+    reply.status == 424 && serde_json::from_slice::<Value>(&reply.body).is_ok_and(|it| it["retry_after"].is_number())
 }
 
 /// LoRAX's routes answer 424 where OpenAI's answer 500.
