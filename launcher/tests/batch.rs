@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -14,6 +14,9 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::sync::Semaphore;
+
+const HUNG: Duration = Duration::from_secs(60);
 
 type Seen = Arc<Mutex<Vec<Value>>>;
 
@@ -260,6 +263,33 @@ fn an_adapter_that_keeps_stopping_the_loader_does_not_keep_the_others_from_their
     let batch = Batch::of_models(&["a", "b", "c"], 1, handler);
     batch.run("--timeout 6", 1, "the adapters of 1 of the lines cannot be fetched");
     batch.assert_successes(ADAPTERS - 1);
+}
+
+#[test]
+fn a_line_that_found_the_server_full_is_tried_again_whenever_another_finishes() {
+    const LINES: usize = 200;
+    static REFUSALS: Semaphore = Semaphore::const_new(0);
+    static FINISHED: AtomicUsize = AtomicUsize::new(0);
+    // Each of the other lines ends only after another try of the first. On a timer, those would take a quarter of an hour.
+    let handler = post(async |Json(body): Json<Value>| {
+        if body["prompt"] != "a 0" {
+            REFUSALS.acquire().await.unwrap().forget();
+            FINISHED.fetch_add(1, SeqCst);
+        } else if FINISHED.load(SeqCst) < LINES - 1 {
+            REFUSALS.add_permits(1);
+            return (StatusCode::TOO_MANY_REQUESTS, String::new());
+        }
+        answered()
+    });
+    let batch = Batch::of_models(&["a"], LINES, handler);
+    let (mut run, began) = (batch.command("--concurrency 2").stdout(Stdio::null()).spawn().unwrap(), Instant::now());
+    while run.try_wait().unwrap().is_none() {
+        if began.elapsed() > HUNG {
+            run.kill().unwrap();
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    batch.assert_successes(LINES);
 }
 
 #[test]

@@ -15,8 +15,8 @@ use lorax_loadgen::{Connection, Endpoint, Reply, error_message};
 use lorax_router::{Secret, pb};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
-use tokio::sync::Semaphore;
-use tokio::time::sleep;
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{sleep, timeout};
 
 use super::input::{Fault, Input, Line, Request};
 use super::output::{Output, Response};
@@ -52,6 +52,8 @@ pub struct Run<'a> {
     last_warning: Cell<Option<Instant>>,
     /// Why the first line of this round was put off.
     put_off: RefCell<Option<String>>,
+    /// Wakes a worker that found the server full.
+    room: Notify,
 }
 
 impl<'a> Run<'a> {
@@ -73,6 +75,7 @@ impl<'a> Run<'a> {
             last_result: Instant::now().into(),
             last_warning: None.into(),
             put_off: None.into(),
+            room: Notify::new(),
         }
     }
 
@@ -99,10 +102,11 @@ impl<'a> Run<'a> {
             let reply = endpoint.exchange(&mut endpoint.connect().await?, "/v1/models", None).await?;
             match reply.status {
                 200 => return Ok(()),
-                429 | 502..=504 => self.wait(&reply_fault(&reply), Duration::from_secs(1)).await,
+                429 | 502..=504 => self.warn(&reply_fault(&reply)),
                 401 => return Err(wrong_key(&reply)),
                 _ => bail!("for /v1/models, {}; check `--url`", reply_fault(&reply)),
             }
+            sleep(Duration::from_secs(1)).await;
         }
     }
 
@@ -143,7 +147,11 @@ impl<'a> Run<'a> {
     async fn work(&self, endpoint: &Endpoint, starts: &Semaphore) -> Result<()> {
         let (_start, mut connection) = (starts.acquire().await?, None);
         loop {
-            let Some(task) = self.tasks.borrow_mut().take()? else { return Ok(()) };
+            let Some(task) = self.tasks.borrow_mut().take()? else {
+                // With the wake for its last line that makes two, so the open requests grow until the server is full.
+                self.room.notify_one();
+                return Ok(());
+            };
             let (place, repeats) = (task.place, task.repeats);
             let bytes = self.input.read(place)?;
             let Line { custom_id, request } = Line::parse(&bytes);
@@ -157,6 +165,7 @@ impl<'a> Run<'a> {
                 (None, Ok(request)) => {
                     let reply = self.send(endpoint, &mut connection, &request).await?;
                     starts.add_permits(1);
+                    self.room.notify_one();
                     if is_adapter_out_of_reach(&reply) {
                         let cause = || format!("For line {}, {}", place.number, reply_fault(&reply));
                         self.put_off.borrow_mut().get_or_insert_with(cause);
@@ -188,7 +197,9 @@ impl<'a> Run<'a> {
                 *kept = Some(connection);
                 anyhow::Ok(reply)
             };
-            let cause = match exchange.await {
+            let outcome = exchange.await;
+            let is_full = outcome.as_ref().is_ok_and(|reply| reply.status == 429);
+            let cause = match outcome {
                 Err(error) => format!("{error:#}"),
                 Ok(reply) => match reply.status {
                     401 => return Err(wrong_key(&reply)),
@@ -201,17 +212,22 @@ impl<'a> Run<'a> {
                     _ => return Ok(reply),
                 },
             };
-            self.wait(&cause, pause).await;
+            self.warn(&cause);
+            if is_full {
+                // Other clients make room too, and only the timer finds that.
+                _ = timeout(pause, self.room.notified()).await;
+            } else {
+                sleep(pause).await;
+            }
             pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
 
-    async fn wait(&self, cause: &str, pause: Duration) {
+    fn warn(&self, cause: &str) {
         if self.last_warning.get().is_none_or(|when| when.elapsed() > WARNING_INTERVAL) {
             self.last_warning.set(Some(Instant::now()));
             tracing::warn!("Trying again: {cause}");
         }
-        sleep(pause).await;
     }
 }
 
