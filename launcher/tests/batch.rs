@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
@@ -45,12 +46,13 @@ async fn complete(State(seen): State<Seen>, Json(body): Json<Value>) -> (StatusC
     (StatusCode::from_u16(status).unwrap(), format!("{body:#}"))
 }
 
-fn out_of_reach() -> (StatusCode, String) {
-    (StatusCode::FAILED_DEPENDENCY, json!({"error": {"message": "no verdict"}, "retry_after": 1}).to_string())
+fn out_of_reach() -> Response {
+    let body = Json(json!({"error": {"message": "no verdict"}}));
+    (StatusCode::FAILED_DEPENDENCY, [("retry-after", "1")], body).into_response()
 }
 
-fn answered() -> (StatusCode, String) {
-    (StatusCode::OK, "{}".to_owned())
+fn answered() -> Response {
+    "{}".into_response()
 }
 
 fn request(id: &str, model: &str, prompt: &str) -> String {
@@ -277,7 +279,7 @@ fn a_line_that_found_the_server_full_is_tried_again_whenever_another_finishes() 
             FINISHED.fetch_add(1, SeqCst);
         } else if FINISHED.load(SeqCst) < LINES - 1 {
             REFUSALS.add_permits(1);
-            return (StatusCode::TOO_MANY_REQUESTS, String::new());
+            return StatusCode::TOO_MANY_REQUESTS.into_response();
         }
         answered()
     });

@@ -41,6 +41,7 @@ pub struct Connection {
 pub struct Reply {
     pub status: u16,
     pub request_id: String,
+    pub has_retry_after: bool,
     pub body: Bytes,
 }
 
@@ -117,7 +118,8 @@ impl Endpoint {
         let (head, body) = self.send(connection, method, path, body).await?.into_parts();
         let request_id = head.headers.get("x-request-id").and_then(|id| id.to_str().ok()).unwrap_or_default();
         let body = body.collect().await.context("the answer broke off")?.to_bytes();
-        Ok(Reply { status: head.status.as_u16(), request_id: request_id.to_owned(), body })
+        let has_retry_after = head.headers.contains_key("retry-after");
+        Ok(Reply { status: head.status.as_u16(), request_id: request_id.to_owned(), has_retry_after, body })
     }
 
     /// Reads a route that only some servers have. Failing to connect is still an error.

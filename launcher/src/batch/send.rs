@@ -13,7 +13,6 @@ use futures_util::TryStreamExt;
 use futures_util::stream::FuturesUnordered;
 use lorax_loadgen::{Connection, Endpoint, Reply, error_message};
 use lorax_router::{Secret, pb};
-use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
@@ -232,7 +231,7 @@ impl<'a> Run<'a> {
 }
 
 fn is_adapter_out_of_reach(reply: &Reply) -> bool {
-    reply.status == 424 && serde_json::from_slice::<Value>(&reply.body).is_ok_and(|it| it["retry_after"].is_number())
+    reply.status == 424 && reply.has_retry_after
 }
 
 /// LoRAX's routes answer 424 where OpenAI's answer 500.

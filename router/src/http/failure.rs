@@ -56,7 +56,7 @@ impl Api {
 
     /// Also the last event of a stream that fails.
     pub fn body(self, error: &Error) -> Value {
-        let mut body = match self {
+        match self {
             Self::Native => json!(NativeError { error: &error.message, error_type: native_type(error.kind) }),
             Self::OpenAi => {
                 let status = self.status(error.kind);
@@ -73,12 +73,7 @@ impl Api {
                 };
                 json!(AnthropicError { r#type: "error", error: cause })
             }
-        };
-        // Its status does not tell, and not every reader has the headers.
-        if error.may_pass {
-            body["retry_after"] = RETRY_SECONDS.into();
         }
-        body
     }
 
     fn status(self, kind: Kind) -> StatusCode {
@@ -228,9 +223,7 @@ mod tests {
                 (response.status().as_u16(), response.headers().get(header::RETRY_AFTER).cloned())
             };
             assert_eq!([head(&lasting), head(&passing)], [(424, None), (424, Some(1.into()))]);
-            let mut body = api.body(&passing);
-            assert_eq!(body.as_object_mut().unwrap().remove("retry_after"), Some(json!(1)));
-            assert_eq!(body, api.body(&lasting));
+            assert_eq!(api.body(&passing), api.body(&lasting));
         }
     }
 }

@@ -212,3 +212,16 @@ fn templates(file: &'static str, fields: &Map<String, Value>) -> Result<Option<T
     let source = |name| named.get(name).map(|&source| source.to_owned());
     Ok(Some(TemplateSources { file, default: source("default"), tool_use: source("tool_use") }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_adapter_keeps_the_bases_suppressed_tokens_unless_it_lists_its_own() {
+        let files = |json: &str| Files::parse(&[(GENERATION, json.into())].into()).unwrap();
+        let under = |own| files(r#"{"suppress_tokens": [7]}"#).under(&files(own)).generation.unwrap().suppressed;
+        assert_eq!(under(r#"{"eos_token_id": 2}"#), Some(vec![7]));
+        assert_eq!(under(r#"{"suppress_tokens": []}"#), Some(vec![]));
+    }
+}

@@ -76,3 +76,15 @@ async fn no_end_token_is_put_after_a_prompt() {
     assert_eq!(reply.body["choices"][0]["prompt_token_ids"], json!([BOS, 97]));
     assert_eq!(harness.post("/tokenize", json!({"prompt": "a"})).await.body["tokens"], json!([BOS, 97]));
 }
+
+#[tokio::test]
+async fn the_bases_suppressed_tokens_are_barred_on_every_api() {
+    let (harness, _) = with_generation_config(json!({"suppress_tokens": [99, 98, 1_000_000]})).await;
+    let native = ("/generate", json!({"inputs": "a", "parameters": {"max_new_tokens": 1}}));
+    for (path, body) in [native, ("/v1/completions", json!({"prompt": "a", "max_tokens": 1}))] {
+        assert_eq!(harness.post(path, body).await.status, 200);
+        let sampling = harness.shard.admissions().pop().unwrap().sampling.unwrap();
+        assert_eq!(sampling.bias_tokens, [98, 99]);
+        assert!(sampling.bias_values.iter().all(|&bias| bias < -100.0));
+    }
+}
