@@ -102,7 +102,7 @@ def edit_config(folder, **fields):
 def test_the_quantisers_settings_may_be_in_the_text_config(tmp_path):
     edit = {"quantization_config": {"quant_method": "awq", "group_size": 64}}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": edit}))
-    assert read_spec(tmp_path).quantisation.group == 64
+    assert read_spec(tmp_path).quantisation.groups == (64,)
 
 
 @pytest.mark.parametrize("parent", ["model.language_model.language_model.language_model.", "language_model.model."])
