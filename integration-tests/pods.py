@@ -5,9 +5,9 @@ small pool, and the Hub is a stand-in that has the tiny Llama under whatever nam
 """
 
 import importlib.util
+import itertools
 import json
 import os
-import random
 import re
 import sys
 import threading
@@ -23,6 +23,8 @@ from .dockerfile import ROOT, image_environment, image_setting
 from .harness import START_SECONDS, Server, wait_for
 
 SMALL = {"DEVICE": "cpu", "POOL_MEMORY": "64MiB", "HOST_CACHE_SIZE": "16MiB"}
+# Pods have the same port, so each needs its own address, also among the test workers.
+ADDRESSES = (f"127.{1 + os.getpid() // 256 % 254}.{os.getpid() % 256}.{it}" for it in itertools.cycle(range(1, 255)))
 
 
 @contextmanager
@@ -45,7 +47,7 @@ class Pod(Server):
     def __init__(self, container: dict, root: Path, hub_url: str, secrets=None, overrides=SMALL):
         assert container.get("command", ["lorax-launcher"]) == image_setting("ENTRYPOINT") == ["lorax-launcher"]
         self.container = container
-        self.address = f"127.{random.SystemRandom().randint(1, 254)}.0.1"
+        self.address = next(ADDRESSES)
         mounts = {mount["mountPath"] for mount in container.get("volumeMounts", [])} | {"/data", "/tmp"}
         for mount in mounts:
             (root / mount[1:]).mkdir(parents=True, exist_ok=True)
