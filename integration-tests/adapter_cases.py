@@ -212,7 +212,8 @@ def tinker(base: str, layouts: Layouts, *edits: Edit) -> Case:
 
 
 def megatron(base: str, *training: Any) -> Case:
-    edits = edit_tensors(EIGHT.megatron), plain_config(target_modules=["down_proj", "gate_up_proj", "q_proj"])
+    config = plain_config(target_modules=["down_proj", "gate_up_proj", "q_proj"], lora_gate_up_rows="halves")
+    edits = edit_tensors(EIGHT.megatron), config
     return routed("megatron", base, fused("q_proj"), training=tuple(map(edit_tensors, training)), edits=edits)
 
 

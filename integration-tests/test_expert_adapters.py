@@ -190,6 +190,12 @@ def test_on_gpt_oss_a_stacked_gate_up_proj_is_refused_as_its_order_is_open(cases
         fitted(cases["gpt_oss-both-parameters"], EIGHT.megatron)
 
 
+@pytest.mark.parametrize("stated", [None, "alternating"])
+def test_a_stacked_gate_up_proj_is_refused_until_the_config_settles_its_order(cases, stated):
+    with pytest.raises(UserError, match='put "lora_gate_up_rows": "halves"'):
+        fitted(cases["gemma4-experts-megatron"], lora_gate_up_rows=stated)
+
+
 def test_listed_experts_may_differ_in_rank_or_have_none(cases):
     def thin(tensors):
         for _, _, b in EIGHT.whole_pairs(tensors):

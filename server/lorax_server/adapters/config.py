@@ -36,7 +36,7 @@ CONVERTIBLE_INITS: Final = ("pissa", "olora", "corda", "astra", "lora_ga")
 KNOWN: Final = frozenset(REFUSED) | {
     *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
     *("use_dora", "lora_bias", "trainable_token_indices", "target_parameters"),
-    *("lora_B_layout", "lora_A_layout", "lora_roles", "unsloth_fused_expert_lora"),
+    *("lora_B_layout", "lora_A_layout", "lora_roles", "lora_gate_up_rows", "unsloth_fused_expert_lora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
     *("ensure_weight_tying", "fan_in_fan_out", "lora_dropout", "inference_mode", "qalora_group_size"),
     *("velora_config", "monteclora_config", "eva_config", "corda_config", "loftq_config", "lora_ga_config"),

@@ -65,7 +65,7 @@ def fit_experts(modules: Mapping[str, Module], config: LoraConfig, spec: ModelSp
         return _stacked(pairs[0], experts, config) if form is Form.STACKED else _by_expert(pairs, experts, config)
 
     def fit_layer(path: str) -> ExpertFactors:
-        experts, targets = spec.experts[path], _by_target(layers[path], forms[path], spec.experts[path])
+        experts, targets = spec.experts[path], _by_target(layers[path], forms[path], spec.experts[path], config)
         found = {target: read(forms[path], pairs, experts) for target, pairs in targets.items()}
         gate, up = found.get(GATE), found.get(UP)
         if both := found.get(GATE_UP):
@@ -90,7 +90,7 @@ def _by_layer(modules: Mapping[str, Module]) -> tuple[dict[str, Form], dict[str,
     return forms, layers
 
 
-def _by_target(pairs: Sequence[Pair], form: Form, experts: Experts) -> dict[str, list[Pair]]:
+def _by_target(pairs: Sequence[Pair], form: Form, experts: Experts, config: LoraConfig) -> dict[str, list[Pair]]:
     targets: dict[str, list[Pair]] = defaultdict(list)
     for pair in pairs:
         targets[pair.target].append(pair)
@@ -102,6 +102,12 @@ def _by_target(pairs: Sequence[Pair], form: Form, experts: Experts) -> dict[str,
                 f"tensor {both[0].b.name!r:.200} does not show which rows are gate's and which are up's, as this "
                 f"layout's trainer and this model order them differently; save it as separate pairs for {GATE} and "
                 f"{UP}, or merge the adapter into its base"
+            )
+        if form is Form.STACKED and config.fields.get("lora_gate_up_rows") != "halves":
+            raise UserError(
+                f"tensor {both[0].b.name!r:.200} does not show whether all of gate's rows come before up's; put "
+                f'"lora_gate_up_rows": "halves" in {CONFIG} if they do, as with Megatron-Bridge at an '
+                f"expert_tensor_parallel_size of 1, and otherwise save it as separate pairs for {GATE} and {UP}"
             )
     return targets
 
