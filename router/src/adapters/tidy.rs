@@ -140,11 +140,15 @@ impl Tidier {
         }
         let named: HashSet<_> = resolver.answers().iter().map(|(_, version)| version.adapter.handle).collect();
         self.orphans.retain(|id, _| !named.contains(id));
-        for (id, version) in self.orphans.extract_if(|_, version| !version.is_held()) {
-            (self.retire)(id);
-            if let Err(error) = version.remove_packed() {
-                tracing::debug!(version = version.hash, "an old packed adapter is left to the disk cache: {error}");
+        self.orphans.retain(|&id, version| {
+            if version.is_held() {
+                return true;
             }
-        }
+            (self.retire)(id);
+            let Err(error) = version.remove_packed() else { return false };
+            tracing::debug!(version = version.hash, "an old packed adapter is left in the disk cache: {error}");
+            // A request may have locked it just now, or may still be closing it.
+            error.kind() == io::ErrorKind::WouldBlock
+        });
     }
 }

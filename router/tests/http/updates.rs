@@ -120,6 +120,25 @@ async fn a_running_request_keeps_its_version_and_then_everything_is_freed() {
 }
 
 #[tokio::test]
+async fn a_packed_adapter_that_is_locked_as_its_version_goes_is_removed_later() {
+    let state = tempdir().unwrap();
+    let harness = Harness::on_state(state.path()).await;
+    let mut locks = Vec::new();
+    // The second is retired in a later pass than the first, so by then the first's removal has been tried.
+    for letter in ["A", "B"] {
+        harness.push("policy", letter).await;
+        assert_eq!(harness.ask("policy").await.text(), letter);
+        locks.push(fs::File::open(harness.loader.packed_path(letter)).unwrap());
+        locks.last().unwrap().lock_shared().unwrap();
+        harness.delete("policy").await;
+        until("the shard holds nothing", async || harness.shard.copies() == 0).await;
+    }
+    assert!(harness.loader.packed_path("A").exists());
+    drop(locks);
+    until("the packed adapter has gone", async || !harness.loader.packed_path("A").exists()).await;
+}
+
+#[tokio::test]
 async fn a_version_stays_while_another_name_has_it() {
     let state = tempdir().unwrap();
     let harness = Harness::on_state(state.path()).await;
