@@ -33,8 +33,11 @@ const ATTEMPTS: usize = 3;
 const REMOTE_CALLS: usize = 32;
 const LOCAL_CALLS: usize = 16;
 const MERGE_CALLS: usize = 2;
-/// Local adapters are built in turn: each spreads over the cores, and several at once contend for Python's lock.
-/// A build that takes longer than this is large or has a slow disk, and the next one starts beside it.
+/// Local adapters are built in turn, so that the first of a crowd need not wait for the last. With more than this many
+/// cores, one is read while another is written. Further builds would only contend for Python's lock.
+const CORES_FOR_A_BUILD: usize = 8;
+const MAX_BUILDS: usize = 2;
+/// A build that takes longer is large or has a slow disk, and the next one starts beside it.
 const USUAL_BUILD: Duration = Duration::from_millis(400);
 const TOO_MANY: &str =
     "too many requests are waiting for their adapters; retry later, or raise `--max-concurrent-requests`";
@@ -82,12 +85,14 @@ impl Resolver {
             orphans: Vec::new(),
             call_times: Histogram::default(),
         };
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let builds = cores.div_ceil(CORES_FOR_A_BUILD).min(MAX_BUILDS);
         Arc::new(Self {
             loader,
             max_requests,
             waiting: Room::new(2 * max_requests, TOO_MANY),
             remote_calls: Line::with_spares(REMOTE_CALLS),
-            local_calls: Line::with_spares(LOCAL_CALLS).paced(USUAL_BUILD),
+            local_calls: Line::with_spares(LOCAL_CALLS).paced(builds, USUAL_BUILD),
             merge_calls: Line::with_spares(MERGE_CALLS),
             calls: Flights::new(),
             state: state.into(),

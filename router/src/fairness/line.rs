@@ -44,10 +44,10 @@ impl Line {
         line
     }
 
-    /// For work that shares the cores, and so ends sooner one at a time. Only one turn runs, not counting spares and
-    /// those older than `lapse`. So slow work holds up the next for no longer than that.
-    pub fn paced(self, lapse: Duration) -> Self {
-        self.0.lock().unwrap().pace = Some((Self::with_spares(1), lapse));
+    /// For work that shares the cores, and so ends sooner a few at a time. Only `at_once` turns run, not counting
+    /// spares and those older than `lapse`. So slow work holds up the next for no longer than that.
+    pub fn paced(self, at_once: usize, lapse: Duration) -> Self {
+        self.0.lock().unwrap().pace = Some((Self::with_spares(at_once), lapse));
         self
     }
 

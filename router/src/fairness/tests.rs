@@ -65,20 +65,20 @@ fn with_spares_a_party_waits_only_for_its_own_turns() {
 }
 
 #[tokio::test]
-async fn a_paced_line_starts_one_at_a_time_in_order_and_another_tenant_at_once() {
-    let line = Line::with_spares(16).paced(Duration::MAX);
-    let first = line.turn(party(1, ())).now_or_never().unwrap();
-    let [mut second, mut third] = [1, 1].map(|tenant| line.turn(party(tenant, ())).boxed());
-    assert!([&mut second, &mut third].into_iter().all(|turn| turn.now_or_never().is_none()));
+async fn a_paced_line_starts_a_few_at_a_time_in_order_and_another_tenant_at_once() {
+    let line = Line::with_spares(16).paced(2, Duration::MAX);
+    let [first, _second] = [1, 1].map(|tenant| line.turn(party(tenant, ())).now_or_never().unwrap());
+    let [mut third, mut fourth] = [1, 1].map(|tenant| line.turn(party(tenant, ())).boxed());
+    assert!([&mut third, &mut fourth].into_iter().all(|turn| turn.now_or_never().is_none()));
     assert!(line.turn(party(2, ())).now_or_never().is_some());
     drop(first);
-    let _second = second.await;
-    assert!(third.now_or_never().is_none());
+    let _third = third.await;
+    assert!(fourth.now_or_never().is_none());
 }
 
 #[tokio::test]
 async fn work_that_stalls_holds_up_a_paced_line_only_until_it_is_full() {
-    let line = Line::new(3).paced(Duration::from_millis(1));
+    let line = Line::new(3).paced(1, Duration::from_millis(1));
     let _stalled = [line.turn(party(1, ())).await, line.turn(party(1, ())).await, line.turn(party(1, ())).await];
     assert!(tokio::time::timeout(Duration::from_millis(20), line.turn(party(1, ()))).await.is_err());
 }
