@@ -33,6 +33,8 @@ PACKED_ROW_TILES = 8, 16  # of the narrow GEMMs, which use other instructions th
 PLAIN_SMALL_ROWS, PLAIN_CUBLAS_ROWS = 16, 128
 LONG_INPUTS = 8192  # of a linear such as the MLP's last, whose few programs each have a long way to go
 CROWDED_REGISTERS = 128  # so that eight programs of two warps fit on an SM
+# Left alone, ptxas saves registers by waiting for each of NF4's shuffles before it starts the next.
+NF4_REGISTERS = 128
 HEAVY_SHRINKS = {1: (64, 2, 256, 4), 2: (64, 4, 128, 4), 3: (128, 4, 64, 8)}  # slices: rows, strips, depth, warps
 EXPERT_ROW_TILES = (8, 16), (24, 32), (48, 64)  # up to so many pairs for each expert, on average: a tile's rows
 SPECIALISED_KEYS = {64: 128, 128: 128, 256: 64}  # in a tile of `prefill_hopper.py`, by the head's size
@@ -42,6 +44,14 @@ SPARE_SHARED_BYTES = 8192  # for barriers, indices and changes of layout
 
 def row_tile(rows: int) -> int:
     return next((tile for tile in ROW_TILES if rows <= tile), SMALL_ROWS)
+
+
+def narrow_nf4_gemm(linear: Linear, tiling: GemmTiling, alone: bool) -> GemmTiling:
+    """For steps without LoRA. With it, these tiles gain nothing for one adapter, and lose a sixth for many."""
+    tiling = tiling._replace(stages=min(tiling.stages, 3 if linear.gated else 4), registers=NF4_REGISTERS)
+    if alone and linear.inputs > LONG_INPUTS:  # on its SM. With the rows first, twice the warps share the look-ups
+        return tiling._replace(rows_first=True, warps=4)
+    return tiling._replace(columns=16, warps=1) if tiling.rows == PACKED_ROW_TILES[0] else tiling
 
 
 class Tuning:
@@ -108,6 +118,8 @@ class Tuning:
         else:
             tile = next((narrow for narrow in PACKED_ROW_TILES if rows <= narrow), tile)
             tiling = self.packed_gemm(linear, packed, tile, columns, share, lora)
+            if packed.coding == "nf4" and columns == 32 and lora is Lora.NONE:
+                tiling = narrow_nf4_gemm(linear, tiling, programs <= self.chip.sms)
         if lora is Lora.NONE or self.expand(linear, rows, lora):
             return tiling
         bands, buffers = (2, 2) if lora is Lora.FEW else (2, 3) if lean else (4, 3) if share > 1 else (8, 4)

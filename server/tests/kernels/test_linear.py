@@ -10,6 +10,7 @@ from lorax_server.kernels.launch import build_stubs
 from lorax_server.kernels.linear import dequantise
 from lorax_server.kernels.linear.fp8 import round_inputs
 from lorax_server.kernels.reference.kernels import ReferenceKernels
+from lorax_server.kernels.tuning import LONG_INPUTS
 from lorax_server.layout.batch import Lora, loras_for
 from lorax_server.layout.fp8_weight import Fp8Weight
 from lorax_server.model.sharding import Sharding
@@ -101,6 +102,18 @@ def test_packed_weights_give_the_product_of_what_their_codes_mean(target, coding
         for each in (kernels, ReferenceKernels()):
             assert worst_row_error(each.linear(x, linear, world.pool, batch), wanted) < target.tolerance
         assert torch.equal(dequantise.dense(kernels.launch, linear.weight, x.dtype), linear.weight.dense(x.dtype))
+
+
+@pytest.mark.parametrize("rows", [5, 12])
+def test_nf4_weights_do_too_in_the_tiles_for_steps_without_lora(interpreter, rows):
+    for mlp, long in ((200, False), (LONG_INPUTS + 64, True)):
+        world, kernels = interpreter.world(llama_spec(hidden=64, mlp=mlp, heads=1, kv_heads=1, layers=1, bias=True))
+        ffn, runs = world.weights.layers[0].ffn, [(0, 0, rows, 0)]
+        dense = ffn.out if long else ffn.inputs[0]
+        (linear, meant), x = with_packed_weight(dense, "nf4", 64), world.randn(rows, dense.inputs)
+        assert kernels.tuning.gemm(linear, rows, Lora.NONE).rows_first == long
+        got = kernels.linear(x, linear, world.pool, world.batch(runs))
+        assert worst_row_error(got, exact(world, x, replace(dense, weight=meant), runs)) < interpreter.tolerance
 
 
 @pytest.mark.parametrize("scales", ["token", "block", "static"])
