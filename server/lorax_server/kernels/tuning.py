@@ -46,12 +46,14 @@ def row_tile(rows: int) -> int:
     return next((tile for tile in ROW_TILES if rows <= tile), SMALL_ROWS)
 
 
-def narrow_nf4_gemm(linear: Linear, tiling: GemmTiling, alone: bool) -> GemmTiling:
+def narrow_nf4_gemm(linear: Linear, tiling: GemmTiling, share: int) -> GemmTiling:
     """For steps without LoRA. With it, these tiles gain nothing for one adapter, and lose a sixth for many."""
     tiling = tiling._replace(stages=min(tiling.stages, 3 if linear.gated else 4), registers=NF4_REGISTERS)
-    if alone and linear.inputs > LONG_INPUTS:  # on its SM. With the rows first, twice the warps share the look-ups
+    if share == 1 and linear.inputs > LONG_INPUTS:  # with the rows first, twice the warps share the look-ups
         return tiling._replace(rows_first=True, warps=4)
-    return tiling._replace(columns=16, warps=1) if tiling.rows == PACKED_ROW_TILES[0] else tiling
+    if share <= 4 and tiling.rows == PACKED_ROW_TILES[0]:  # twice the programs spread more evenly, and still fit
+        return tiling._replace(columns=16, warps=1)
+    return tiling
 
 
 class Tuning:
@@ -119,7 +121,7 @@ class Tuning:
             tile = next((narrow for narrow in PACKED_ROW_TILES if rows <= narrow), tile)
             tiling = self.packed_gemm(linear, packed, tile, columns, share, lora)
             if packed.coding == "nf4" and columns == 32 and lora is Lora.NONE:
-                tiling = narrow_nf4_gemm(linear, tiling, programs <= self.chip.sms)
+                tiling = narrow_nf4_gemm(linear, tiling, share)
         if lora is Lora.NONE or self.expand(linear, rows, lora):
             return tiling
         bands, buffers = (2, 2) if lora is Lora.FEW else (2, 3) if lean else (4, 3) if share > 1 else (8, 4)

@@ -250,7 +250,7 @@ def test_a_row_has_the_same_bits_in_any_step(gpu, kind):
         meant = [replace(linear, weight=weight) for linear, weight in zip(linears, weights, strict=True)]
     adapter_of = [adapter for _, _, length, adapter in runs for _ in range(length)]
     windows = [(5, 1), (1000, 1), (4000, 3), (1595, 12), (1590, 30), (2870, 64), (1850, 128), (600, 512)]
-    windows += [(2750, 768), (1500, 2048)]
+    windows += [(100, 12), (2750, 768), (1500, 2048)]
     inputs = [world.randn(4096, linear.inputs) for linear in linears]
     steps = []
     for first, rows in windows:
