@@ -1,9 +1,12 @@
 """The source distribution, which pip builds where it has no wheel, and the notices that every package carries."""
 
 import re
+import runpy
 import subprocess
 import sys
 import tarfile
+
+import pytest
 
 from .conftest import REPOSITORY
 
@@ -42,3 +45,27 @@ def test_the_notices_cover_the_crates_and_the_swagger_ui_that_are_built_in():
     assert crates("--edges", "normal") <= named <= locked, "run `make notices`"
     [version] = [version for name, version in locked if name == "utoipa-swagger-ui-vendored"]
     assert f"from utoipa-swagger-ui-vendored {version}\n" in notices, "run `make notices`"
+
+
+@pytest.mark.parametrize(
+    ("package", "line", "terms"),
+    [
+        ("react", "Copyright (c) Facebook, Inc. and its affiliates.", "Permission is hereby granted"),
+        ("normalize.css", "Nicolas Gallagher", "Permission is hereby granted"),
+        ("highlight.js", "Copyright (c) 2006, Ivan Sagalaev.", "Neither the name of the copyright holder"),
+        ("apg-lite", "Lowell D. Thomas", "Redistributions in binary form"),
+        ("inherits", "Isaac Z. Schlueter", "Permission to use, copy, modify"),
+        ("swagger-client", "SmartBear Software Inc.", "Apache License 2.0"),
+    ],
+)
+def test_the_notices_give_the_copyright_and_the_terms_of_what_swagger_ui_bundles(package, line, terms):
+    entry = rf"^{re.escape(package)} \S+\n(?:    .*\n)*    .*{re.escape(line)}"
+    [section] = [it for it in (REPOSITORY / NOTICES).read_text().split("=" * 80) if re.search(entry, it, re.MULTILINE)]
+    assert terms in section
+
+
+@pytest.mark.parametrize("package", [("left-pad", "1.3.0", "MIT"), ("react", "99.0.0", "ISC")])
+def test_no_notices_are_written_for_a_new_npm_package_or_licence_until_it_is_recorded(package):
+    npm_notices = runpy.run_path(str(REPOSITORY / "notices/generate.py"))["npm_notices"]
+    with pytest.raises(SystemExit, match=rf"notices/npm\.json.*\n  {' '.join(package)}$"):
+        list(npm_notices({package, ("redux", "5.0.1", "MIT"), ("@types/new", "1.0.0", "MIT"), ("new", "1", "0BSD")}))

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -16,6 +17,9 @@ SWAGGER_CRATE = "utoipa-swagger-ui-vendored"
 FURTHER_NOTICE = re.compile(r"(.*/LICEN[CS]E|NOTICE|COPYRIGHT|LICEN[CS]E-THIRD-PARTY|LICENSE\.md)[^/]*")
 SOURCE_SUFFIXES = (".rs", ".c", ".h")
 COMMENT = re.compile(r"/\*.*?\*/|(?:^//[^\n]*\n?)+", re.DOTALL | re.MULTILINE)
+NPM_NOTICES = "notices/npm.json"
+ASK_NO_NOTICE = ("0BSD", "CC0-1.0", "Unlicense")
+STYLE_BANNER = re.compile(r"/\*! (\S+) v(\S+) \| (\S+) License")
 PREFACE = """\
 Third-party notices
 
@@ -27,6 +31,7 @@ Apache License 2.0, whose text is below.
 """
 
 Notice = tuple[str, str]  # what it covers, and its text
+Package = tuple[str, str, str]  # its name, its version, and the licence that it declares, if any
 
 
 def terms_in(source: str) -> str:
@@ -51,6 +56,29 @@ def crate_notices(cargo_about: str) -> Iterator[Notice]:
                 yield f"{name}, {path}", file.read_text()
 
 
+def npm_notices(packages: set[Package]) -> Iterator[Notice]:
+    """For each licence: its packages, their copyright lines or NOTICE, and then its text."""
+    recorded = json.loads((ROOT / NPM_NOTICES).read_text())
+    needed = {
+        (name, version, declared)
+        for name, version, declared in packages
+        if declared not in ASK_NO_NOTICE and not any(fnmatchcase(name, it) for it in recorded["not bundled"])
+    }
+    missing = set(needed)
+    for licence, terms in recorded["licences"].items():
+        entries = []
+        for pattern, lines in terms["packages"].items():
+            found = sorted(it for it in needed if fnmatchcase(it[0], pattern) and (licence in it[2] or not it[2]))
+            missing.difference_update(found)
+            if found:
+                entries += [f"{name} {version}" for name, version, _ in found] + [f"    {line}" for line in lines]
+        if entries:
+            yield licence, "\n".join([*entries, "", *terms["text"]])
+    if missing:
+        names = "".join(f"\n  {' '.join(it)}" for it in sorted(missing))
+        sys.exit(f"Add the copyright lines or the NOTICE of these packages to {NPM_NOTICES}, by licence:{names}")
+
+
 def swagger_notices() -> Iterator[Notice]:
     """router/build.rs takes the page at /docs from this crate's archive, so cargo-about does not see it."""
     packages = json.loads(subprocess.check_output(["cargo", "metadata", "--format-version=1", *MANIFEST]))["packages"]
@@ -62,18 +90,13 @@ def swagger_notices() -> Iterator[Notice]:
 
     locked = json.loads((source / "package-lock.json").read_text())["packages"]
     bundled = {
-        f"{path.rpartition('node_modules/')[2]} {it['version']}: {it.get('license', 'see the package')}"
+        (path.rpartition("node_modules/")[2], it["version"], it.get("license", ""))
         for path, it in locked.items()
         if path and not it.get("dev")
     }
-    yield (
-        f"npm packages that {source.name} depends on, and may have bundled",
-        "Each is copyright its authors, and is used under the licence that is named.\n\n" + "\n".join(sorted(bundled)),
-    )
-    yield (
-        f"the style sheet of {source.name}",
-        re.findall(r"/\*!(.*?)\*/", (source / "dist/swagger-ui.css").read_text())[0],
-    )
+    bundled.update(STYLE_BANNER.findall((source / "dist/swagger-ui.css").read_text()))
+    for licence, text in npm_notices(bundled):
+        yield f"npm packages that {source.name} may have bundled, under {licence}", text
 
 
 def main() -> None:
