@@ -17,6 +17,8 @@ import torch
 import transformers
 
 import lorax
+from lorax import _push
+from lorax_server.adapters.folder import HEAD_FILES, TEXT_FILES
 
 from .harness import OFFLINE, SMALL, launcher_path, serve, wait_for
 from .heads import as_published, edit_json, load_embedder, lora_config, save_adapter, save_embedder
@@ -177,8 +179,10 @@ def test_a_cut_keeps_the_chat_templates_ending(served, models, root, side, lengt
         got = ask(served, folder, truncate_prompt_tokens=-1, prompt_name=name)
         np.testing.assert_allclose(got, model.encode(TEXTS, prompt_name=name, batch_size=1), **CLOSE)
     messages = [{"role": "user", "content": "the boat"}, {"role": "assistant", "content": LONG}]
-    got = ask(served, folder, None, messages=messages, add_generation_prompt=True, truncate_prompt_tokens=-1)
-    np.testing.assert_allclose(got, model.encode([messages]), **CLOSE)
+    fields = {"messages": messages, "add_generation_prompt": True, "truncate_prompt_tokens": -1}
+    for name in (None, "query"):
+        got = ask(served, folder, None, prompt_name=name, **fields)
+        np.testing.assert_allclose(got, model.encode([messages], prompt_name=name), **CLOSE)
 
 
 @pytest.mark.parametrize("prefix_space", [False, True])
@@ -208,6 +212,14 @@ def test_an_adapters_embeddings_match_sentence_transformers(served, models, root
     np.testing.assert_allclose(
         np.divide(ask(served, root / name, prompt_name=prompt_name), scale), wanted / scale, **CLOSE
     )
+
+
+@pytest.mark.parametrize("prompt_name", [None, "document"])
+@pytest.mark.parametrize("first_role", ["user", "system"])
+def test_a_conversation_gets_the_prompt_as_in_sentence_transformers(served, models, root, prompt_name, first_role):
+    messages = [{"role": first_role, "content": "the boat"}, {"role": "assistant", "content": "left harbour"}]
+    got = ask(served, root / "chat", None, messages=messages, prompt_name=prompt_name)
+    np.testing.assert_allclose(got, models["chat"].encode([messages], prompt_name=prompt_name), **CLOSE)
 
 
 @pytest.mark.parametrize("name", ["max", "chat"])
@@ -251,7 +263,16 @@ def test_on_a_gpu_answers_are_close_and_keep_their_bits(cases, models, root, tmp
         wanted = [logits(models["moods"], text).softmax(0).numpy() for text in TEXTS]
         np.testing.assert_allclose(ask(server, root / "moods"), wanted, atol=0.05)
         np.testing.assert_allclose(ask(server, root / "last"), models["last"].encode(TEXTS), atol=0.02)
+        native = post(server, "/embed", inputs=LONG, parameters={"adapter_id": str(root / "last")})
+        np.testing.assert_allclose(native["embeddings"], models["last"].encode(LONG), atol=0.02)
         assert_same_under_any_load(server, [root / name for name in models])
+
+
+def test_the_sdk_pushes_and_the_router_takes_each_optional_file_that_the_loader_reads(served):
+    [route] = [it["put"] for it in served.http.get("/api-doc/openapi.json").json()["paths"].values() if "put" in it]
+    form = route["requestBody"]["content"]["multipart/form-data"]["schema"]
+    assert form["properties"].keys() - form["required"] == {*TEXT_FILES, *HEAD_FILES}
+    assert {*_push.TEXT_FILES, *_push.EMBEDDER_FILES, "config.json"} == {*TEXT_FILES, *HEAD_FILES}
 
 
 def test_a_push_brings_labels_and_pooling_with_it(served, models, root):

@@ -1,5 +1,6 @@
 //! OpenAI's `/v1/embeddings`, and LoRAX's `/embed`.
 
+use std::mem;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -100,10 +101,16 @@ async fn embed(call: Call, api: Api, inputs: Inputs, shape: Shape) -> Result<(Jo
         Source::Prompts(prompts) => prompts.iter().map(is_text).collect(),
         Source::Chat { .. } => vec![false],
     };
+    let mut source = inputs.source;
+    let conversation = match &mut source {
+        Source::Chat { chat, add_special_tokens } if embedder.as_chat => Some((chat.as_mut(), *add_special_tokens)),
+        _ => None,
+    };
     let prompt = match &shape.prompt_name {
-        Some(_) if takes_prompt.contains(&false) => {
+        Some(_) if takes_prompt.contains(&false) && conversation.is_none() => {
             return Err(Error::invalid(
-                "`prompt_name` applies only to texts; leave it out with token ids or `messages`",
+                "`prompt_name` applies only to texts, and to `messages` for a model that was saved with a chat \
+                 template; leave it out, or send texts",
             ));
         }
         Some(name) => embedder.prompts.get(name).ok_or_else(|| no_such_prompt(embedder, name))?,
@@ -111,14 +118,12 @@ async fn embed(call: Call, api: Api, inputs: Inputs, shape: Shape) -> Result<(Jo
     };
 
     let _prompts = job.call.memory.charge(prompt.len() * takes_prompt.len())?;
-    let conversation = match &inputs.source {
-        Source::Chat { chat, add_special_tokens } if embedder.as_chat => {
-            Some((chat.filled_with(""), *add_special_tokens))
-        }
-        _ => None,
-    };
+    let conversation = conversation.map(|(chat, add_special_tokens)| {
+        *chat = after_prompt(mem::take(chat), prompt);
+        (chat.filled_with(""), add_special_tokens)
+    });
     let mut texts = Vec::with_capacity(takes_prompt.len());
-    for (text, &takes_prompt) in job.prompts(inputs.source).await?.into_iter().zip(&takes_prompt) {
+    for (text, &takes_prompt) in job.prompts(source).await?.into_iter().zip(&takes_prompt) {
         texts.push(match text {
             Prompt::Text(input) if takes_prompt => Prompt::Text(with_prompt(&job, embedder, prompt, input).await?),
             other => other,
@@ -159,7 +164,7 @@ async fn embed(call: Call, api: Api, inputs: Inputs, shape: Shape) -> Result<(Jo
 /// The text as sentence-transformers would give it to the tokenizer.
 async fn with_prompt(job: &Job, embedder: &Embedder, prompt: &str, mut input: Input) -> Result<Input> {
     if embedder.as_chat {
-        let chat = Chat::of_user(&input.text).after_system(Some(prompt).filter(|prompt| !prompt.is_empty()));
+        let chat = after_prompt(Chat::of_user(&input.text), prompt);
         let chat = Chat { add_generation_prompt: embedder.add_generation_prompt, trusts_special_tokens: true, ..chat };
         input = job.render(chat, false).await?;
     } else if !prompt.is_empty() {
@@ -169,6 +174,11 @@ async fn with_prompt(job: &Job, embedder: &Embedder, prompt: &str, mut input: In
         input.text = input.text.chars().flat_map(char::to_lowercase).collect::<String>().into();
     }
     Ok(input)
+}
+
+/// sentence-transformers makes the prompt a system message, also before one that is there already.
+fn after_prompt(chat: Chat, prompt: &str) -> Chat {
+    chat.after_system(Some(prompt).filter(|prompt| !prompt.is_empty()))
 }
 
 /// Up to `most` tokens that both end with. Equal texts have none, since nothing shows where their ending starts.
