@@ -65,7 +65,7 @@ async fn a_trainer_gets_no_filter_that_it_cannot_correct_for() {
         (GENERATE, verifiers, "/sampling_params"),
     ];
     for (path, form, settings) in forms {
-        for (name, value) in [("top_k", 5.0), ("top_p", 0.9), ("min_p", 0.1)] {
+        for (name, value) in [("top_k", 5.0), ("top_p", 0.9), ("min_p", 0.1), ("typical_p", 0.9)] {
             let mut body = form.clone();
             body.pointer_mut(settings).unwrap()[name] = value.into();
             harness.post(path, body.clone()).await.assert_error(400, &format!("`{name}` would bias"));

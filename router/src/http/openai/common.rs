@@ -93,6 +93,7 @@ impl Common {
             ("top_k", sampling.top_k.is_some_and(|tokens| tokens > 0)),
             ("top_p", sampling.top_p.is_some_and(|share| share < 1.0)),
             ("min_p", sampling.min_p.is_some_and(|share| share > 0.0)),
+            ("typical_p", sampling.typical_p.is_some_and(|share| share < 1.0)),
         ];
         match filters.into_iter().find(|&(_, is_on)| is_on) {
             Some((name, _)) if *is_rollout && logprobs_mode.is_none() && sampling.temperature != Some(0.0) => {
