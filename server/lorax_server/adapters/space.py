@@ -149,11 +149,9 @@ class DiskSpace:
                         yield _Entry(file.path, status.st_size, status.st_mtime, False, file.name.endswith(PARTIAL))
         with suppress(FileNotFoundError), os.scandir(self._downloads) as folders:
             for folder in folders:
-                named = DOWNLOAD_NAME.fullmatch(folder.name)
-                if named or os.path.isfile(os.path.join(folder, DOWNLOAD_LOCK)):  # anything else is not ours
-                    size, is_partial = (int(named[1]), bool(named[2])) if named else (0, True)
+                if named := DOWNLOAD_NAME.fullmatch(folder.name):  # anything else is not ours
                     with suppress(FileNotFoundError):
-                        yield _Entry(folder.path, size, folder.stat().st_mtime, True, is_partial)
+                        yield _Entry(folder.path, int(named[1]), folder.stat().st_mtime, True, bool(named[2]))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

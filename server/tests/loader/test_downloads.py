@@ -128,12 +128,11 @@ def test_the_hub_cache_is_read_and_nothing_in_it_is_removed(start_loader, hub, w
 def test_what_the_first_release_left_is_counted_and_evicted_and_a_users_folder_is_not(start_loader, work, tmp_path):
     old = write_files(tmp_path / "cache/images", {f"{'0' * 64}-{'0' * 16}.image": b"LORAXIMG" + bytes(20_000)})
     (old_file,) = old.iterdir()
-    dead = write_files(tmp_path / "cache/downloads/tmpk2j_x8", adapter_files() | {"owner": b""})
-    own = write_files(tmp_path / "cache/downloads/2024-12", {"notes": b"x"})
-    for path in (old_file, dead, own):
+    own = write_files(tmp_path / "cache/downloads/2024-12", {"notes": b"x", "owner": b"me"})
+    for path in (old_file, own):
         os.utime(path, (0, 0))
     loader = start_loader(disk_cache_bytes=30_000)
-    assert (old_file.exists(), dead.exists()) == (True, False)
+    assert old_file.exists()
     loader.resolve(write_adapter(work / "a"))
     assert not old_file.exists()
     assert (own / "notes").exists()

@@ -181,7 +181,7 @@ def test_a_start_removes_the_private_copy_of_a_dead_launcher_but_not_of_a_live_o
     monkeypatch.setattr(space, "GRACE_SECONDS", -1)
     hub.push("org/a", adapter_files(), token=TOKEN, stall="weights")
     loader = start_loader()
-    dead = write_files(loader.cache_dir / "downloads" / "tmpdead", adapter_files() | {"owner": b""})
+    dead = write_files(loader.cache_dir / "downloads" / f"{'0' * 32}-9.partial", adapter_files() | {"owner": b""})
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(loader.resolve, "org/a", "hub", token=TOKEN)
         assert hub.stalled.acquire(timeout=30)
