@@ -96,7 +96,7 @@ pub enum Refusal {
     /// `max_new_tokens` is zero.
     NoNewTokens,
     /// The adapter leaves no room in the pool for even one token's cache.
-    AdapterTooLarge { pages: u32, device_pages: u32 },
+    AdapterTooLarge { pages: u32 },
     /// [`Request::total_tokens`] is above [`Scheduler::longest_sequence`](crate::Scheduler::longest_sequence).
     TooLong { tokens: u64, limit: u32 },
     /// The server is at `max_concurrent_requests`, and its tenant and its queue have their share of them.

@@ -66,7 +66,7 @@ pub fn too_large(name: &str, pages: u32, shard: &pb::ShardInfo) -> Error {
     Error::new(Kind::AdapterFailed, message)
 }
 
-fn unix_seconds() -> u64 {
+pub fn unix_seconds() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 

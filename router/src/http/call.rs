@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::Instant;
 
 use axum::extract::Request;
 use axum::http::{HeaderMap, Uri};
@@ -155,11 +155,6 @@ fn asked_adapter(body: &Value, has_token: bool) -> Option<&str> {
 /// Does the work of writing an answer with this many tokens and alternatives, where it holds up no other.
 pub async fn write<T: Send + 'static>(entries: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
     if entries <= INLINE_ENTRIES { work() } else { blocking::run(work).await }
-}
-
-/// For an answer's `created`.
-pub fn unix_seconds() -> u64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 pub fn event(data: &impl Serialize) -> Event {

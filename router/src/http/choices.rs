@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt, TryStreamExt};
 
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pipeline::Service;
 use crate::pipeline::generation::{Generation, Token};
 use crate::pipeline::prefill::{Prefilled, prefill};
@@ -60,11 +60,15 @@ pub fn score(service: Arc<Service>, requests: impl Iterator<Item = Request> + Se
     stream::iter(requests.enumerate()).map(start).buffer_unordered(window).map_ok(repeat).try_flatten().boxed()
 }
 
-/// At `--max-concurrent-requests`, only a call's first prompt fails it with a 429. The others wait for room.
+/// At `--max-concurrent-requests`, only a call's first prompt or choice fails it with a 429.
+fn waits_for_room(error: &Error, index: usize) -> bool {
+    error.kind == Kind::Overloaded && index > 0
+}
+
 pub async fn prefill_in_turn(service: &Service, index: usize, request: Request) -> Result<Prefilled> {
     loop {
         match prefill(service, request.clone()).await {
-            Err(error) if error.kind == Kind::Overloaded && index > 0 => tokio::time::sleep(WAIT_FOR_ROOM).await,
+            Err(error) if waits_for_room(&error, index) => tokio::time::sleep(WAIT_FOR_ROOM).await,
             outcome => return outcome,
         }
     }
@@ -79,14 +83,13 @@ pub fn best_first(samples: Vec<Vec<Token>>) -> Vec<(usize, Vec<Token>)> {
     sorted.into_iter().map(|(_, sample)| sample).collect()
 }
 
-/// At `--max-concurrent-requests`, only the first choice fails the call with a 429. The others wait for room.
 fn choice(service: Arc<Service>, index: usize, request: Request) -> Tokens {
     let start = move || Generation::start(service.clone(), request.clone()).into_stream().boxed();
     let mut tokens = start();
     let queued = async move {
         loop {
             match tokens.next().await {
-                Some(Err(error)) if error.kind == Kind::Overloaded && index > 0 => {
+                Some(Err(error)) if waits_for_room(&error, index) => {
                     tokio::time::sleep(WAIT_FOR_ROOM).await;
                     tokens = start();
                 }

@@ -118,7 +118,7 @@ fn refused(service: &Service, request: &Request, refusal: Refusal) -> Error {
     match refusal {
         Refusal::EmptyPrompt => empty_prompt(),
         Refusal::NoNewTokens => Error::invalid("ask for at least one new token"),
-        Refusal::AdapterTooLarge { pages, .. } => adapters::too_large(adapter_name(request), pages, &service.shard),
+        Refusal::AdapterTooLarge { pages } => adapters::too_large(adapter_name(request), pages, &service.shard),
         Refusal::TooLong { tokens, limit } => Error::invalid(format!(
             "the request is too long: prompt and output come to {tokens} tokens, and memory has room for \
              {limit}; ask for fewer, or raise `--pool-memory` or `--max-batch-total-tokens`"

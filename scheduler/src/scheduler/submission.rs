@@ -46,7 +46,7 @@ impl Scheduler {
         } else if matches!(request.task, Task::Generate(Generate { max_new_tokens: 0, .. })) {
             Err(Refusal::NoNewTokens)
         } else if request.adapter.is_some() && limit == 0 {
-            Err(Refusal::AdapterTooLarge { pages, device_pages: self.config.device_pages })
+            Err(Refusal::AdapterTooLarge { pages })
         } else if tokens > u64::from(limit) {
             Err(Refusal::TooLong { tokens, limit })
         } else {

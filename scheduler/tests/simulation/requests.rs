@@ -56,7 +56,7 @@ fn what_could_never_run_is_refused_at_once() {
     let mut refusal = |adapter, tokens, new| sim.try_submit(request(adapter, prompt(0, tokens), new)).unwrap_err();
     assert_eq!(refusal(None, 0, 1), Refusal::EmptyPrompt);
     assert_eq!(refusal(None, 1, 0), Refusal::NoNewTokens);
-    assert_eq!(refusal(adapter(1, 10), 1, 1), Refusal::AdapterTooLarge { pages: 10, device_pages: 10 });
+    assert_eq!(refusal(adapter(1, 10), 1, 1), Refusal::AdapterTooLarge { pages: 10 });
     assert_eq!(refusal(adapter(1, 3), 20, 9), Refusal::TooLong { tokens: 29, limit: 28 });
     assert_eq!(refusal(None, 1, u32::MAX), Refusal::TooLong { tokens: 1 << 32, limit: 40 });
     assert_eq!(sim.scheduler.poll_action(), None);

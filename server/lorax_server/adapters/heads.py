@@ -11,7 +11,7 @@ from lorax_server.adapters.base import Base
 from lorax_server.adapters.checks import OTHER_BASE, Saved, is_finite
 from lorax_server.adapters.config import CLASSIFIERS, CONFIG, EMBEDDER, LoraConfig
 from lorax_server.adapters.names import Role, normalise
-from lorax_server.adapters.tokenizer import parse_bounded
+from lorax_server.adapters.tokenizer import padding_token, parse_bounded
 from lorax_server.errors import UserError
 from lorax_server.layout.pooling import MAX_LABELS, MAX_TOKEN_LABELS
 from lorax_server.model.embedder import default_head, head_in
@@ -140,7 +140,5 @@ def _pad_token(own: dict[str, Any], files: Mapping[str, bytes], base: Base) -> i
             return token if 0 <= token < 2**32 else None
     if "pad_token_id" in configs[0]:
         return None
-    settings = files.get(TOKENIZER_CONFIG) or base.text.get(TOKENIZER_CONFIG, b"{}")
-    named = parse_bounded(TOKENIZER_CONFIG, settings).get("pad_token")
-    text = named.get("content") if isinstance(named, dict) else named
-    return base.tokenizer.id_of(text) if isinstance(text, str) else None
+    text = padding_token(files.get(TOKENIZER_CONFIG) or base.text.get(TOKENIZER_CONFIG, b"{}"))
+    return None if text is None else base.tokenizer.id_of(text)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorax_server.adapters.base import Base
-from lorax_server.adapters.tokenizer import parse_bounded
+from lorax_server.adapters.tokenizer import padding_token, parse_bounded
 from lorax_server.errors import UserError
 from lorax_server.model.files import TOKENIZER, TOKENIZER_CONFIG
 
@@ -42,9 +42,7 @@ def added_tokens(text: Mapping[str, bytes], base: Base) -> dict[int, str]:
 
 def check_tokens_have_rows(tokens: Mapping[int, str], text: Mapping[str, bytes], vocab: int) -> None:
     """Trainers often add a padding token and never resize for it. No request needs that one."""
-    name = "tokenizer_config.json"
-    padding = parse_bounded(name, text[name]).get("pad_token") if name in text else None
-    padding = padding.get("content") if isinstance(padding, dict) else padding
+    padding = padding_token(text.get(TOKENIZER_CONFIG, b"{}"))
     for token, piece in tokens.items():
         if token >= vocab and piece != padding:
             raise UserError(

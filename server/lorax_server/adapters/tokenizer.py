@@ -23,7 +23,7 @@ from typing import Any, Final
 from lorax_server.adapters.config import parse_json
 from lorax_server.adapters.stock_steps import stock_steps
 from lorax_server.errors import UserError
-from lorax_server.model.files import TOKENIZER
+from lorax_server.model.files import TOKENIZER, TOKENIZER_CONFIG
 
 # Gemma 3's file, among the largest, has 32 MiB and two million values. A parsed value takes up to 100 bytes.
 MAX_FILE_BYTES: Final = 64 << 20
@@ -45,6 +45,12 @@ def parse_bounded(name: str, content: bytes) -> Json:
     if len(content) > MAX_FILE_BYTES or sum(map(content.count, b"[{,")) > MAX_VALUES:
         raise UserError(f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB or {MAX_VALUES:,} values; remove it")
     return parse_json(name, content)
+
+
+def padding_token(tokenizer_config: bytes) -> str | None:
+    named = parse_bounded(TOKENIZER_CONFIG, tokenizer_config).get("pad_token")
+    text = named.get("content") if isinstance(named, dict) else named
+    return text if isinstance(text, str) else None
 
 
 class TokenizerFile:

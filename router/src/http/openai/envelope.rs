@@ -15,6 +15,7 @@ use super::common::Shape;
 use super::job::Job;
 use super::prompt_logprobs::PromptLogprobs;
 use super::usage::{Tally, Usage};
+use crate::adapters::unix_seconds;
 use crate::error::{Error, Result};
 use crate::fairness::Memory;
 use crate::http::call::{self, event};
@@ -92,7 +93,7 @@ impl<W: Writer> Envelope<W> {
         let Job { n, shape, .. } = *job;
         Self {
             id: format!("{}{:032x}", W::ID_PREFIX, fastrand::u128(..)),
-            created: call::unix_seconds(),
+            created: unix_seconds(),
             prompt_ids: prompts.first().filter(|_| W::PROMPT_IDS_ON_TOP && shape.token_ids).cloned(),
             new_writer: Box::new(new_writer),
             tally: Tally::default(),

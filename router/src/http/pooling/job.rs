@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::parse::{Options, Source};
-use crate::adapters::{AdapterChoice, Lease};
+use crate::adapters::{AdapterChoice, Lease, unix_seconds};
 use crate::error::{Error, Result};
 use crate::fairness::Charge;
 use crate::http::call::{self, Answer, Call};
@@ -135,7 +135,7 @@ impl Job {
         List {
             id: format!("{id_prefix}-{:032x}", fastrand::u128(..)),
             object: "list",
-            created: call::unix_seconds(),
+            created: unix_seconds(),
             model: self.model.clone(),
             data,
             usage: Usage { prompt_tokens: self.prompt_tokens, total_tokens: self.prompt_tokens },

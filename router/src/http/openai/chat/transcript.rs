@@ -6,6 +6,7 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 
 use super::output::call_id;
 use super::{Body, prepare};
+use crate::adapters::unix_seconds;
 use crate::error::{Error, Result};
 use crate::http::call::{self, Answer, Call};
 use crate::pipeline::generation::{Finish, Token};
@@ -71,7 +72,7 @@ pub async fn present(call: Call, body: Body, mut presenter: impl Presenter) -> R
     let (job, prompt) = prepare(call, body).await?;
     let mut transcript = Transcript {
         id: format!("{:032x}", fastrand::u128(..)),
-        created: call::unix_seconds(),
+        created: unix_seconds(),
         model: job.model.clone(),
         prompt_tokens: prompt.len(),
         cached_tokens: 0,
