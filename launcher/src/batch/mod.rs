@@ -11,9 +11,11 @@ mod sorter;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use lorax_loadgen::Endpoint;
 use lorax_router::{KeyFlags, Keys, Secret};
 use ring::rand::{SystemRandom, generate};
 
@@ -36,7 +38,7 @@ pub struct Job {
 }
 
 pub enum Server {
-    Running { url: String, key: Option<Secret> },
+    Running(Arc<Endpoint>),
     Own(Box<Config>),
 }
 
@@ -67,19 +69,21 @@ pub async fn run(job: Job, console: &Console) -> anyhow::Result<()> {
 /// Also returns when a signal asks for it.
 async fn on_server(server: Server, run: &send::Run<'_>, concurrency: usize, console: &Console) -> anyhow::Result<()> {
     match server {
-        Server::Running { url, key } => {
+        Server::Running(endpoint) => {
             listen::raise_open_file_limit();
             let mut stop = StopSignals::install()?;
             tokio::select! {
-                outcome = run.send_all(&url, key.as_ref(), concurrency) => outcome,
+                outcome = run.send_all(&endpoint, concurrency) => outcome,
                 () = stop.next() => Ok(()),
             }
         }
         Server::Own(mut config) => {
             let key = make_private(&mut config)?;
             let concurrency = concurrency.min(config.router.max_concurrent_requests);
-            let work =
-                async |address: SocketAddr| run.send_all(&format!("http://{address}"), Some(&key), concurrency).await;
+            let work = async |address: SocketAddr| {
+                let endpoint = Endpoint::new(&format!("http://{address}"), Some(key.expose()), run.timeout)?;
+                run.send_all(&endpoint, concurrency).await
+            };
             supervise::run_for(&config, console, work).await
         }
     }

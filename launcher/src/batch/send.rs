@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow, bail};
 use futures_util::TryStreamExt;
 use futures_util::stream::FuturesUnordered;
 use lorax_loadgen::{Connection, Endpoint, Reply, error_message};
-use lorax_router::{Secret, pb};
+use lorax_router::pb;
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
@@ -46,7 +46,7 @@ pub struct Run<'a> {
     tasks: RefCell<Tasks>,
     progress: RefCell<Progress<'a>>,
     counts: Cell<Counts>,
-    timeout: Duration,
+    pub timeout: Duration,
     last_result: Cell<Instant>,
     last_warning: Cell<Option<Instant>>,
     /// Why the first line of this round was put off.
@@ -78,12 +78,11 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub async fn send_all(&self, url: &str, key: Option<&Secret>, concurrency: usize) -> Result<()> {
-        let endpoint = Endpoint::new(url, key.map(Secret::expose), self.timeout)?;
+    pub async fn send_all(&self, endpoint: &Endpoint, concurrency: usize) -> Result<()> {
         self.last_result.set(Instant::now());
         let work = async {
-            self.check_server(&endpoint).await?;
-            self.send_in_rounds(&endpoint, concurrency).await
+            self.check_server(endpoint).await?;
+            self.send_in_rounds(endpoint, concurrency).await
         };
         tokio::select! {
             outcome = work => outcome,

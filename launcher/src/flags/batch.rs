@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, Error, FromArgMatches};
-use lorax_router::Secret;
+use lorax_loadgen::Endpoint;
 
 use super::{server_config, server_flags, usage_error, values};
 use crate::batch::{Job, Server};
@@ -45,6 +45,7 @@ pub fn command(server: Command) -> Command {
 
 pub fn job(matches: &ArgMatches, environment: &Environment) -> Result<Job, Error> {
     let BatchFlags { input_file, output_file, url, concurrency, timeout } = BatchFlags::from_arg_matches(matches)?;
+    let (concurrency, timeout) = (concurrency as usize, Duration::from_secs(timeout.into()));
     let flags = server_flags("run-batch");
     let typed = flags
         .get_arguments()
@@ -60,7 +61,8 @@ pub fn job(matches: &ArgMatches, environment: &Environment) -> Result<Job, Error
             }
             let key = matches.get_one::<String>("api_key").cloned().or_else(|| environment.text("VLLM_API_KEY"));
             let log = Log { json: matches.get_flag("json_output"), ..Log::default() };
-            (Server::Running { url, key: key.map(|key| Secret::new(key.trim())) }, log)
+            let endpoint = Endpoint::new(&url, key.as_deref().map(str::trim), timeout);
+            (Server::Running(endpoint.map_err(|error| usage_error(format!("{error:#}")))?), log)
         }
         None => {
             let mut config = server_config(matches, environment)?;
@@ -74,6 +76,5 @@ pub fn job(matches: &ArgMatches, environment: &Environment) -> Result<Job, Error
             (Server::Own(Box::new(config)), log)
         }
     };
-    let (concurrency, timeout) = (concurrency as usize, Duration::from_secs(timeout.into()));
     Ok(Job { input: input_file, output: output_file, concurrency, timeout, server, log })
 }

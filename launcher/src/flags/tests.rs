@@ -415,6 +415,7 @@ fn a_batch_takes_the_servers_flags_unless_it_is_given_a_server() {
     assert_eq!((config.model.id.as_str(), config.shard.count), ("a/b", 2));
     assert!(config.notices[0].contains("`--port` has no effect"));
     assert!(refusal("run-batch -i in -o out --url http://a --model a/b").contains("leave out `--model-id`"));
+    assert!(refusal("run-batch -i in -o out --url localhost:3000").contains("write it like http://"));
 }
 
 #[test]
