@@ -1,6 +1,6 @@
 """GRPO with TRL, sampling from a running server. It rewards capital letters, so the model learns to shout.
 
-Needs `pip install trl peft`, and `lorax-launcher --allow-adapter-updates` running in the same working directory.
+Needs `pip install trl peft requests`, and `lorax-launcher --allow-adapter-updates` running in the same directory.
 """
 
 import argparse

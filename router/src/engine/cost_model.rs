@@ -143,7 +143,7 @@ mod tests {
     use crate::engine::{Slowness, wire};
     use crate::pb::cache_group::Kind;
 
-    /// Llama-3-8B on an H100, as in docs/performance.md.
+    /// Llama-3-8B on an H100.
     fn h100(step_ms: f64) -> CostModel {
         let info = pb::ShardInfo {
             weight_bytes: 15_010_000_000,
