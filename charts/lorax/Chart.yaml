@@ -2,6 +2,6 @@ apiVersion: v2
 name: lorax
 description: One base model and any number of LoRA adapters, served at close to the base model's speed
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.27.0-0"

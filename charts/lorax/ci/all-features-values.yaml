@@ -1,7 +1,7 @@
 # Every feature at once, on GKE.
 modelId: meta-llama/Llama-3.1-8B-Instruct
 deployment:
-  image: {repository: us-central1-docker.pkg.dev/example/images/lorax-server, tag: 0.1.0}
+  image: {repository: us-central1-docker.pkg.dev/example/images/lorax-server, tag: 0.2.0}
   imagePullSecrets: [{name: registry}]
   args:
     - {name: --adapter-root, value: gs://example-adapters/}

@@ -5,4 +5,4 @@ from lorax.client import AsyncClient, Client
 from lorax.types import MergedAdapters
 
 __all__ = ["AsyncClient", "Client", "MergedAdapters", "launch"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
